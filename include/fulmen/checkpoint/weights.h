@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <torch/nn/module.h>
+#include <torch/ordered_dict.h>
+
+#include <fulmen/core/convert.h>
+#include <fulmen/core/value.h>
+
+// Files that Python reads and writes. Reading only builds data: it never runs anything from the file.
+namespace fulmen {
+
+using StateDict = torch::OrderedDict<std::string, at::Tensor>;
+
+/// The module's live parameters and buffers, in the order of PyTorch's `state_dict()`.
+StateDict state_dict(const torch::nn::Module& module);
+
+/// All that a checkpoint, a `torch.save` file or a safetensors file holds, with its tensors on the CPU.
+/// Python objects of other kinds come back as nothing.
+Value read_checkpoint(const std::filesystem::path& path);
+
+/// The weights in such a file: those under `key`, or else under a usual key such as "state_dict" or "model",
+/// or else all its tensors. Nested dictionaries give dotted names.
+StateDict read_state_dict(const std::filesystem::path& path, const std::string& key = {});
+
+/// What the model passed to `save_hyperparameters`, to build it again.
+template <class Hyperparameters>
+Hyperparameters read_hyperparameters(const std::filesystem::path& path) {
+  return from_value<Hyperparameters>(read_checkpoint(path).at("hyper_parameters"));
+}
+
+struct LoadOptions {
+  /// As in `read_state_dict`.
+  std::string key = {};
+  /// Turns a name in the file into the module's name for it, or into "" to pass it over.
+  std::function<std::string(std::string)> rename = {};
+  /// Whether anything in the report is an error, which leaves the module as it was.
+  bool strict = true;
+};
+
+/// What was not loaded.
+struct LoadReport {
+  /// In both, with different shapes.
+  std::vector<std::string> misshapen;
+  /// In the module only.
+  std::vector<std::string> missing;
+  /// In the file only.
+  std::vector<std::string> unexpected;
+};
+
+/// Copies a file's weights into the module's parameters and buffers, which keep their type and device.
+LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path, const LoadOptions& options = {});
+
+/// Writes the parameters and buffers: as safetensors if the name ends in ".safetensors", else as `torch.save`
+/// would. The file appears whole or not at all.
+void save_weights(const torch::nn::Module& module, const std::filesystem::path& path);
+
+}  // namespace fulmen

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace fulmen {
+
+namespace detail {
+
+/// Joins whatever can be written to a stream, whichever locale the program has chosen.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  (text << ... << parts);
+  return std::move(text).str();
+}
+
+}  // namespace detail
+
+/// What Fulmen throws. The message names the value at fault and, where there is one, the remedy.
+class Error : public std::runtime_error {
+ public:
+  template <class... Parts>
+  explicit Error(const std::string& start, const Parts&... rest)
+      : std::runtime_error(detail::concat(start, rest...)) {}
+};
+
+}  // namespace fulmen

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+
+namespace fulmen {
+
+enum class MessageLevel : std::uint8_t { debug, info, warning, error, silent };
+
+/// Receives each message, without a prefix or a newline. It may be called from any thread, one at a time.
+using MessageSink = std::function<void(MessageLevel, std::string_view)>;
+
+/// Drops messages below `level`, which is `info` at first. Returns the previous level.
+MessageLevel set_message_level(MessageLevel level);
+
+/// Sends messages to `sink`, or to standard error if it is empty. Returns the previous sink.
+MessageSink set_message_sink(MessageSink sink);
+
+/// These do nothing on ranks other than 0.
+void rank_zero_debug(std::string_view message);
+void rank_zero_info(std::string_view message);
+void rank_zero_warn(std::string_view message);
+
+}  // namespace fulmen

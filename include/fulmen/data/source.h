@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include <fulmen/data/batch.h>
+
+// What lies behind a Loader, with the batch type erased.
+namespace fulmen::detail {
+
+/// How far a pass has come.
+struct DataPosition {
+  std::int64_t batches = 0;
+  /// Of all ranks together, so that it holds for any number of them.
+  std::int64_t samples = 0;
+  FULMEN_FIELDS(batches, samples)
+};
+
+/// One rank's way through the data, once.
+struct Pass {
+  std::int64_t epoch = 0;
+  DataPosition from = {};
+  /// The pass ends when its position has this many batches.
+  std::optional<std::int64_t> limit = std::nullopt;
+  int rank = 0;
+  std::uint64_t seed = 0;
+  bool shuffle = true;
+  int world_size = 1;
+};
+
+/// One rank's share of a batch.
+struct Share {
+  AnyBatch batch;
+  /// The samples' places in the dataset, if they have any.
+  at::Tensor indices = {};
+  /// Zero if the batch ran out before this rank's turn; `batch` then is a stand-in.
+  std::int64_t samples = 0;
+  /// Of all ranks together, where that is known without asking them.
+  std::optional<std::int64_t> total_samples = std::nullopt;
+};
+
+/// Makes passes. It owns the worker threads, which last from one pass to the next.
+class Reader {
+ public:
+  virtual ~Reader() = default;
+  virtual void start(const Pass& pass) = 0;
+  virtual std::optional<Share> next() = 0;
+};
+
+struct SourceTraits {
+  std::int64_t batch_size = 0;
+  bool endless = false;
+  /// Whether it can be neither sharded nor entered in the middle.
+  bool opaque = false;
+  std::optional<std::int64_t> samples = std::nullopt;
+};
+
+class Source {
+ public:
+  virtual ~Source() = default;
+  virtual SourceTraits traits() const = 0;
+  /// The batches of a whole pass that went by way of `from`, if that is known.
+  virtual std::optional<std::int64_t> length(int world_size, DataPosition from) const = 0;
+  virtual std::unique_ptr<Reader> open() const = 0;
+};
+
+using SourcePtr = std::shared_ptr<const Source>;
+
+}  // namespace fulmen::detail

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include <ATen/core/Generator.h>
+
+#include <fulmen/core/options.h>
+#include <fulmen/data/loader.h>
+
+// Loaders whose batches come one after another. Each rank runs a stream of its own.
+namespace fulmen {
+
+struct StreamOptions {
+  /// Batches that a thread may make ahead. With 0, each is made on the training thread after the previous
+  /// step, as a simulator that follows the model needs. State that a prefetching stream changes runs ahead
+  /// of the checkpoint.
+  Count prefetch = 0;
+};
+
+/// Which batch a stream is asked for.
+struct StreamPosition {
+  /// Counts from 0 in each epoch and each evaluation.
+  std::int64_t batch_idx = 0;
+  std::int64_t epoch = 0;
+  /// Seeded from the run's seed and the other fields, so a stream that draws from it resumes exactly.
+  at::Generator generator = {};
+  int rank = 0;
+  int world_size = 1;
+};
+
+namespace detail {
+
+using Produce = std::function<std::optional<AnyBatch>(StreamPosition&)>;
+
+SourcePtr stream_source(Produce produce, const StreamOptions& options, bool endless);
+/// `restart` gives the function that yields one pass.
+SourcePtr range_source(std::function<Produce()> restart, std::optional<std::int64_t> length);
+
+template <class Next>
+auto call_stream(Next& next, StreamPosition& position) {
+  if constexpr (std::invocable<Next&, StreamPosition&>) {
+    return next(position);
+  } else {
+    return next();
+  }
+}
+
+template <class Range>
+auto shared_range_loader(std::shared_ptr<Range> range) {
+  using Batch = std::decay_t<decltype(*range->begin())>;
+  std::optional<std::int64_t> length;
+  if constexpr (requires { range->size(); }) length = static_cast<std::int64_t>(range->size());
+  const auto restart = [range]() -> Produce {
+    return [range, at = std::make_shared<decltype(range->begin())>(range->begin()),
+            started = false](StreamPosition&) mutable -> std::optional<AnyBatch> {
+      if (std::exchange(started, true)) ++*at;
+      if (*at == range->end()) return std::nullopt;
+      return AnyBatch::of<Batch>(**at);
+    };
+  };
+  return Loader<Batch>(range_source(restart, length));
+}
+
+}  // namespace detail
+
+/// Batches from `next()` or `next(StreamPosition&)`. If it returns a `std::optional`, an empty one ends the
+/// epoch, and it is called again for the next. Otherwise the stream is endless.
+template <class Next>
+auto stream_loader(Next next, const StreamOptions& options = {}) {
+  using Result = decltype(detail::call_stream(next, std::declval<StreamPosition&>()));
+  constexpr bool endless = !detail::OptionalLike<Result>;
+  using MaybeBatch = std::conditional_t<endless, std::optional<Result>, Result>;
+  auto produce = [shared = std::make_shared<Next>(std::move(next))](StreamPosition& position) {
+    MaybeBatch batch = detail::call_stream(*shared, position);
+    return batch ? std::optional(detail::AnyBatch::of(std::move(*batch))) : std::nullopt;
+  };
+  return Loader<typename MaybeBatch::value_type>(detail::stream_source(std::move(produce), options, endless));
+}
+
+/// Batches from a range, or from the pointer that `torch::data::make_data_loader` returns. A temporary is
+/// kept; anything else must outlive the loader. It can be neither sharded nor resumed exactly.
+template <class Range>
+auto range_loader(Range&& range) {
+  using Held = std::remove_reference_t<Range>;
+  std::shared_ptr<Held> held;
+  if constexpr (std::is_lvalue_reference_v<Range>) {
+    held = std::shared_ptr<Held>(std::shared_ptr<void>(), &range);
+  } else {
+    held = std::make_shared<Held>(std::forward<Range>(range));
+  }
+  if constexpr (requires { range.begin(); }) {
+    return detail::shared_range_loader(std::move(held));
+  } else {
+    return detail::shared_range_loader(std::shared_ptr<std::remove_reference_t<decltype(**held)>>(held, &**held));
+  }
+}
+
+}  // namespace fulmen

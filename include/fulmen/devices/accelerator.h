@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include <fulmen/core/metrics.h>
+#include <fulmen/core/options.h>
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace fulmen {
+
+/// A kind of device. The defaults ask LibTorch's own device interfaces, so a new kind may need very little.
+class Accelerator {
+ public:
+  explicit Accelerator(at::DeviceType type) : type_(type) {}
+  virtual ~Accelerator() = default;
+
+  at::DeviceType type() const { return type_; }
+
+  /// Why it cannot be used here, and what would help. Empty if it can.
+  virtual std::optional<std::string> why_unavailable() const;
+  /// The devices that this process can see.
+  virtual int auto_device_count() const;
+
+  /// Makes the device with that index the current one, and returns it.
+  virtual at::Device select_device(int index);
+  /// Brings a tensor of a batch to the device.
+  virtual at::Tensor transfer(const at::Tensor& tensor, const at::Device& device);
+  /// Called after each training or evaluation step: a lazy device runs what it has recorded.
+  virtual void end_of_step(const at::Device& /*device*/) {}
+
+  /// The c10d backend for tensors on the device. With none, they are reduced by way of the CPU.
+  virtual c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int world_size);
+
+  /// The generator that dropout on the device draws from, if it is not the CPU's. Checkpoints hold its state.
+  virtual std::optional<at::Generator> generator(const at::Device& device);
+
+  /// Whatever it can tell of its memory and load.
+  virtual Metrics device_stats(const at::Device& device);
+
+ private:
+  at::DeviceType type_;
+};
+
+/// "auto", "cpu", "cuda", "mps", "xpu", "tpu" or "hpu", or an `Accelerator` of your own.
+class AcceleratorChoice {
+ public:
+  AcceleratorChoice(const char* name = "auto") : AcceleratorChoice(std::string(name)) {}
+  AcceleratorChoice(std::string name);
+  template <std::derived_from<Accelerator> Own>
+  AcceleratorChoice(std::shared_ptr<Own> own) : name_("custom"), own_(std::move(own)) {}
+
+  const std::string& name() const { return name_; }
+  /// Throws if it is unavailable.
+  std::shared_ptr<Accelerator> resolve() const;
+
+ private:
+  std::string name_;
+  std::shared_ptr<Accelerator> own_;
+};
+
+/// The devices of each node, with one rank for each: a count (`2`), a list (`{0, 3}`) or `Devices::all()`.
+/// On the CPU it is the number of processes. Left unset, it is 1, or what a launcher has started.
+class Devices {
+ public:
+  Devices() = default;
+  template <std::convertible_to<Count> Integer>
+  Devices(Integer count) : count_(Count(count)) {}
+  Devices(std::initializer_list<int> indices) : Devices(std::vector(indices)) {}
+  Devices(std::vector<int> indices) : count_(std::ssize(indices)), indices_(std::move(indices)) {}
+  static Devices all() { return -1; }
+
+  /// -1 for all.
+  std::optional<std::int64_t> count() const { return count_; }
+  const std::vector<int>& indices() const { return indices_; }
+
+ private:
+  std::optional<std::int64_t> count_;
+  std::vector<int> indices_;
+};
+
+/// Loads a vendor's library that registers a device type with LibTorch. Call it before making a Trainer.
+void load_backend(const std::filesystem::path& library);
+
+}  // namespace fulmen

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <fulmen/core/error.h>
+#include <fulmen/core/options.h>
+
+namespace fulmen {
+
+/// How several ranks come to be. Ranks that `srun`, `torchrun` or `mpirun` started are taken as they are.
+enum class Strategy : std::uint8_t {
+  /// The program runs again for each further rank, from the start of `main`, and all ranks go on after `fit`.
+  ddp,
+  /// Each call forks the ranks, and hands their weights, state and results back to the caller.
+  ddp_spawn,
+};
+
+/// Where a process stands, for a program that has ranks already, such as an MPI solver.
+struct Rendezvous {
+  /// The host of rank 0.
+  std::string address = "127.0.0.1";
+  /// The place among the ranks of this machine, and their number. If they are not given, the ranks are taken
+  /// to share one machine when `address` is a loopback one, and to have one each otherwise.
+  std::optional<Count> local_rank = std::nullopt;
+  std::optional<Count> local_size = std::nullopt;
+  /// A free port on that host. Required.
+  Count port = 0;
+  Count rank = 0;
+  Count world_size = 1;
+};
+
+/// Another rank has failed, died, left or called something else. The message names the rank and the cause.
+class JobError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace fulmen

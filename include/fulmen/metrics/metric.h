@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include <fulmen/core/options.h>
+
+// Metrics that a mean of batches would get wrong. Each function measures one batch; `log` adds the batches of
+// all ranks up, and computes the result once, at the end of the epoch:
+//
+//     ctx.log("val_f1", fulmen::f1_score(logits, batch.target));
+namespace fulmen {
+
+/// What a batch adds to a metric, and how to get the result from the total. Fill one in to make your own.
+struct Metric {
+  using Tensors = std::vector<at::Tensor>;
+
+  /// Gets the totals. A result of one element is logged; any other goes to the outputs.
+  std::function<at::Tensor(const Tensors& sums, const Tensors& samples)> compute = {};
+  /// These are concatenated along their first dimension, in no particular order.
+  Tensors samples = {};
+  /// These are added up.
+  Tensors sums = {};
+
+  /// The result for this batch alone.
+  at::Tensor value() const { return compute(sums, samples); }
+};
+
+struct AccuracyOptions {
+  /// A sample counts if its class is among this many highest scores.
+  Count top_k = 1;
+};
+
+enum class Average : std::uint8_t {
+  /// The mean over the classes that occur.
+  macro,
+  /// Over all samples together.
+  micro,
+  /// The mean over classes, weighted by their samples.
+  weighted,
+};
+
+struct ClassOptions {
+  Average average = Average::macro;
+};
+
+/// `scores` has a row for each sample and a column for each class, and `target` holds class numbers. With one
+/// dimension, `scores` holds the probabilities of class 1 in a binary task, and the result is that class's.
+Metric accuracy(const at::Tensor& scores, const at::Tensor& target, const AccuracyOptions& options = {});
+Metric precision(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
+Metric recall(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
+Metric f1_score(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
+/// A row for each true class and a column for each predicted one.
+Metric confusion_matrix(const at::Tensor& scores, const at::Tensor& target);
+/// For several classes, the mean of each against the rest; give it probabilities. It keeps every score.
+Metric auroc(const at::Tensor& scores, const at::Tensor& target);
+
+/// `prediction` and `target` have one shape.
+Metric mean_absolute_error(const at::Tensor& prediction, const at::Tensor& target);
+Metric root_mean_squared_error(const at::Tensor& prediction, const at::Tensor& target);
+/// For several columns, the mean of theirs.
+Metric r2_score(const at::Tensor& prediction, const at::Tensor& target);
+
+}  // namespace fulmen

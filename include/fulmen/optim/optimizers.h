@@ -1,0 +1,86 @@
+#pragma once
+
+#include <concepts>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <torch/optim/optimizer.h>
+
+#include <fulmen/optim/schedulers.h>
+
+namespace fulmen {
+
+struct ScheduleOptions {
+  /// The scheduler steps every this many epochs, or batches of the epoch.
+  Count frequency = 1;
+  /// By default the epoch, except for `OneCycleLR`.
+  std::optional<Interval> interval = std::nullopt;
+};
+
+namespace detail {
+
+/// A `Base`, given by value or by smart pointer.
+template <class T, class Base>
+concept Holds = std::derived_from<T, Base> || std::convertible_to<T, std::shared_ptr<Base>>;
+
+template <class Base, Holds<Base> T>
+std::shared_ptr<Base> share(T held) {
+  if constexpr (std::derived_from<T, Base>) {
+    return std::make_shared<T>(std::move(held));
+  } else {
+    return held;
+  }
+}
+
+}  // namespace detail
+
+/// An optimizer and, optionally, its scheduler.
+struct ScheduledOptimizer {
+  template <detail::Holds<torch::optim::Optimizer> O>
+  ScheduledOptimizer(O given) : optimizer(detail::share<torch::optim::Optimizer>(std::move(given))) {}
+
+  template <detail::Holds<torch::optim::Optimizer> O, detail::Holds<Scheduler> S>
+  ScheduledOptimizer(O given, S schedule, ScheduleOptions when = {})
+      : optimizer(detail::share<torch::optim::Optimizer>(std::move(given))),
+        scheduler(detail::share<Scheduler>(std::move(schedule))),
+        timing(when) {}
+
+  std::shared_ptr<torch::optim::Optimizer> optimizer;
+  std::shared_ptr<Scheduler> scheduler;
+  ScheduleOptions timing;
+};
+
+/// What `configure_optimizers` returns:
+///
+///     return torch::optim::Adam(parameters());
+///     return {torch::optim::SGD(parameters(), 0.1), fulmen::StepLR({.step_size = 30})};
+///     return {{std::move(generator), warmup, {.interval = fulmen::Interval::step}}, std::move(critic)};
+class Optimizers {
+ public:
+  Optimizers() = default;
+  Optimizers(std::initializer_list<ScheduledOptimizer> several) : entries_(several) {}
+  Optimizers(std::vector<ScheduledOptimizer> several) : entries_(std::move(several)) {}
+
+  template <detail::Holds<torch::optim::Optimizer> O>
+  Optimizers(O optimizer) : entries_{ScheduledOptimizer(std::move(optimizer))} {}
+
+  template <detail::Holds<torch::optim::Optimizer> O, detail::Holds<Scheduler> S>
+  Optimizers(O optimizer, S scheduler, ScheduleOptions timing = {})
+      : entries_{ScheduledOptimizer(std::move(optimizer), std::move(scheduler), timing)} {}
+
+  /// These throw if there is no such optimizer or scheduler.
+  torch::optim::Optimizer& operator[](std::size_t index) const;
+  Scheduler& scheduler(std::size_t index = 0) const;
+
+  std::size_t size() const { return entries_.size(); }
+  auto begin() const { return entries_.begin(); }
+  auto end() const { return entries_.end(); }
+
+ private:
+  std::vector<ScheduledOptimizer> entries_;
+};
+
+}  // namespace fulmen

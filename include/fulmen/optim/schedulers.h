@@ -1,0 +1,228 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <torch/optim/optimizer.h>
+
+#include <fulmen/core/metrics.h>
+#include <fulmen/core/options.h>
+#include <fulmen/core/value.h>
+
+// Learning-rate schedules, with PyTorch's names, values and saved form.
+namespace fulmen {
+
+enum class Interval : std::uint8_t { epoch, step };
+
+/// Sets each parameter group's rate from its first rate and the number of steps so far. To write one,
+/// override `apply`.
+class Scheduler {
+ public:
+  virtual ~Scheduler() = default;
+
+  /// Sets the first rates. The Trainer calls this.
+  void attach(torch::optim::Optimizer& optimizer);
+  /// Moves on by one. The Trainer calls this too, except under manual optimization.
+  void step(const Metrics& metrics = {});
+  std::int64_t steps() const { return steps_; }
+
+  /// Sets the options of one group for `step`, which counts from 0.
+  virtual void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const = 0;
+
+  /// The metric that the schedule follows, if any. `observe` gets its value before each `apply` but the first.
+  virtual const Monitor* monitor() const { return nullptr; }
+  virtual void observe(double /*score*/) {}
+
+  /// When the Trainer steps it, unless `ScheduleOptions` says otherwise.
+  virtual Interval default_interval() const { return Interval::epoch; }
+
+  virtual Value save_state() const;
+  virtual void load_state(const Value& state);
+  /// Adds to a saved parameter group what PyTorch's scheduler keeps there.
+  virtual void save_group(Value& group, std::size_t index) const;
+
+ protected:
+  Scheduler() = default;
+  Scheduler(const Scheduler&) = default;
+  Scheduler& operator=(const Scheduler&) = default;
+
+ private:
+  void apply_to_groups();
+
+  torch::optim::Optimizer* optimizer_ = nullptr;
+  std::vector<double> initial_rates_;
+  std::int64_t steps_ = 0;
+};
+
+/// Multiplies the first rate by `factor(step)`.
+class LambdaLR : public Scheduler {
+ public:
+  explicit LambdaLR(std::function<double(std::int64_t)> factor);
+  void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
+  Value save_state() const override;
+
+ private:
+  std::function<double(std::int64_t)> factor_;
+};
+
+struct StepLROptions {
+  double gamma = 0.1;
+  Count step_size = 1;
+};
+
+/// Multiplies the rate by `gamma` every `step_size` steps.
+class StepLR : public LambdaLR {
+ public:
+  using Options = StepLROptions;
+  explicit StepLR(const Options& options);
+};
+
+struct MultiStepLROptions {
+  double gamma = 0.1;
+  std::vector<std::int64_t> milestones = {};
+};
+
+/// Multiplies the rate by `gamma` at each milestone.
+class MultiStepLR : public LambdaLR {
+ public:
+  using Options = MultiStepLROptions;
+  explicit MultiStepLR(const Options& options);
+};
+
+struct ExponentialLROptions {
+  double gamma = 0.95;
+};
+
+/// Multiplies the rate by `gamma` at every step.
+class ExponentialLR : public LambdaLR {
+ public:
+  using Options = ExponentialLROptions;
+  explicit ExponentialLR(const Options& options);
+};
+
+struct LinearLROptions {
+  double end_factor = 1;
+  double start_factor = 1.0 / 3;
+  Count total_iters = 5;
+};
+
+/// Moves the rate's factor in a straight line, then holds it.
+class LinearLR : public LambdaLR {
+ public:
+  using Options = LinearLROptions;
+  explicit LinearLR(const Options& options);
+};
+
+struct CosineAnnealingLROptions {
+  double eta_min = 0;
+  /// The steps that it takes to reach `eta_min`. Required.
+  Count t_max = 0;
+};
+
+class CosineAnnealingLR : public Scheduler {
+ public:
+  using Options = CosineAnnealingLROptions;
+  explicit CosineAnnealingLR(const Options& options);
+  void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
+
+ private:
+  Options options_;
+};
+
+enum class Anneal : std::uint8_t { cos, linear };
+
+struct OneCycleLROptions {
+  Anneal anneal_strategy = Anneal::cos;
+  double base_momentum = 0.85;
+  /// Whether momentum, or Adam's first beta, moves against the rate.
+  bool cycle_momentum = true;
+  /// The first rate is `max_lr / div_factor`, and the last is that over `final_div_factor`.
+  double div_factor = 25;
+  double final_div_factor = 1e4;
+  /// Required.
+  double max_lr = 0;
+  double max_momentum = 0.95;
+  /// The share of the steps in which the rate rises.
+  double pct_start = 0.3;
+  /// Required: usually `ctx.estimated_stepping_batches()`.
+  Count total_steps = 0;
+};
+
+/// Raises the rate to `max_lr` and lowers it again. It steps with the optimizer by default.
+class OneCycleLR : public Scheduler {
+ public:
+  using Options = OneCycleLROptions;
+  explicit OneCycleLR(const Options& options);
+  void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
+  Interval default_interval() const override { return Interval::step; }
+  void save_group(Value& group, std::size_t index) const override;
+
+ private:
+  Options options_;
+};
+
+struct ReduceLROnPlateauOptions {
+  /// Steps after a reduction in which bad scores are not counted.
+  Count cooldown = 0;
+  double factor = 0.1;
+  double min_lr = 0;
+  /// Required.
+  std::optional<Monitor> monitor = std::nullopt;
+  /// Steps without improvement that are let pass.
+  Count patience = 10;
+  /// The gain, relative to the best score, that counts as an improvement.
+  double threshold = 1e-4;
+};
+
+/// Multiplies the rate by `factor` when a metric has stopped improving.
+class ReduceLROnPlateau : public Scheduler {
+ public:
+  using Options = ReduceLROnPlateauOptions;
+  explicit ReduceLROnPlateau(Options options);
+  void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
+  const Monitor* monitor() const override { return &monitor_; }
+  void observe(double score) override;
+  Value save_state() const override;
+  void load_state(const Value& state) override;
+
+ private:
+  Options options_;
+  Monitor monitor_;
+  double best_;
+  std::int64_t bad_steps_ = 0;
+  std::int64_t cooldown_left_ = 0;
+  bool reducing_ = false;
+};
+
+struct WarmupOptions {
+  double start_factor = 0.01;
+  /// Required.
+  Count steps = 0;
+};
+
+/// Raises the rate in a straight line to where another schedule starts, then follows that from its step 0.
+class Warmup : public Scheduler {
+ public:
+  using Options = WarmupOptions;
+
+  template <std::derived_from<Scheduler> Then>
+  Warmup(const Options& options, Then then) : Warmup(options, std::make_shared<Then>(std::move(then))) {}
+  Warmup(const Options& options, std::shared_ptr<Scheduler> then);
+
+  void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
+  const Monitor* monitor() const override { return then_->monitor(); }
+  void observe(double score) override;
+  Interval default_interval() const override { return then_->default_interval(); }
+  Value save_state() const override;
+  void load_state(const Value& state) override;
+
+ private:
+  Options options_;
+  std::shared_ptr<Scheduler> then_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <fulmen/trainer/hooks.h>
+#include <fulmen/trainer/results.h>
+
+namespace fulmen {
+
+/// Callbacks run in this order, and otherwise in the order in which they were added.
+enum class CallbackOrder : std::uint8_t {
+  ordinary,
+  /// From here on, `on_train_epoch_end` comes after the model's, and sees what that has logged.
+  monitor,
+  checkpoint,
+};
+
+/// Hooks that are not the model's own. Add one with `trainer.add<T>(...)`.
+class Callback : public Hooks {
+ public:
+  virtual CallbackOrder order() const { return CallbackOrder::ordinary; }
+
+  /// For a callback that saves checkpoints: what "best" and `FitResult::best` should mean.
+  virtual std::optional<CheckpointInfo> best_checkpoint() const { return std::nullopt; }
+};
+
+}  // namespace fulmen

@@ -1,0 +1,187 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <fulmen/data/batch.h>
+#include <fulmen/metrics/metric.h>
+#include <fulmen/optim/optimizers.h>
+#include <fulmen/trainer/collectives.h>
+#include <fulmen/trainer/options.h>
+#include <fulmen/trainer/results.h>
+
+namespace fulmen {
+
+class ModelBase;
+namespace detail {
+struct Run;
+}
+
+/// Which of the Trainer's entry points is running.
+enum class Stage : std::uint8_t { fit, validate, test, predict };
+
+struct LogOptions {
+  /// With several evaluation loaders, whether the name gets "/dataloader_idx_N". If not, they share one value.
+  bool add_dataloader_idx = true;
+  /// The value's weight in a mean. By default, the samples in this rank's batch.
+  std::optional<Count> batch_size = std::nullopt;
+  /// Whether loggers get it.
+  bool logger = true;
+  /// Training batches log on step by default, and everything else on epoch. With both, the names are
+  /// "NAME_step" and "NAME_epoch", and `callback_metrics` has the later of the two as "NAME" too.
+  std::optional<bool> on_epoch = std::nullopt;
+  std::optional<bool> on_step = std::nullopt;
+  bool prog_bar = false;
+  /// How values are combined, across batches and across ranks.
+  Reduce reduce_fx = Reduce::mean;
+};
+
+struct SaveOptions {
+  /// Returns at once. The state is copied when the current hook has run for all callbacks and the model, and a
+  /// thread writes it.
+  bool background = false;
+  /// If false, a name that is taken gets "-v1", "-v2" and so on, unless its file is among `replaces`.
+  bool overwrite = true;
+  /// Files to delete once the new one is safe.
+  std::vector<std::filesystem::path> replaces = {};
+  /// Leaves out what only a resume needs.
+  bool weights_only = false;
+};
+
+struct BackwardOptions {
+  bool retain_graph = false;
+  /// Whether gradients are averaged across ranks. Turn it off for all but the last pass of an accumulation.
+  bool sync = true;
+};
+
+/// All that a step or a hook sees of the run. Only the collectives, and the calls that say so, communicate.
+class Context final : public Collectives {
+ public:
+  explicit Context(detail::Run& run) : run_(run) {}
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  // Metrics and outputs
+
+  /// Records a number, or a tensor of one element. It is reduced across ranks by name, so ranks may log different
+  /// names. A step's values are in `callback_metrics` from `on_train_batch_end` on, an epoch's from its end on.
+  void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
+  void log(const std::string& name, double value, const LogOptions& options = {});
+  /// A `Metric` is logged on epoch.
+  void log(const std::string& name, Metric metric, const LogOptions& options = {});
+  void log_dict(const Metrics& values, const LogOptions& options = {});
+
+  /// These pass rank 0's data to the loggers that take it. An image is HW or CHW, in bytes or from 0 to 1.
+  void log_histogram(const std::string& name, const at::Tensor& values);
+  void log_image(const std::string& name, const at::Tensor& image);
+  void log_text(const std::string& name, const std::string& text);
+
+  /// In an evaluation batch: keeps a copy of `rows`, to be joined with all others along the first dimension.
+  void collect(const std::string& name, const at::Tensor& rows);
+  /// What the last evaluation collected, from its `on_*_epoch_end` on.
+  const Outputs& outputs() const;
+  /// In an evaluation batch: hands over what this batch has collected, which then is not in the outputs.
+  Outputs take_collected();
+
+  /// The latest value of everything that was logged.
+  const Metrics& callback_metrics() const;
+  Metrics progress_bar_metrics() const;
+
+  // Where the run stands
+
+  Stage stage() const;
+  bool sanity_checking() const;
+  std::int64_t current_epoch() const;
+  /// The training steps so far that updated weights.
+  std::int64_t global_step() const;
+  std::int64_t batch_idx() const;
+  std::int64_t dataloader_idx() const;
+  /// The batches that this rank has in the current epoch, or in the current evaluation loader, if that is known.
+  std::optional<std::int64_t> num_batches() const;
+  /// The optimizer steps of the whole fit. Throws if no limit makes them finite.
+  std::int64_t estimated_stepping_batches() const;
+  /// Whether an epoch has one validation, at its end, or none at all.
+  bool validates_once_per_epoch() const;
+  /// Whether the optimizer is waiting for more batches.
+  bool accumulating() const;
+  /// Training time, as rank 0 last told the others.
+  std::chrono::duration<double> elapsed() const;
+  /// Why the fit is ending, from `on_train_end` on.
+  std::optional<StopReason> stop_reason() const;
+
+  // What the run is made of
+
+  /// The current batch. Throws outside batch hooks, or if it has another type.
+  template <class Batch>
+  Batch& batch() const {
+    return any_batch().as<Batch>();
+  }
+  /// This rank's samples in it. It is 0, and the batch a stand-in, if the epoch ran out before this rank's turn.
+  std::int64_t batch_size() const;
+  /// Their places in the dataset, for a tensor or dataset loader; otherwise undefined.
+  at::Tensor batch_indices() const;
+  /// What `training_step` returned on this rank, detached; undefined if it returned nothing.
+  const at::Tensor& loss() const;
+
+  ModelBase& model() const;
+  const Optimizers& optimizers() const;
+  const TrainerOptions& options() const;
+  at::Device device() const;
+  Accelerator& accelerator() const;
+  /// The run's folder on rank 0's machine. If it has no logger and no checkpoints, the root.
+  const std::filesystem::path& log_dir() const;
+
+  /// In `on_save_checkpoint` and `on_load_checkpoint`. When saving, its tensors are the live ones: replace them,
+  /// and do not write to them.
+  Value& checkpoint() const;
+  /// As the caller gave it.
+  const std::filesystem::path& ckpt_path() const;
+  /// In `on_exception`.
+  std::exception_ptr exception() const;
+
+  // Steering
+
+  /// Ends the fit on all ranks at the next optimizer step that `min_epochs` and `min_steps` allow.
+  void request_stop(std::string reason = "a stop was requested");
+  /// Takes back the request of the calling callback or model, if it is still being held back.
+  void withdraw_stop();
+  /// Changes the option from the next group of batches on. Every rank must do it alike.
+  void set_accumulate_grad_batches(Count count);
+
+  /// Collective. Rank 0 writes to its `path`, and every rank gets the absolute name that it used. A resume is
+  /// exact from `on_train_batch_end`, `on_validation_end` and `on_train_epoch_end`, if no later hook of that name
+  /// changes state, which `background` ensures.
+  std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& options = {});
+
+  /// Collective. Rank 0 runs `work`, in which collectives throw, and the others wait however long it takes. Then
+  /// all get its exception, or its parameters and buffers.
+  void on_rank_zero(std::string_view name, const std::function<void()>& work);
+
+  /// Gives a parameter new contents of any shape. Row i of its optimizer state becomes the old row `source[i]`,
+  /// or zero where that is -1; with no `source`, all of it is zero. Every rank must do it alike.
+  void replace_parameter(const at::Tensor& parameter, const at::Tensor& contents, const at::Tensor& source = {});
+
+  // Manual optimization
+
+  /// Collective. Runs backward, with this rank's weight, and averages the gradients.
+  void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+  void clip_gradients(torch::optim::Optimizer& optimizer, double limit, ClipAlgorithm algorithm = ClipAlgorithm::norm);
+  /// `closure`, which LBFGS needs, zeroes the gradients, calls `backward` and returns the loss.
+  void step(torch::optim::Optimizer& optimizer, const std::function<at::Tensor()>& closure = {});
+
+ private:
+  const detail::Placement& place() const override;
+  detail::Group& group_for(std::string_view name) override;
+  const detail::AnyBatch& any_batch() const;
+
+  detail::Run& run_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <memory>
+
+#include <torch/data/example.h>
+#include <torch/nn/module.h>
+
+#include <fulmen/optim/optimizers.h>
+#include <fulmen/trainer/context.h>
+#include <fulmen/trainer/hooks.h>
+
+namespace fulmen {
+
+namespace detail {
+struct ModelAccess;
+}
+
+/// What all models have, whatever their batches. Derive from `Model`.
+class ModelBase : public torch::nn::Module, public Hooks {
+ public:
+  /// Called by each `fit`, with the parameters on their device.
+  virtual Optimizers configure_optimizers(Context& ctx);
+
+  /// Records a struct with `FULMEN_FIELDS`, or a map, for checkpoints and loggers. Calls add up.
+  template <class Hyperparameters>
+  void save_hyperparameters(const Hyperparameters& values) {
+    add_hyperparameters(to_value(values));
+  }
+  const Value& hyperparameters() const { return hyperparameters_; }
+
+  /// Set it to false in the constructor to call `ctx.backward` and `ctx.step` yourself, and to step schedulers.
+  bool automatic_optimization = true;
+
+ protected:
+  ModelBase();
+  [[noreturn]] void lacks(const char* step) const;
+
+ private:
+  friend struct detail::ModelAccess;
+
+  virtual at::Tensor run_training_step(Context& ctx) = 0;
+  virtual void run_evaluation_step(Stage stage, Context& ctx) = 0;
+  void add_hyperparameters(const Value& values);
+
+  /// Owns nothing. LibTorch's `modules()` needs a shared pointer, even for a model on the stack.
+  std::shared_ptr<torch::nn::Module> self_;
+  Value hyperparameters_ = Value::Dict();
+};
+
+/// A `torch::nn::Module` with steps. Override those that you use. It cannot be copied or moved.
+template <class TrainBatch = torch::data::Example<>, class EvaluationBatch = TrainBatch>
+class Model : public ModelBase {
+ public:
+  using Batch = TrainBatch;
+  using EvalBatch = EvaluationBatch;
+
+  /// Returns the loss, a scalar. An undefined tensor skips the batch.
+  virtual at::Tensor training_step(const Batch& /*batch*/, Context& /*ctx*/) { lacks("training_step"); }
+
+  /// These run in evaluation mode and without gradients. They report through `ctx.log` and `ctx.collect`.
+  virtual void validation_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("validation_step"); }
+  virtual void test_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("test_step"); }
+  virtual void predict_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("predict_step"); }
+
+ private:
+  at::Tensor run_training_step(Context& ctx) final { return training_step(ctx.batch<Batch>(), ctx); }
+
+  void run_evaluation_step(Stage stage, Context& ctx) final {
+    const EvalBatch& batch = ctx.batch<EvalBatch>();
+    if (stage == Stage::test) {
+      test_step(batch, ctx);
+    } else if (stage == Stage::predict) {
+      predict_step(batch, ctx);
+    } else {
+      validation_step(batch, ctx);
+    }
+  }
+};
+
+}  // namespace fulmen

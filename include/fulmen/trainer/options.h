@@ -1,0 +1,112 @@
+#pragma once
+
+#include <chrono>
+#include <csignal>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include <fulmen/core/options.h>
+#include <fulmen/devices/accelerator.h>
+#include <fulmen/devices/precision.h>
+#include <fulmen/distributed/job.h>
+
+// Fields are in alphabetical order, which designated initializers must follow.
+namespace fulmen {
+
+enum class ClipAlgorithm : std::uint8_t {
+  /// Scales all gradients down together, to that 2-norm.
+  norm,
+  /// Clamps each element.
+  value,
+};
+
+struct TrainerOptions {
+  /// "auto" is the best kind of device that is present. The model moves there for the call, and back after it.
+  AcceleratorChoice accelerator = {};
+  /// The optimizer steps every this many batches, and at the end of the epoch. Each loss is divided by it.
+  Count accumulate_grad_batches = 1;
+  /// Sets cuDNN's search for the fastest algorithms, for the length of the call.
+  std::optional<bool> benchmark = std::nullopt;
+  /// Whether every rank gets rank 0's buffers after each optimizer step. Constant buffers do not need it.
+  bool broadcast_buffers = true;
+  /// Stores parameters and batches of four dimensions channels-last. Convolutions get faster; `view` may fail.
+  bool channels_last = false;
+  /// Validates in every n-th epoch. If it is empty, `val_check_interval` counts batches across epochs.
+  std::optional<Count> check_val_every_n_epoch = 1;
+  /// Where run folders go.
+  std::filesystem::path default_root_dir = "runs";
+  /// Makes backward throw at the operation that first gives a NaN. It is slow.
+  bool detect_anomaly = false;
+  /// Allows deterministic algorithms only, for the length of the call.
+  bool deterministic = false;
+  Devices devices = {};
+  /// These add a `ModelCheckpoint`, a `ModelSummary` and a `ProgressBar`, unless you add your own.
+  bool enable_checkpointing = true;
+  bool enable_model_summary = true;
+  bool enable_progress_bar = true;
+  /// Runs this many batches of each loop, with no sanity check, loggers, checkpoints or early stopping.
+  int fast_dev_run = 0;
+  /// On several ranks, lets a parameter go without a gradient. Otherwise that is an error.
+  bool find_unused_parameters = false;
+  /// Steps plain `SGD`, `Adam` and `AdamW` with ATen's fused kernels. Results differ by rounding only.
+  bool fused_optimizers = true;
+  ClipAlgorithm gradient_clip_algorithm = ClipAlgorithm::norm;
+  std::optional<double> gradient_clip_val = std::nullopt;
+  /// Whether SIGINT, SIGTERM and SLURM's warning make `fit` save a checkpoint before they take effect.
+  bool handle_signals = true;
+  /// How much of each loader is used. A limit of 0 skips that loop.
+  BatchAmount limit_predict_batches = fraction(1);
+  BatchAmount limit_test_batches = fraction(1);
+  BatchAmount limit_train_batches = fraction(1);
+  BatchAmount limit_val_batches = fraction(1);
+  /// Loggers get the step metrics of every n-th optimizer step; 0 means never.
+  Count log_every_n_steps = 50;
+  /// Adds the CSV, TensorBoard and SVG loggers, apart from those that you add yourself.
+  bool logger = true;
+  /// Shares the cores out among a machine's ranks for the length of the call, unless OMP_NUM_THREADS is set.
+  bool manage_threads = true;
+  /// -1 is no limit. If no maximum at all is set, it is 1000.
+  std::optional<Count> max_epochs = std::nullopt;
+  /// A limit on `global_step`; -1 is none.
+  std::optional<Count> max_steps = std::nullopt;
+  /// A limit on training time, that before a resume included.
+  std::optional<std::chrono::duration<double>> max_time = std::nullopt;
+  /// These hold back a stop request, and nothing else. `min_steps` alone makes `min_epochs` 1.
+  std::optional<Count> min_epochs = std::nullopt;
+  std::optional<Count> min_steps = std::nullopt;
+  /// The interface for traffic between nodes, such as "ib0". By default, the one that leads to rank 0.
+  std::string network_interface = {};
+  /// Left unset, it is 1, or what a launcher has started.
+  std::optional<Count> num_nodes = std::nullopt;
+  /// Validation batches to run before training, with their metrics thrown away; -1 is all.
+  Count num_sanity_val_steps = 2;
+  /// Replaces the training and validation limits, and turns shuffling off.
+  std::optional<BatchAmount> overfit_batches = std::nullopt;
+  Precision precision = Precision::fp32;
+  /// Measures where the time goes, prints it, and returns it in `FitResult::profile`.
+  bool profiler = false;
+  /// Asks the data module for its loaders again every n epochs; 0 means never.
+  Count reload_dataloaders_every_n_epochs = 0;
+  /// For a program that has ranks already.
+  std::optional<Rendezvous> rendezvous = std::nullopt;
+  /// Under SLURM, the signal that makes the job save and requeue itself; 0 is none.
+  int requeue_signal = SIGUSR1;
+  /// The run's folder under the root. By default the next free "version_N", or "slurm_JOB".
+  std::string run_name = {};
+  Strategy strategy = Strategy::ddp;
+  /// How long a rank waits for another that is alive, before it ends the job.
+  std::chrono::duration<double> timeout = std::chrono::minutes(30);
+  /// How often to validate within an epoch.
+  BatchAmount val_check_interval = fraction(1);
+};
+
+struct RunOptions {
+  /// A checkpoint's path, "best" or "last". `fit` continues from it; evaluation loads its weights into the model.
+  /// "last" is the newest sound checkpoint of the newest run under the root, or of the one that `run_name` names.
+  /// If there is none, `fit` starts afresh.
+  std::filesystem::path ckpt_path = {};
+};
+
+}  // namespace fulmen

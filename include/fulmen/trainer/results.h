@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include <fulmen/core/fields.h>
+#include <fulmen/core/metrics.h>
+
+// What the Trainer hands back. All of it is the same on every rank, and in the caller of ddp_spawn.
+namespace fulmen {
+
+enum class StopReason : std::uint8_t {
+  max_epochs,
+  max_steps,
+  max_time,
+  /// `ctx.request_stop` was called, by `EarlyStopping` for one, or a stepper was told to finish.
+  should_stop,
+  /// The training loader gave no batch.
+  no_batches,
+  /// `limit_train_batches` is 0.
+  skipped,
+  /// A signal came, and the program's own handler let it go on.
+  interrupted,
+};
+
+/// A checkpoint, and the moment at which it was taken.
+struct CheckpointInfo {
+  std::int64_t epoch = 0;
+  Metrics metrics = {};
+  /// On the machine of rank 0.
+  std::filesystem::path path = {};
+  /// The monitored metric, or NaN if there is none.
+  double score = 0;
+  std::int64_t step = 0;
+  FULMEN_FIELDS(epoch, metrics, path, score, step)
+};
+
+struct FitResult {
+  /// The best checkpoint of the first callback that ranks them, or else the latest one.
+  std::optional<CheckpointInfo> best = std::nullopt;
+  /// The epochs that have ended, one that was cut short included.
+  std::int64_t current_epoch = 0;
+  std::int64_t global_step = 0;
+  std::filesystem::path log_dir = {};
+  /// The latest value of everything that was logged.
+  Metrics metrics = {};
+  /// What the last validation collected.
+  Outputs outputs = {};
+  /// With the `profiler` option, the seconds that rank 0 spent on each part of the work.
+  Metrics profile = {};
+  std::string stop_message = {};
+  StopReason stop_reason = StopReason::max_epochs;
+  FULMEN_FIELDS(best, current_epoch, global_step, log_dir, metrics, outputs, profile, stop_message, stop_reason)
+};
+
+/// With several loaders, names end in "/dataloader_idx_N".
+struct EvalResult {
+  Metrics metrics = {};
+  Outputs outputs = {};
+};
+
+}  // namespace fulmen

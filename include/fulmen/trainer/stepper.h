@@ -1,0 +1,64 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <utility>
+
+#include <fulmen/trainer/context.h>
+#include <fulmen/trainer/data_module.h>
+#include <fulmen/trainer/results.h>
+
+namespace fulmen {
+
+namespace detail {
+struct TrainerState;
+}
+
+/// What all steppers have, whatever their batches.
+class StepperBase {
+ public:
+  StepperBase(StepperBase&& other) noexcept;
+  StepperBase& operator=(StepperBase&& other) noexcept;
+  /// Without `finish`, it waits for a checkpoint that is being written, and runs no hook.
+  ~StepperBase();
+
+  /// Whether a maximum is reached or a stop request is in force. It is for your loop to act on.
+  bool should_stop() const;
+  std::int64_t global_step() const;
+  const Metrics& callback_metrics() const;
+  Context& context() const;
+
+  /// Ends an epoch: its metrics, hooks and schedulers. A program that has no epochs need not call it.
+  void end_epoch();
+  std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& options = {});
+  /// Ends the fit. Nothing else may be called after it.
+  FitResult finish();
+
+ protected:
+  StepperBase(detail::TrainerState& trainer, ModelBase& model, const RunOptions& options);
+  at::Tensor step_any(detail::AnyBatch batch);
+  EvalResult validate_any(const std::vector<detail::SourcePtr>& sources);
+
+ private:
+  struct State;
+  State& state() const;
+
+  std::unique_ptr<State> state_;
+};
+
+/// A fit whose loop is yours. Every rank must make the same calls. The Trainer and the model must outlive it.
+template <class TrainBatch = torch::data::Example<>, class EvalBatch = TrainBatch>
+class Stepper : public StepperBase {
+ public:
+  /// Trains on one batch, with all its hooks, and returns `ctx.loss()`.
+  at::Tensor step(TrainBatch batch) { return step_any(detail::AnyBatch::of(std::move(batch))); }
+
+  /// Validates as `fit` would, so that early stopping and checkpoints act on it.
+  EvalResult validate(const Loaders<EvalBatch>& loaders) { return validate_any(loaders.detail_sources()); }
+
+ private:
+  friend class Trainer;
+  Stepper(detail::TrainerState& trainer, ModelBase& model, const RunOptions& options) : StepperBase(trainer, model, options) {}
+};
+
+}  // namespace fulmen

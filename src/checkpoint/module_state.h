@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include <fulmen/checkpoint/weights.h>
+
+#include "core/files.h"
+
+namespace fulmen::detail {
+
+/// The module's live parameters and buffers by name, in the order of PyTorch's `state_dict()`.
+Value module_state(const torch::nn::Module& module);
+
+/// The tensors within `value`, with dotted names.
+StateDict flatten_tensors(const Value& value);
+
+enum class Fit : std::uint8_t {
+  loose,     ///< Copies what matches.
+  strict,    ///< Throws, having changed nothing, unless all matches.
+  resizing,  ///< Like `strict`, but the module's tensors take on the shapes and types that are given.
+};
+
+LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights, Fit fit);
+
+/// Reads a file in whichever format its contents show.
+Value read_any_format(const InputFile& file);
+
+}  // namespace fulmen::detail

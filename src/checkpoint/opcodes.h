@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+
+namespace fulmen::detail {
+
+/// The binary opcodes of Python's pickle protocols 2 to 5.
+enum class Op : std::uint8_t {
+  mark = '(',
+  empty_tuple = ')',
+  stop = '.',
+  pop = '0',
+  pop_mark = '1',
+  bytes4 = 'B',
+  bytes1 = 'C',
+  binfloat = 'G',
+  int4 = 'J',
+  uint1 = 'K',
+  uint2 = 'M',
+  none = 'N',
+  persistent_id = 'Q',
+  reduce = 'R',
+  string4 = 'T',
+  string1 = 'U',
+  unicode4 = 'X',
+  empty_list = ']',
+  append = 'a',
+  build = 'b',
+  global = 'c',
+  appends = 'e',
+  get1 = 'h',
+  get4 = 'j',
+  put1 = 'q',
+  put4 = 'r',
+  set_item = 's',
+  tuple = 't',
+  set_items = 'u',
+  empty_dict = '}',
+  protocol = 0x80,
+  new_object = 0x81,
+  tuple1 = 0x85,
+  tuple2 = 0x86,
+  tuple3 = 0x87,
+  new_true = 0x88,
+  new_false = 0x89,
+  long1 = 0x8a,
+  long4 = 0x8b,
+  unicode1 = 0x8c,
+  unicode8 = 0x8d,
+  bytes8 = 0x8e,
+  empty_set = 0x8f,
+  add_items = 0x90,
+  frozenset = 0x91,
+  new_object_ex = 0x92,
+  stack_global = 0x93,
+  memoize = 0x94,
+  frame = 0x95,
+  bytearray8 = 0x96,
+};
+
+}  // namespace fulmen::detail

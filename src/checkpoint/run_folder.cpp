@@ -1,0 +1,114 @@
+#include "checkpoint/run_folder.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <fstream>
+#include <iomanip>
+#include <thread>
+
+#include <fulmen/core/error.h>
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+constexpr const char* index_name = "checkpoints.index";
+constexpr std::string_view version_prefix = "version_";
+
+/// The entries of a folder, or none if it cannot be read.
+fs::directory_iterator entries_of(const fs::path& folder) {
+  std::error_code ignored;
+  return {folder, ignored};
+}
+
+std::int64_t version_of(const fs::path& folder) {
+  const std::string name = folder.filename().string();
+  int version = -1;
+  if (name.starts_with(version_prefix)) std::from_chars(name.data() + version_prefix.size(), name.data() + name.size(), version);
+  return version;
+}
+
+}  // namespace
+
+fs::path normal_path(const fs::path& path) {
+  std::error_code error;
+  const fs::path absolute = fs::absolute(path.empty() ? "." : path);
+  const fs::path resolved = fs::weakly_canonical(absolute, error);
+  const fs::path normal = error ? absolute.lexically_normal() : resolved;
+  return normal.has_filename() ? normal : normal.parent_path();
+}
+
+RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
+  create_folder(path_);
+  lock_ = Descriptor(open((path_ / ".lock").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock_) throw_errno(concat("write to the run folder ", path_));
+  // The ranks of a job that was just killed may need a moment to go.
+  const auto deadline = std::chrono::steady_clock::now() + 2s;
+  while (!try_lock(lock_)) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw Error("another job is writing to the run folder ", path_, "; wait for it, or choose another run_name");
+    }
+    std::this_thread::sleep_for(20ms);
+  }
+}
+
+RunFolder RunFolder::create_next(const fs::path& root) {
+  create_folder(root);
+  std::int64_t version = 0;
+  for (const auto& entry : entries_of(root)) version = std::max(version, version_of(entry.path()) + 1);
+  for (;; ++version) {  // Whoever creates a folder owns it.
+    const fs::path path = root / concat(version_prefix, version);
+    std::error_code error;
+    if (fs::create_directory(path, error)) return RunFolder(path);
+    if (error && error != std::errc::file_exists) throw Error("cannot create the run folder ", path, ": ", error.message());
+  }
+}
+
+std::optional<fs::path> RunFolder::newest(const fs::path& root) {
+  std::vector<std::tuple<fs::file_time_type, std::int64_t, fs::path>> runs;
+  for (const auto& entry : entries_of(root)) {
+    std::error_code error;
+    const auto time = fs::last_write_time(entry.path() / index_name, error);
+    if (!error) runs.emplace_back(time, version_of(entry.path()), entry.path());
+  }
+  return runs.empty() ? std::nullopt : std::optional(std::get<fs::path>(std::ranges::max(runs)));
+}
+
+std::vector<fs::path> RunFolder::checkpoints(const fs::path& folder) {
+  std::vector<fs::path> found;
+  std::ifstream index(folder / index_name);
+  if (!index) {  // Someone has copied the checkpoints alone.
+    for (const auto& entry : entries_of(folder / "checkpoints")) {
+      if (entry.path().extension() == ".ckpt" && entry.is_regular_file()) found.push_back(normal_path(entry.path()));
+    }
+    std::ranges::sort(found, std::greater(), [](const fs::path& file) { return fs::last_write_time(file); });
+  }
+  for (std::string name; index >> std::quoted(name);) {
+    std::error_code ignored;
+    if (fs::is_regular_file(folder / name, ignored)) found.push_back(normal_path(folder / name));
+  }
+  return found;
+}
+
+void RunFolder::record(const fs::path& checkpoint) const {
+  std::vector<fs::path> listed = checkpoints(path_);
+  std::erase(listed, checkpoint);
+  listed.insert(listed.begin(), checkpoint);
+  write_index(listed);
+}
+
+void RunFolder::write_index(const std::vector<fs::path>& newest_first) const {
+  std::string text;
+  for (const fs::path& checkpoint : newest_first) {
+    const fs::path relative = checkpoint.lexically_relative(path_);  // So that the folder can be moved.
+    text += concat(relative.empty() || *relative.begin() == ".." ? checkpoint : relative, '\n');
+  }
+  write_file(path_ / index_name, text);
+}
+
+}  // namespace fulmen::detail

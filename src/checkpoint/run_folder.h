@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "core/files.h"
+
+namespace fulmen::detail {
+
+/// A run's folder, locked against other jobs. Its index lists the run's resumable checkpoints in the order
+/// in which they were written, wherever they are.
+class RunFolder {
+ public:
+  /// Creates the folder if need be.
+  explicit RunFolder(const std::filesystem::path& path);
+  /// The next free `version_N` under `root`.
+  static RunFolder create_next(const std::filesystem::path& root);
+
+  /// The folder under `root` in which a fit last started or saved.
+  static std::optional<std::filesystem::path> newest(const std::filesystem::path& root);
+  /// The checkpoints in a run's folder that still exist, newest first.
+  static std::vector<std::filesystem::path> checkpoints(const std::filesystem::path& folder);
+
+  const std::filesystem::path& path() const { return path_; }
+
+  /// Marks the start of a new run here.
+  void clear_index() const { write_index({}); }
+  void record(const std::filesystem::path& checkpoint) const;
+
+ private:
+  void write_index(const std::vector<std::filesystem::path>& newest_first) const;
+
+  std::filesystem::path path_;
+  Descriptor lock_;
+};
+
+/// An absolute path without dots or links, so that equal files have equal names.
+std::filesystem::path normal_path(const std::filesystem::path& path);
+
+}  // namespace fulmen::detail

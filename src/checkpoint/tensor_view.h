@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "core/files.h"
+
+// Makes tensors from the numbers in a file, none of which can be trusted.
+namespace fulmen::detail {
+
+struct TensorView {
+  std::int64_t offset = 0;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;
+  at::ScalarType type;
+};
+
+void expect_dimensions(std::size_t count);
+
+/// The size of a tensor without gaps. Throws if a size is negative or the product overflows.
+std::uint64_t byte_size(const std::vector<std::int64_t>& sizes, at::ScalarType type);
+
+/// Allocates only once the file is known to hold that much.
+at::Tensor read_memory(const InputFile& file, std::uint64_t offset, std::uint64_t length);
+
+/// Throws unless the view lies within `memory`.
+at::Tensor view_of(const at::Tensor& memory, const TensorView& view);
+
+}  // namespace fulmen::detail

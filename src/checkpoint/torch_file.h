@@ -1,0 +1,18 @@
+#pragma once
+
+#include <fulmen/core/value.h>
+
+#include "checkpoint/bytes.h"
+#include "core/files.h"
+
+// The files of torch.save.
+namespace fulmen::detail {
+
+/// Writes a sealed zip archive.
+void write_torch_file(const Value& value, const ByteSink& sink);
+
+bool is_torch_file(const InputFile& file);
+/// Reads a zip archive, or the format from before PyTorch 1.6.
+Value read_torch_file(const InputFile& file);
+
+}  // namespace fulmen::detail

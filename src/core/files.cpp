@@ -1,0 +1,140 @@
+#include "core/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include <fulmen/core/error.h>
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path temporary_name(const fs::path& path) {
+  return path.parent_path() / ("." + path.filename().string() + ".tmp");
+}
+
+bool is_at(const Descriptor& file, const fs::path& path) {
+  struct stat opened {};
+  struct stat named {};
+  return fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
+}
+
+Descriptor open_to_read(const fs::path& path) {
+  // O_NONBLOCK, or a named pipe would wait here for a writer.
+  Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file) throw Error(std::generic_category().message(errno));
+  return file;
+}
+
+}  // namespace
+
+void throw_errno(const std::string& action) {
+  throw Error("cannot ", action, ": ", std::generic_category().message(errno));
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+bool write_all(const Descriptor& file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(file.get(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) bytes.remove_prefix(static_cast<std::size_t>(written));
+  }
+  return true;
+}
+
+bool try_lock(const Descriptor& file) {
+  // Some cluster file systems have no locks. Work must go on there, unguarded.
+  return flock(file.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+void create_folder(const fs::path& folder) {
+  std::error_code error;
+  if (!folder.empty()) fs::create_directories(folder, error);
+  if (error) throw Error("cannot create the folder ", folder, ": ", error.message());
+}
+
+InputFile::InputFile(const fs::path& path) : InputFile(open_to_read(path)) {}
+
+InputFile::InputFile(Descriptor file) : file_(std::move(file)) {
+  struct stat status {};
+  if (fstat(file_.get(), &status) != 0) throw_errno("read it");
+  if (!S_ISREG(status.st_mode)) throw Error(S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a plain file");
+  size_ = static_cast<std::uint64_t>(status.st_size);
+}
+
+void InputFile::expect(std::uint64_t offset, std::uint64_t length) const {
+  if (offset > size_ || length > size_ - offset) {
+    throw Error("it is cut short or damaged: it has ", size_, " bytes, but refers to ", length, " at offset ", offset);
+  }
+}
+
+void InputFile::read(std::uint64_t offset, void* into, std::uint64_t length) const {
+  expect(offset, length);
+  for (std::uint64_t done = 0; done < length;) {
+    const ssize_t got =
+        pread(file_.get(), static_cast<char*>(into) + done, length - done, static_cast<off_t>(offset + done));
+    if (got == 0) throw Error("it shrank while it was being read");
+    if (got < 0 && errno != EINTR) throw_errno("read it");
+    if (got > 0) done += static_cast<std::uint64_t>(got);
+  }
+}
+
+std::string InputFile::read(std::uint64_t offset, std::uint64_t length) const {
+  expect(offset, length);
+  std::string bytes(length, '\0');
+  read(offset, bytes.data(), length);
+  return bytes;
+}
+
+std::optional<AtomicFile> AtomicFile::try_create(const fs::path& path) {
+  if (!path.has_filename() || fs::is_directory(path)) throw Error("cannot write ", path, ": it is a folder");
+  create_folder(path.parent_path());
+  const fs::path temporary = temporary_name(path);
+  Descriptor file(open(temporary.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
+  if (!file) throw_errno(concat("write ", path));
+  // The previous holder of the lock may have renamed the file in the meantime.
+  if (!try_lock(file) || !is_at(file, temporary)) return std::nullopt;
+  if (ftruncate(file.get(), 0) != 0) throw_errno(concat("write ", path));
+  return AtomicFile(path, std::move(file));
+}
+
+AtomicFile AtomicFile::create(const fs::path& path) {
+  std::optional<AtomicFile> file = try_create(path);
+  if (!file) throw Error("cannot write ", path, ": it is being written already; give each writer a name of its own");
+  return std::move(*file);
+}
+
+AtomicFile::~AtomicFile() {
+  if (file_) unlink(temporary_name(path_).c_str());
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  if (!write_all(file_, bytes)) throw_errno(concat("write ", path_));
+}
+
+void AtomicFile::commit() {
+  if (fsync(file_.get()) != 0 || rename(temporary_name(path_).c_str(), path_.c_str()) != 0) {
+    throw_errno(concat("write ", path_));
+  }
+  file_ = Descriptor();
+  // The new name survives a power cut only once its folder is synced.
+  const Descriptor folder(open(fs::absolute(path_).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (folder) fsync(folder.get());
+}
+
+void write_file(const fs::path& path, std::string_view contents) {
+  AtomicFile file = AtomicFile::create(path);
+  file.write(contents);
+  file.commit();
+}
+
+}  // namespace fulmen::detail

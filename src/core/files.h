@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <fulmen/core/files.h>
+
+namespace fulmen::detail {
+
+/// Throws "cannot <action>: <what errno says>".
+[[noreturn]] void throw_errno(const std::string& action);
+
+/// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+  int release() { return std::exchange(number_, -1); }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_;
+};
+
+/// Writes all of `bytes`, or returns false with errno set.
+bool write_all(const Descriptor& file, std::string_view bytes);
+
+/// Takes the lock on an open file, unless someone else has it. It lasts until the file is closed.
+bool try_lock(const Descriptor& file);
+
+void create_folder(const std::filesystem::path& folder);
+
+/// A file to read at any offset.
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+  explicit InputFile(Descriptor file);
+
+  std::uint64_t size() const { return size_; }
+
+  /// These throw if the file does not reach that far; `expect` does no more than that.
+  void expect(std::uint64_t offset, std::uint64_t length) const;
+  void read(std::uint64_t offset, void* into, std::uint64_t length) const;
+  std::string read(std::uint64_t offset, std::uint64_t length) const;
+
+ private:
+  Descriptor file_;
+  std::uint64_t size_ = 0;
+};
+
+/// A file that appears whole or not at all: it is written under a temporary name, synced and renamed.
+/// The temporary file is locked, so it also reserves the name, and one left by a crash is taken over.
+class AtomicFile {
+ public:
+  /// Empty if someone else is writing to `path`.
+  static std::optional<AtomicFile> try_create(const std::filesystem::path& path);
+  static AtomicFile create(const std::filesystem::path& path);
+
+  AtomicFile(AtomicFile&&) noexcept = default;
+  AtomicFile& operator=(AtomicFile&&) = delete;
+  ~AtomicFile();
+
+  const std::filesystem::path& path() const { return path_; }
+  void write(std::string_view bytes);
+  void commit();
+
+ private:
+  AtomicFile(std::filesystem::path path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
+
+  std::filesystem::path path_;
+  Descriptor file_;
+};
+
+}  // namespace fulmen::detail

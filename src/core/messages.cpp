@@ -1,0 +1,93 @@
+#include "core/messages.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <mutex>
+#include <utility>
+
+#include <c10/util/Exception.h>
+
+namespace fulmen {
+namespace {
+
+struct Channel {
+  std::recursive_mutex mutex;
+  MessageLevel level = MessageLevel::info;
+  MessageSink sink;
+  std::atomic<int> rank = 0;
+};
+
+// Never destroyed: exit handlers and supervising threads report through it.
+Channel& channel() {
+  static auto* const instance = new Channel;
+  return *instance;
+}
+
+void print(MessageLevel level, std::string_view message) {
+  // On a terminal, the progress bar may occupy the line.
+  std::string line = isatty(STDERR_FILENO) != 0 ? "\033[K" : "";
+  line += "fulmen: ";
+  if (level == MessageLevel::debug) line += "debug: ";
+  if (level == MessageLevel::warning) line += "warning: ";
+  if (level == MessageLevel::error) line += "error: ";
+  line.append(message).append("\n");
+  std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
+void report_on_rank_zero(MessageLevel level, std::string_view message) {
+  if (channel().rank == 0) detail::report(level, message);
+}
+
+}  // namespace
+
+MessageLevel set_message_level(MessageLevel level) {
+  const std::scoped_lock lock(channel().mutex);
+  return std::exchange(channel().level, level);
+}
+
+MessageSink set_message_sink(MessageSink sink) {
+  const std::scoped_lock lock(channel().mutex);
+  return std::exchange(channel().sink, std::move(sink));
+}
+
+void rank_zero_debug(std::string_view message) {
+  report_on_rank_zero(MessageLevel::debug, message);
+}
+
+void rank_zero_info(std::string_view message) {
+  report_on_rank_zero(MessageLevel::info, message);
+}
+
+void rank_zero_warn(std::string_view message) {
+  report_on_rank_zero(MessageLevel::warning, message);
+}
+
+void detail::set_process_rank(int rank) {
+  channel().rank = rank;
+}
+
+void detail::report(MessageLevel level, std::string_view message) {
+  const std::scoped_lock lock(channel().mutex);
+  if (level < channel().level) return;
+  if (channel().sink) {
+    channel().sink(level, message);
+  } else {
+    print(level, message);
+  }
+}
+
+std::string detail::describe(const std::exception_ptr& exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const c10::Error& error) {
+    return error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an exception that is not a std::exception";
+  }
+}
+
+}  // namespace fulmen

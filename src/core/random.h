@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include <ATen/core/Tensor.h>
+
+namespace fulmen::detail {
+
+/// One well-stirred seed from several numbers. Checkpoints rely on it never changing.
+std::uint64_t mix(std::initializer_list<std::uint64_t> numbers);
+
+std::uint64_t hash_of(std::string_view bytes);
+
+/// The numbers below `size` in an order that depends on `seed` alone, whichever LibTorch is in use.
+at::Tensor permutation(std::int64_t size, std::uint64_t seed);
+
+/// The seed and the state of LibTorch's default CPU generator.
+std::uint64_t global_seed();
+at::Tensor global_random_state();
+void set_global_random_state(const at::Tensor& state);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,151 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <fulmen/data/indexed.h>
+
+#include "core/random.h"
+#include "core/text.h"
+#include "data/prefetcher.h"
+
+namespace fulmen {
+namespace detail {
+namespace {
+
+constexpr std::int64_t most_workers = 1024;
+
+class IndexedSource final : public Source {
+ public:
+  IndexedSource(at::Tensor indices, Fetch fetch, const LoaderOptions& options)
+      : indices_(std::move(indices)), fetch_(std::move(fetch)), options_(options) {}
+
+  SourceTraits traits() const override { return {.batch_size = options_.batch_size, .samples = size()}; }
+
+  std::optional<std::int64_t> length(int world_size, DataPosition from) const override {
+    const std::int64_t whole = options_.batch_size * world_size;
+    const std::int64_t left = std::max<std::int64_t>(size() - from.samples, 0);
+    return from.batches + (left / whole) + (!options_.drop_last && left % whole > 0 ? 1 : 0);
+  }
+
+  std::unique_ptr<Reader> open() const override { return std::make_unique<IndexedReader>(*this); }
+
+  std::int64_t size() const { return indices_.numel(); }
+
+  SourcePtr subset(const at::Tensor& places) const {
+    return std::make_shared<IndexedSource>(indices_.index_select(0, places), fetch_, options_);
+  }
+
+ private:
+  class IndexedReader final : public Reader {
+   public:
+    explicit IndexedReader(const IndexedSource& source)
+        : source_(source),
+          batches_(source.options_.num_workers, source.options_.num_workers * source.options_.prefetch_factor) {}
+
+    void start(const Pass& pass) override {
+      const std::uint64_t seed = mix({pass.seed, static_cast<std::uint64_t>(pass.epoch)});
+      at::Tensor order = source_.indices_;
+      if (pass.shuffle && source_.options_.shuffle) order = order.index_select(0, permutation(order.numel(), seed));
+      const std::int64_t all = source_.length(pass.world_size, pass.from).value_or(0);
+      batches_.start([this, pass, order, seed](std::int64_t number) { return source_.share(pass, order, seed, number); },
+                     std::min(all, pass.limit.value_or(all)) - pass.from.batches);
+    }
+
+    std::optional<Share> next() override { return batches_.next(); }
+
+   private:
+    const IndexedSource& source_;
+    Prefetcher batches_;
+  };
+
+  // The ranks take consecutive slices of the batch that one process would get with their sizes added up.
+  Share share(const Pass& pass, const at::Tensor& order, std::uint64_t seed, std::int64_t number) const {
+    const std::int64_t each = options_.batch_size;
+    const std::int64_t first = pass.from.samples + (number * each * pass.world_size);
+    const std::int64_t total = std::min(each * pass.world_size, size() - first);
+    const std::int64_t mine = std::clamp<std::int64_t>(total - (pass.rank * each), 0, each);
+    const at::Tensor indices =
+        mine > 0 ? order.narrow(0, first + (pass.rank * each), mine) : order.narrow(0, first, std::min(total, each));
+    return {.batch = fetch_(indices, seed), .indices = indices.narrow(0, 0, mine), .samples = mine, .total_samples = total};
+  }
+
+  at::Tensor indices_;
+  Fetch fetch_;
+  LoaderOptions options_;
+};
+
+}  // namespace
+
+SourcePtr indexed_source(const char* name, std::int64_t size, Fetch fetch, const LoaderOptions& options) {
+  const OptionCheck check(name);
+  check.that(size > 0, "the number of samples", size, "at least 1, or the loader is empty");
+  check.at_least(1, "batch_size", options.batch_size);
+  check.that(options.num_workers >= 0 && options.num_workers <= most_workers, "num_workers", options.num_workers,
+             concat("from 0 to ", most_workers));
+  check.at_least(1, "prefetch_factor", options.prefetch_factor);
+  check.that(!options.drop_last || options.batch_size <= size, "batch_size", options.batch_size,
+             concat("at most the ", size, " samples, or drop_last leaves the loader empty"));
+  LoaderOptions bounded = options;  // So that no product with the number of ranks or workers overflows.
+  bounded.batch_size = std::min<std::int64_t>(options.batch_size, size);
+  bounded.prefetch_factor = std::min<std::int64_t>(options.prefetch_factor, size);
+  return std::make_shared<IndexedSource>(torch::arange(size, torch::kLong), std::move(fetch), bounded);
+}
+
+std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions, std::uint64_t seed) {
+  const auto* indexed = dynamic_cast<const IndexedSource*>(&source);
+  if (indexed == nullptr) throw Error("random_split: only a tensor_loader or a dataset_loader can be split");
+  const OptionCheck check("random_split");
+  const double sum = std::accumulate(fractions.begin(), fractions.end(), 0.0);
+  check.that(std::abs(sum - 1) < 1e-6, "the sum of the fractions", sum, "1");
+
+  const std::int64_t size = indexed->size();
+  const at::Tensor order = permutation(size, seed);
+  std::vector<SourcePtr> parts;
+  double reached = 0;
+  std::int64_t first = 0;
+  for (const double part : fractions) {
+    reached += part;
+    const std::int64_t end = std::llround(reached / sum * static_cast<double>(size));
+    check.that(end > first, "a fraction", part, concat("enough for one of the ", size, " samples"));
+    parts.push_back(indexed->subset(std::get<0>(order.slice(0, first, end).sort())));
+    first = end;
+  }
+  return parts;
+}
+
+std::int64_t common_length(const AnyBatch& data) {
+  at::Tensor first;
+  data.for_each_tensor([&](const at::Tensor& tensor) {
+    if (tensor.dim() == 0) throw Error("tensor_loader: ", tensor_text(tensor), " has no dimension for the samples");
+    if (!first.defined()) first = tensor;
+    if (tensor.size(0) == first.size(0)) return;
+    throw Error("tensor_loader: the tensors have different lengths, ", tensor_text(first), " and ",
+                tensor_text(tensor), "; each needs one row for each sample");
+  });
+  if (!first.defined()) throw Error("tensor_loader: the data holds no tensor");
+  return first.size(0);
+}
+
+void seed_sample(at::Generator& generator, std::uint64_t seed, std::int64_t index) {
+  if (!generator.defined()) generator = at::detail::createCPUGenerator();
+  generator.set_current_seed(mix({seed, static_cast<std::uint64_t>(index)}));
+}
+
+std::unique_ptr<Reader> read_alone(const Source& source, std::int64_t epoch) {
+  std::unique_ptr<Reader> reader = source.open();
+  reader->start({.epoch = epoch, .seed = global_seed()});
+  return reader;
+}
+
+}  // namespace detail
+
+Loader<torch::data::Example<>> tensor_loader(at::Tensor data, at::Tensor target, const LoaderOptions& options) {
+  if (!data.defined() || !target.defined()) {
+    throw Error("tensor_loader: the ", data.defined() ? "target" : "data", " is an undefined tensor");
+  }
+  return tensor_loader(torch::data::Example<>(std::move(data), std::move(target)), options);
+}
+
+}  // namespace fulmen

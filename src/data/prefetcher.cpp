@@ -1,0 +1,68 @@
+#include "data/prefetcher.h"
+
+#include <utility>
+
+namespace fulmen::detail {
+
+Prefetcher::Prefetcher(std::int64_t workers, std::int64_t depth) : depth_(depth) {
+  for (std::int64_t i = 0; i < workers; ++i) workers_.emplace_back([this] { work(); });
+}
+
+Prefetcher::~Prefetcher() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  wake_.notify_all();
+  workers_.clear();
+}
+
+void Prefetcher::start(Make make, std::optional<std::int64_t> count) {
+  cancel();
+  make_ = std::move(make);
+  count_ = count;
+  ordered_ = 0;
+  if (!workers_.empty()) top_up();
+}
+
+std::optional<Share> Prefetcher::next() {
+  if (workers_.empty()) return count_ && ordered_ >= *count_ ? std::nullopt : make_(ordered_++);
+  if (results_.empty()) return std::nullopt;
+  auto result = std::move(results_.front());
+  results_.pop_front();
+  std::optional<Share> share = result.get();
+  if (share) top_up();
+  return share;
+}
+
+void Prefetcher::work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wake_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
+    if (closing_) return;
+    auto task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    task();
+    lock.lock();
+  }
+}
+
+void Prefetcher::top_up() {
+  const std::scoped_lock lock(mutex_);
+  while (std::ssize(results_) < depth_ && (!count_ || ordered_ < *count_)) {
+    results_.push_back(tasks_.emplace_back([this, number = ordered_++] { return make_(number); }).get_future());
+    wake_.notify_one();
+  }
+}
+
+void Prefetcher::cancel() {
+  {
+    const std::scoped_lock lock(mutex_);
+    tasks_.clear();
+  }
+  for (const auto& result : results_) result.wait();
+  results_.clear();
+}
+
+}  // namespace fulmen::detail

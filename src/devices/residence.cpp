@@ -1,0 +1,90 @@
+#include "devices/residence.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/utils.h>
+
+#include "core/messages.h"
+#include "core/random.h"
+#include "devices/numerics.h"
+
+namespace fulmen::detail {
+namespace {
+
+at::Device choose_device(Accelerator& accelerator, const Devices& devices, int local_rank, bool launched) {
+  const int visible = accelerator.auto_device_count();
+  if (accelerator.type() == at::kCPU) {
+    if (devices.indices().empty()) return accelerator.select_device(0);
+    throw Error("Trainer: devices is a list, but the accelerator is the CPU; give the number of processes");
+  }
+  int index = devices.indices().empty() ? local_rank : devices.indices().at(static_cast<std::size_t>(local_rank));
+  if (launched && visible == 1 && devices.indices().empty()) index = 0;  // As with srun --gpus-per-task=1.
+  if (index >= visible) {
+    throw Error("Trainer: local rank ", local_rank, " needs ", c10::DeviceTypeName(accelerator.type()), " device ", index,
+                ", but only ", visible, " can be seen; ask for fewer devices, or set accelerator to \"cpu\"");
+  }
+  return accelerator.select_device(index);
+}
+
+void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
+  if (data.is_same(tensor)) return;
+  tensor.mutable_grad().reset();
+  tensor.set_data(data);
+}
+
+}  // namespace
+
+Residence::Residence(std::shared_ptr<Accelerator> accelerator, const Devices& devices, int local_rank, bool launched)
+    : accelerator_(std::move(accelerator)), device_(choose_device(*accelerator_, devices, local_rank, launched)) {}
+
+Residence::~Residence() {
+  try {
+    const torch::NoGradGuard no_grad;
+    for (const auto& [tensor, home] : moved_) replace_data(tensor, tensor.to(home));
+  } catch (...) {
+    report(MessageLevel::warning, "the model stays on its device: " + describe(std::current_exception()));
+  }
+}
+
+at::Tensor Residence::in_form(const at::Tensor& tensor) const {
+  const at::Tensor typed = type_ && tensor.is_floating_point() ? tensor.to(*type_) : tensor;
+  // Unlike `contiguous`, `to` sets the strides of a tensor with one channel too, and convolutions go by those.
+  return channels_last_ && typed.dim() == 4 ? typed.to(typed.options(), false, false, at::MemoryFormat::ChannelsLast) : typed;
+}
+
+void Residence::move_in(torch::nn::Module& module, Precision precision, bool channels_last) {
+  type_ = storage_type(precision);
+  channels_last_ = channels_last;
+  const torch::NoGradGuard no_grad;
+  for (const auto& tensors : {module.parameters(), module.buffers()}) {
+    for (const at::Tensor& tensor : tensors) {
+      const at::Device home = tensor.device();
+      replace_data(tensor, in_form(tensor.to(device_)));
+      if (home != device_) moved_.emplace_back(tensor, home);
+    }
+  }
+}
+
+void Residence::bring(at::Tensor& tensor) const {
+  tensor = in_form(tensor.device() == device_ ? tensor : accelerator_->transfer(tensor, device_));
+}
+
+Value Residence::save_generators() const {
+  Value saved = Value::Dict{{"cpu", global_random_state()}};
+  if (const auto generator = accelerator_->generator(device_)) {
+    saved[c10::DeviceTypeName(device_.type(), /*lower_case=*/true)] = generator->get_state();
+  }
+  return saved;
+}
+
+void Residence::load_generators(const Value& saved) const {
+  set_global_random_state(saved.at("cpu").as_tensor());
+  const Value* state = saved.find(c10::DeviceTypeName(device_.type(), /*lower_case=*/true));
+  if (auto generator = accelerator_->generator(device_); generator && state != nullptr) generator->set_state(state->as_tensor());
+}
+
+void Residence::seed_generators(std::uint64_t seed) const {
+  set_global_random_state(at::detail::createCPUGenerator(seed).get_state());
+  if (auto generator = accelerator_->generator(device_)) generator->set_current_seed(seed);
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "distributed/group.h"
+
+namespace fulmen::detail {
+
+/// Averages gradients across ranks, in buckets that leave while backward is still running. The buckets follow
+/// from the list of parameters alone, so sums have the same order after a resume.
+class GradientSync {
+ public:
+  explicit GradientSync(Group& group) : group_(group) {}
+  GradientSync(const GradientSync&) = delete;
+  GradientSync& operator=(const GradientSync&) = delete;
+  ~GradientSync() { release(); }
+
+  /// Call before the backward pass whose gradients are to be averaged. `parameters` may differ from last time.
+  void prepare(const std::vector<at::Tensor>& parameters);
+
+  /// A parameter that got no gradient on a rank that had some to give.
+  struct Unused {
+    at::Tensor parameter;
+    int rank;
+  };
+
+  /// Call after it, or in place of it. A gradient that a rank lacks counts as zero; one that all lack stays
+  /// undefined.
+  std::optional<Unused> finish();
+
+ private:
+  struct Slot {
+    at::Tensor parameter;
+    at::Tensor view;
+    std::size_t bucket = 0;
+    bool packed = false;
+  };
+  struct Bucket {
+    at::Tensor flat;
+    std::size_t slots = 0;
+    std::size_t packed = 0;
+  };
+
+  bool matches(const std::vector<at::Tensor>& wanted) const;
+  void build(const std::vector<at::Tensor>& wanted);
+  void release();
+  void pack(Slot& slot);
+
+  Group& group_;
+  std::vector<Slot> slots_;
+  std::vector<Bucket> buckets_;
+  std::string name_;
+  std::size_t launched_ = 0;
+  bool armed_ = false;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace fulmen::detail {
+
+/// Where a process stands in its job, and how it finds rank 0.
+struct Placement {
+  int rank = 0;
+  int world_size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+  int node_rank = 0;
+  int num_nodes = 1;
+
+  std::string address = "127.0.0.1";
+  /// Rank 0 listens on the first of these that is free. 0 lets the kernel pick.
+  std::vector<int> ports = {0};
+  /// Whether `ports` leads to torchrun's store, in which rank 0 leaves its own port.
+  bool agent_store = false;
+  /// Tells this job from others that could reach the same port.
+  std::string token = "job";
+
+  bool one_machine() const { return local_size == world_size; }
+};
+
+struct JobSettings {
+  std::string network_interface;
+  std::chrono::milliseconds timeout{};
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "distributed/launchers.h"
+
+namespace fulmen::detail {
+
+/// This process as one of the tasks that `srun` started, if it is one.
+std::optional<Launch> slurm_step();
+
+/// The first host of the allocation.
+std::optional<std::string> slurm_first_host();
+
+/// The job as `scontrol` names it: "123", or "120_3" within an array.
+std::optional<std::string> slurm_job();
+
+/// Asks SLURM to put the job back in the queue, and says how that went.
+void slurm_requeue();
+
+}  // namespace fulmen::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/files.h"
+
+namespace fulmen::detail {
+
+bool is_loopback(std::string_view address);
+
+/// A socket that listens on loopback or on every interface. Empty if the port is taken.
+Descriptor listen_on(int port, bool loopback);
+/// Empty if nobody answers there within a second.
+Descriptor connect_to(const std::string& host, int port);
+
+int local_port(const Descriptor& socket);
+std::string local_address(const Descriptor& socket);
+
+/// A connection that carries lines of text, and never blocks.
+class LineSocket {
+ public:
+  explicit LineSocket(Descriptor socket = Descriptor());
+
+  const Descriptor& descriptor() const { return socket_; }
+  bool open() const { return static_cast<bool>(socket_); }
+  void close() { socket_ = Descriptor(); }
+
+  /// What the peer has no room for is dropped: it has not read for hours.
+  void send(std::string line) const;
+  /// The lines that have arrived. The socket closes when the peer's does.
+  std::vector<std::string> receive();
+
+ private:
+  Descriptor socket_;
+  std::string unfinished_;
+};
+
+/// Waits until one of `sockets` can be read, or `milliseconds` have passed.
+void wait_readable(const std::vector<int>& sockets, int milliseconds);
+
+}  // namespace fulmen::detail

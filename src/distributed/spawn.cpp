@@ -1,0 +1,195 @@
+#include "distributed/spawn.h"
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <iostream>
+#include <span>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/types.h>
+
+#include "core/messages.h"
+#include "core/random.h"
+#include "distributed/children.h"
+#include "distributed/job_plan.h"
+#include "distributed/rendezvous.h"
+#include "distributed/rerun.h"
+#include "distributed/signals.h"
+
+namespace fulmen::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+/// What each rank tells the caller, in memory that they share.
+class Reports {
+ public:
+  struct Report {
+    std::atomic<bool> alive;
+    std::atomic<bool> done;
+    std::array<char, 8190> failure;
+  };
+
+  explicit Reports(int ranks) {
+    const auto count = static_cast<std::size_t>(ranks);
+    void* memory = mmap(nullptr, count * sizeof(Report), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw_errno("map memory for the ranks");
+    all = {static_cast<Report*>(memory), count};
+  }
+  Reports(const Reports&) = delete;
+  Reports& operator=(const Reports&) = delete;
+  ~Reports() { munmap(all.data(), all.size_bytes()); }
+
+  std::span<Report> all;
+};
+
+void note_failure(Reports::Report& report, const std::string& cause) {
+  if (report.failure.front() == '\0') cause.copy(report.failure.data(), report.failure.size() - 1);
+}
+
+/// The name of another thread that is running, if there is one.
+std::optional<std::string> busy_thread() {
+  const std::string self = concat(syscall(SYS_gettid));
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string status;  // "id (name) state ..."
+    std::getline(std::ifstream(task.path() / "stat"), status);
+    const std::size_t name_end = status.rfind(") R ");
+    if (name_end != std::string::npos && task.path().filename() != self) return status.substr(0, name_end + 1);
+  }
+  return std::nullopt;
+}
+
+void make_fork_safe() {
+  if (has_lasting_group() || inherited_place()) {
+    throw Error("ddp_spawn cannot fork a process that is a rank of a ddp job; use one strategy throughout");
+  }
+  // GNU's OpenMP does not survive a fork with its threads alive. LLVM's, which has this symbol, does.
+  if (dlsym(RTLD_DEFAULT, "__kmpc_fork_call") == nullptr) {
+    constexpr int omp_pause_hard = 2;
+    if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all")) reinterpret_cast<int (*)(int)>(pause)(omp_pause_hard);
+  }
+  // OpenMP's threads spin for a while after their work. A busy thread may be seen asleep once, but hardly thrice.
+  const auto end = Clock::now() + 3s;
+  for (int quiet = 0; quiet < 3; std::this_thread::sleep_for(1ms)) {
+    const std::optional<std::string> busy = busy_thread();
+    quiet = busy ? 0 : quiet + 1;
+    if (busy && Clock::now() > end) {
+      throw Error("ddp_spawn cannot fork while the thread ", *busy,
+                  " is busy, as a lock that it holds would stay locked in the ranks; pause it, or use ddp");
+    }
+  }
+}
+
+void flush_output() {
+  std::cout.flush();
+  std::fflush(nullptr);
+}
+
+[[noreturn]] void end_rank(int status) {
+  flush_output();
+  _exit(status);
+}
+
+[[noreturn]] void run_rank(const Placement& place, const JobSettings& settings, Descriptor door, const RankBody& body,
+                           const Descriptor& result, Reports::Report& report) {
+  SignalCatcher::expect_repeats();  // From the terminal, and again from the caller.
+  set_process_rank(place.rank);
+  // The caller's destructors and exit handlers are not this rank's to run, even if a hook calls exit.
+  on_exit([](int status, void*) { end_rank(status); }, nullptr);
+  try {
+    // These take the locks that a fork beside another thread is likeliest to have left locked.
+    set_global_random_state(global_random_state());
+    torch::ones({1U << 16U}).sum();
+    report.alive = true;
+
+    Supervision supervision;
+    supervision.announce = [](const std::string&) {};  // The caller does that, once.
+    supervision.learn = [&report](const std::string& cause) { note_failure(report, cause); };
+    Group& group = *new Group(place, settings, std::move(door), supervision);
+    body(group, result);
+    report.done = true;
+    group.engage(false);
+    group.leave();
+    end_rank(0);
+  } catch (const JobError& error) {
+    note_failure(report, error.what());
+  } catch (...) {
+    note_failure(report, concat("rank ", place.rank, " failed: ", describe(std::current_exception())));
+  }
+  end_rank(1);
+}
+
+/// Waits until all have ended, or one has failed and the rest have had a moment to follow.
+void supervise(Children& children, std::span<const Reports::Report> reports, int first_rank) {
+  const auto start = Clock::now();
+  bool forwarded = false;
+  while (!children.wait(20ms)) {
+    if (SignalCatcher::caught() != 0 && !std::exchange(forwarded, true)) children.send(SignalCatcher::caught());
+    for (const Children::Ending& ending : children.endings()) {
+      if (reports[static_cast<std::size_t>(ending.rank - first_rank)].done) continue;
+      children.wait(1s);
+      return;
+    }
+    const auto stuck = std::ranges::find_if(reports, [](const auto& report) { return !report.alive; });
+    if (stuck != reports.end() && Clock::now() - start > 8s) {
+      throw JobError("rank ", first_rank + (stuck - reports.begin()), " did not report in after the fork; another "
+                     "thread probably held a lock, so pause such threads around the call, or use ddp");
+    }
+  }
+}
+
+/// A rank that ended without a word is the cause; the others only saw it go.
+std::optional<std::string> find_cause(Children& children, std::span<const Reports::Report> reports, int first_rank) {
+  std::optional<std::string> said;
+  for (const Children::Ending& ending : children.endings()) {
+    const Reports::Report& report = reports[static_cast<std::size_t>(ending.rank - first_rank)];
+    if (report.done) continue;
+    if (report.failure.front() == '\0' || WIFSIGNALED(ending.status)) return ending.text();
+    if (!said) said = report.failure.data();
+  }
+  return said;
+}
+
+}  // namespace
+
+Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankBody& body) {
+  make_fork_safe();
+  Descriptor door = first.rank == 0 && first.world_size > 1 ? open_door(first) : Descriptor();
+  if (door && !first.agent_store) first.ports = {local_port(door)};
+  Descriptor result(memfd_create("fulmen-result", MFD_CLOEXEC));
+  if (!result) throw_errno("make room for the ranks' result");
+  const Reports reports(first.local_size);
+  Children children;
+
+  flush_output();  // Or each rank would print what is buffered.
+  const pid_t caller = getpid();
+  for (int local_rank = 0; local_rank < first.local_size; ++local_rank) {
+    const pid_t pid = fork();
+    if (pid < 0) throw_errno("fork a rank");
+    if (pid == 0) {
+      follow_parent(caller, local_rank == 0 ? "fulmen: error: the caller of ddp_spawn died\n" : nullptr);
+      run_rank(sibling(first, local_rank), settings, std::move(door), body, result, reports.all[static_cast<std::size_t>(local_rank)]);
+    }
+    children.add(first.rank + local_rank, pid);
+    door = Descriptor();
+  }
+
+  try {
+    supervise(children, reports.all, first.rank);
+    if (const auto cause = find_cause(children, reports.all, first.rank)) throw JobError(*cause);
+  } catch (const JobError& error) {
+    report(MessageLevel::error, error.what());
+    throw;
+  }
+  return result;
+}
+
+}  // namespace fulmen::detail

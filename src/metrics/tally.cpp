@@ -1,0 +1,108 @@
+#include "metrics/tally.h"
+
+#include <cmath>
+#include <iomanip>
+
+#include <torch/types.h>
+
+#include <fulmen/core/convert.h>
+
+namespace fulmen::detail {
+
+void Tally::add(double value, double weight) {
+  if (weight_ == 0 || std::isnan(value)) {
+    value_ = value;
+  } else if (route_.reduce == Reduce::sum) {
+    value_ += value;
+  } else if (route_.reduce == Reduce::min) {
+    value_ = std::min(value_, value);
+  } else if (route_.reduce == Reduce::max) {
+    value_ = std::max(value_, value);
+  } else if (value != value_) {  // The mean of equal values is that value, to the bit.
+    value_ = ((value_ * weight_) + (value * weight)) / (weight_ + weight);
+  }
+  weight_ += weight;
+}
+
+void Tally::add(const at::Tensor& value, double weight) {
+  if (value.is_cpu()) {
+    add(value.item<double>(), weight);
+    return;
+  }
+  at::Tensor part = value.detach().reshape({}).to(value.is_mps() ? at::kFloat : at::kDouble, false, /*copy=*/true);
+  if (route_.reduce == Reduce::mean) part = part * weight;
+  if (!on_device_.defined()) {
+    on_device_ = part;
+  } else if (route_.reduce == Reduce::min) {
+    on_device_ = at::minimum(on_device_, part);
+  } else if (route_.reduce == Reduce::max) {
+    on_device_ = at::maximum(on_device_, part);
+  } else {
+    on_device_ = on_device_ + part;
+  }
+  weight_on_device_ += weight;
+}
+
+void Tally::fetch() const {
+  if (!on_device_.defined()) return;
+  const auto fetched = on_device_.item<double>();
+  Tally all(route_);
+  if (weight_ > 0) all.add(value_, weight_);
+  all.add(route_.reduce == Reduce::mean ? fetched / weight_on_device_ : fetched, weight_on_device_);
+  value_ = all.value_;
+  weight_ = all.weight_;
+  on_device_.reset();
+  weight_on_device_ = 0;
+}
+
+double Tally::value() const {
+  fetch();
+  return value_;
+}
+
+double Tally::weight() const {
+  return weight_ + weight_on_device_;
+}
+
+Tally& Tallies::open(const std::string& name, const MetricRoute& route) {
+  Tally& tally = tallies_.try_emplace(name, route).first->second;
+  if (tally.route().reduce != route.reduce) {
+    throw Error("log: ", std::quoted(name), " is logged with two different reduce_fx; give each its own name");
+  }
+  return tally;
+}
+
+void Tallies::merge(const Tallies& other) {
+  for (const auto& [name, tally] : other) open(name, tally.route()).add(tally.value(), tally.weight());
+}
+
+Value Tallies::save() const {
+  Value::Dict saved;
+  for (const auto& [name, tally] : tallies_) {
+    const MetricRoute& route = tally.route();
+    saved.emplace_back(name, to_value(std::tuple(tally.value(), tally.weight(), route.alias, route.logger,
+                                                 route.prog_bar, route.reduce)));
+  }
+  return saved;
+}
+
+Tallies Tallies::load(const Value& saved) {
+  Tallies tallies;
+  for (const auto& [name, entry] : saved.as_dict()) {
+    double value = 0;
+    double weight = 0;
+    MetricRoute route;
+    auto parts = std::tie(value, weight, route.alias, route.logger, route.prog_bar, route.reduce);
+    from_value(entry, parts);
+    tallies.open(name.as_string(), route).add(value, weight);
+  }
+  return tallies;
+}
+
+Metrics Tallies::values() const {
+  Metrics metrics;
+  for (const auto& [name, tally] : tallies_) metrics[name] = tally.value();
+  return metrics;
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include <fulmen/core/metrics.h>
+#include <fulmen/core/value.h>
+
+namespace fulmen::detail {
+
+/// How a metric is reduced, and who gets it.
+struct MetricRoute {
+  /// A second name in `callback_metrics`: "loss" for "loss_step" and "loss_epoch".
+  std::string alias = {};
+  bool logger = true;
+  bool prog_bar = false;
+  Reduce reduce = Reduce::mean;
+};
+
+/// One metric's running reduction. Values on an accelerator stay there until `value` is called.
+class Tally {
+ public:
+  explicit Tally(MetricRoute route) : route_(std::move(route)) {}
+
+  void add(double value, double weight);
+  void add(const at::Tensor& value, double weight);
+
+  double value() const;
+  double weight() const;
+  const MetricRoute& route() const { return route_; }
+
+ private:
+  void fetch() const;
+
+  MetricRoute route_;
+  mutable double value_ = 0;
+  mutable double weight_ = 0;
+  mutable at::Tensor on_device_;  // For a mean, the weighted sum.
+  mutable double weight_on_device_ = 0;
+};
+
+/// Tallies by name.
+class Tallies {
+ public:
+  /// The tally called `name`, which starts here if it is new. Throws if it has another reduction.
+  Tally& open(const std::string& name, const MetricRoute& route);
+  void put(const std::string& name, const Tally& tally) { tallies_.insert_or_assign(name, tally); }
+  void erase(const std::string& name) { tallies_.erase(name); }
+
+  /// Adds another rank's tallies to these.
+  void merge(const Tallies& other);
+
+  Value save() const;
+  static Tallies load(const Value& saved);
+
+  Metrics values() const;
+  bool empty() const { return tallies_.empty(); }
+  auto begin() const { return tallies_.begin(); }
+  auto end() const { return tallies_.end(); }
+
+ private:
+  std::map<std::string, Tally, std::less<>> tallies_;
+};
+
+}  // namespace fulmen::detail
