@@ -5,6 +5,8 @@ project(
   DESCRIPTION "A trainer for LibTorch"
   LANGUAGES C CXX)
 
+option(FULMEN_BUILD_CLI "Build fulmen::cli, which needs CLI11 and yaml-cpp" ${PROJECT_IS_TOP_LEVEL})
+option(FULMEN_BUILD_MLFLOW "Build fulmen::mlflow, which needs libcurl" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_TOOLS "Build fulmen-inspect" ${PROJECT_IS_TOP_LEVEL})

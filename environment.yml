@@ -11,6 +11,7 @@ dependencies:
   - ninja
   - ccache
   - zlib
+  - libcurl
   - gtest
   - nlohmann_json
   - cli11

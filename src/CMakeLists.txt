@@ -1,32 +1,66 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+# The sources of a room, in groups that are compiled together. That halves the build, as each file would
+# otherwise instantiate the same parts of LibTorch.
+function(room_sources result room)
+  file(GLOB files CONFIGURE_DEPENDS ${room}/*.cpp)
+  list(FILTER files EXCLUDE REGEX "_(absent|present)\\.cpp$")
+  set(count 0)
+  foreach(file IN LISTS files)
+    math(EXPR group "${count} / 8")
+    math(EXPR count "${count} + 1")
+    set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${room}_${group})
+  endforeach()
+  set(${result} ${${result}} ${files} PARENT_SCOPE)
+endfunction()
 
-if(TARGET torch_cuda)
-  # pip keeps NCCL in a package beside torch.
-  find_path(nccl_headers nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include)
-endif()
-if(nccl_headers)
-  list(FILTER sources EXCLUDE REGEX "nccl_absent\\.cpp$")
-else()
-  list(FILTER sources EXCLUDE REGEX "nccl_present\\.cpp$")
-endif()
+function(add_part target alias)
+  foreach(room IN LISTS ARGN)
+    room_sources(sources ${room})
+  endforeach()
+  add_library(${target} STATIC ${sources})
+  add_library(fulmen::${alias} ALIAS ${target})
+  fulmen_compile(${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${alias} UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  install(TARGETS ${target} EXPORT fulmenTargets)
+endfunction()
 
-add_library(fulmen STATIC ${sources})
-add_library(fulmen::fulmen ALIAS fulmen)
-fulmen_compile(fulmen)
-
+add_part(fulmen fulmen trainer callbacks distributed checkpoint core data devices loggers metrics optim tuner)
+target_sources(fulmen PRIVATE defaults.cpp)
 target_compile_features(fulmen PUBLIC cxx_std_20)
-target_include_directories(
-  fulmen
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(fulmen SYSTEM PRIVATE distributed/stand_ins)
 target_link_libraries(
   fulmen
   PUBLIC torch Threads::Threads
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${CMAKE_DL_LIBS})
 
+if(TARGET torch_cuda)
+  # pip keeps NCCL in a package beside torch.
+  find_path(nccl_headers nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include)
+endif()
 if(nccl_headers)
+  target_sources(fulmen PRIVATE devices/nccl_present.cpp)
   target_include_directories(fulmen SYSTEM PRIVATE ${nccl_headers})
-  # It defines a macro that changes LibTorch's headers.
-  set_source_files_properties(devices/nccl_present.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+else()
+  target_sources(fulmen PRIVATE devices/nccl_absent.cpp)
+endif()
+
+if(FULMEN_BUILD_MLFLOW)
+  find_package(CURL 7.61 REQUIRED)
+  add_part(fulmen_mlflow mlflow mlflow)
+  target_link_libraries(fulmen_mlflow PUBLIC fulmen PRIVATE CURL::libcurl $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+endif()
+
+if(FULMEN_BUILD_CLI)
+  find_package(CLI11 2.4 REQUIRED)
+  find_package(yaml-cpp 0.8 REQUIRED)
+  add_part(fulmen_cli cli cli)
+  target_link_libraries(fulmen_cli PUBLIC fulmen PRIVATE yaml-cpp::yaml-cpp $<BUILD_INTERFACE:CLI11::CLI11>)
+  if(FULMEN_BUILD_MLFLOW)
+    target_sources(fulmen_cli PRIVATE cli/mlflow_present.cpp)
+    target_link_libraries(fulmen_cli PRIVATE fulmen_mlflow)
+  else()
+    target_sources(fulmen_cli PRIVATE cli/mlflow_absent.cpp)
+  endif()
 endif()

@@ -7,19 +7,14 @@
 #include <string>
 #include <string_view>
 
+#include <fulmen/core/binary.h>
+
 #include "core/files.h"
 
 namespace fulmen::detail {
 
-static_assert(std::endian::native == std::endian::little, "the file formats are read and written as little-endian");
-
 /// Where a writer's bytes go.
 using ByteSink = std::function<void(std::string_view)>;
-
-template <class Number>
-void append_number(std::string& bytes, Number number) {
-  bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
-}
 
 /// Reads forwards through some bytes, or through a part of a file. Reading past the end throws.
 class Cursor {
@@ -48,8 +43,5 @@ class Cursor {
   std::size_t used_ = 0;
   std::uint64_t consumed_ = 0;
 };
-
-/// The CRC-32 of zip files, of `bytes` after those that gave `so_far`.
-std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far = 0);
 
 }  // namespace fulmen::detail

@@ -11,7 +11,8 @@ void gather_state(const torch::nn::Module& module, const std::string& prefix, Va
   for (const auto& own : {module.named_parameters(false), module.named_buffers(false)}) {
     for (const auto& item : own) state.emplace_back(prefix + item.key(), item.value());
   }
-  for (const auto& child : module.named_children()) gather_state(*child.value(), prefix + child.key() + ".", state);
+  for (const auto& child : module.named_children())
+    gather_state(*child.value(), prefix + child.key() + ".", state);
 }
 
 void gather_tensors(const Value& value, const std::string& name, StateDict& tensors) {

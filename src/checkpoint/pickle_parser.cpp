@@ -22,7 +22,8 @@ class Parser {
     const std::uint64_t start = bytes_.consumed();
     for (Op op = bytes_.number<Op>(); op != Op::stop; op = bytes_.number<Op>()) {
       if (!read_leaf(op) && !read_container(op) && !read_bookkeeping(op)) {
-        throw Error("it is damaged, or uses pickle opcode ", static_cast<int>(op), "; save it with protocol 2 or later");
+        throw Error("it is damaged, or uses pickle opcode ", static_cast<int>(op),
+                    "; save it with protocol 2 or later");
       }
     }
     graph_.root = top();
@@ -42,7 +43,8 @@ class Parser {
       case Op::long1: return add_long(counted<std::uint8_t>());
       case Op::long4: return add_long(counted<std::uint32_t>());
       case Op::binfloat:
-        return add({.kind = Kind::real, .number = static_cast<std::int64_t>(__builtin_bswap64(bytes_.number<std::uint64_t>()))});
+        return add({.kind = Kind::real,
+                    .number = static_cast<std::int64_t>(__builtin_bswap64(bytes_.number<std::uint64_t>()))});
       case Op::string1:
       case Op::bytes1:
       case Op::unicode1: return add({.kind = Kind::text, .text = counted<std::uint8_t>()});
@@ -114,7 +116,9 @@ class Parser {
   }
 
   [[noreturn]] static void damaged() { throw Error("it is damaged: its pickle makes no sense"); }
-  [[noreturn]] static void too_deep() { throw Error("it is nested past the limit of ", limits::nesting, " levels"); }
+  [[noreturn]] static void too_deep() {
+    throw Error("it is nested past the limit of ", limits::nesting, " levels");
+  }
 
   static void expect_few(std::size_t count, std::size_t limit) {
     if (count >= limit) throw Error("it is past the limit of ", limit, " objects");
@@ -158,7 +162,9 @@ class Parser {
   bool extend(Kind container, const std::vector<Id>& items) {
     Node& node = graph_.nodes[top()];
     if (node.kind == Kind::call && node.container == Kind::none) node.container = container;
-    if ((node.kind != container && node.container != container) || (container == Kind::dict && items.size() % 2 != 0)) damaged();
+    if ((node.kind != container && node.container != container) ||
+        (container == Kind::dict && items.size() % 2 != 0))
+      damaged();
     expect_few(node.items.size(), limits::objects);
     node.items.insert(node.items.end(), items.begin(), items.end());
     return true;

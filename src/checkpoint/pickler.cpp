@@ -83,7 +83,8 @@ class Pickler {
 
   void write_text(std::string_view text) {
     if (is_utf8(text)) {
-      if (!std::in_range<std::uint32_t>(text.size())) throw Error("cannot save text of ", text.size(), " bytes");
+      if (!std::in_range<std::uint32_t>(text.size()))
+        throw Error("cannot save text of ", text.size(), " bytes");
       emit(Op::unicode4, static_cast<std::uint32_t>(text.size()));
       out_.bytes += text;
       return;
@@ -109,9 +110,11 @@ class Pickler {
     if (dtype == nullptr) throw Error("cannot save a tensor of type ", given.scalar_type());
     const auto [place, is_new] = places_.try_emplace(given.unsafeGetTensorImpl(), out_.storages.size());
     if (is_new) {
-      const at::Tensor dense = (given.layout() == at::kStrided ? given : given.to_dense()).detach().resolve_conj().resolve_neg();
+      const at::Tensor dense =
+          (given.layout() == at::kStrided ? given : given.to_dense()).detach().resolve_conj().resolve_neg();
       const bool in_memory = dense.is_cpu() || dense.is_cuda();
-      out_.storages.push_back(in_memory && dense.is_non_overlapping_and_dense() ? dense : dense.cpu().contiguous());
+      out_.storages.push_back(in_memory && dense.is_non_overlapping_and_dense() ? dense
+                                                                                : dense.cpu().contiguous());
     }
     const at::Tensor& tensor = out_.storages[place->second];
     const bool typed = !dtype->storage.empty();
@@ -129,7 +132,7 @@ class Pickler {
     write_integer(0);  // The offset in the storage.
     write(Value::Tuple{to_value(tensor.sizes().vec()).as_list()}, 0);
     write(Value::Tuple{to_value(tensor.strides().vec()).as_list()}, 0);
-    emit(Op::new_false);  // requires_grad
+    emit(Op::new_false);                      // requires_grad
     write_global("collections.OrderedDict");  // Backward hooks.
     emit(Op::empty_tuple);
     emit(Op::reduce);
@@ -149,7 +152,8 @@ Pickled pickle(const Value& value) {
 }
 
 Value deep_copy(Value value) {
-  std::map<const void*, std::pair<at::Tensor, at::Tensor>> copies;  // Holding the original keeps its address taken.
+  std::map<const void*, std::pair<at::Tensor, at::Tensor>>
+      copies;  // Holding the original keeps its address taken.
   value.for_each_tensor([&](at::Tensor& tensor) {
     auto& [original, copy] = copies[tensor.unsafeGetTensorImpl()];
     if (!copy.defined()) copy = tensor.detach().to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true);
@@ -159,7 +163,9 @@ Value deep_copy(Value value) {
 }
 
 std::string_view bytes_of(const at::Tensor& tensor) {
-  return tensor.numel() == 0 ? "" : std::string_view(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
+  return tensor.numel() == 0
+             ? ""
+             : std::string_view(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
 }
 
 }  // namespace fulmen::detail

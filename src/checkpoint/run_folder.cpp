@@ -1,10 +1,9 @@
 #include "checkpoint/run_folder.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <charconv>
 #include <chrono>
+#include <fcntl.h>
 #include <fstream>
 #include <iomanip>
 #include <thread>
@@ -29,19 +28,21 @@ fs::directory_iterator entries_of(const fs::path& folder) {
 std::int64_t version_of(const fs::path& folder) {
   const std::string name = folder.filename().string();
   int version = -1;
-  if (name.starts_with(version_prefix)) std::from_chars(name.data() + version_prefix.size(), name.data() + name.size(), version);
+  if (name.starts_with(version_prefix))
+    std::from_chars(name.data() + version_prefix.size(), name.data() + name.size(), version);
   return version;
 }
 
-}  // namespace
-
-fs::path normal_path(const fs::path& path) {
+/// Whoever creates a folder owns it.
+bool claim(const fs::path& folder) {
   std::error_code error;
-  const fs::path absolute = fs::absolute(path.empty() ? "." : path);
-  const fs::path resolved = fs::weakly_canonical(absolute, error);
-  const fs::path normal = error ? absolute.lexically_normal() : resolved;
-  return normal.has_filename() ? normal : normal.parent_path();
+  const bool created = fs::create_directory(folder, error);
+  if (error && error != std::errc::file_exists)
+    throw Error("cannot create the run folder ", folder, ": ", error.message());
+  return created;
 }
+
+}  // namespace
 
 RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
   create_folder(path_);
@@ -51,7 +52,8 @@ RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
   const auto deadline = std::chrono::steady_clock::now() + 2s;
   while (!try_lock(lock_)) {
     if (std::chrono::steady_clock::now() > deadline) {
-      throw Error("another job is writing to the run folder ", path_, "; wait for it, or choose another run_name");
+      throw Error("another job is writing to the run folder ", path_,
+                  "; wait for it, or choose another run_name");
     }
     std::this_thread::sleep_for(20ms);
   }
@@ -61,12 +63,20 @@ RunFolder RunFolder::create_next(const fs::path& root) {
   create_folder(root);
   std::int64_t version = 0;
   for (const auto& entry : entries_of(root)) version = std::max(version, version_of(entry.path()) + 1);
-  for (;; ++version) {  // Whoever creates a folder owns it.
-    const fs::path path = root / concat(version_prefix, version);
-    std::error_code error;
-    if (fs::create_directory(path, error)) return RunFolder(path);
-    if (error && error != std::errc::file_exists) throw Error("cannot create the run folder ", path, ": ", error.message());
-  }
+  while (!claim(root / concat(version_prefix, version))) ++version;
+  return RunFolder(root / concat(version_prefix, version));
+}
+
+RunFolder RunFolder::create_free(const fs::path& root, const std::string& name) {
+  create_folder(root);
+  fs::path path = root / name;
+  for (int number = 2; !claim(path); ++number) path = root / concat(name, '-', number);
+  return RunFolder(path);
+}
+
+bool RunFolder::has_index(const fs::path& folder) {
+  std::error_code ignored;
+  return !folder.empty() && fs::exists(folder / index_name, ignored);
 }
 
 std::optional<fs::path> RunFolder::newest(const fs::path& root) {
@@ -84,7 +94,8 @@ std::vector<fs::path> RunFolder::checkpoints(const fs::path& folder) {
   std::ifstream index(folder / index_name);
   if (!index) {  // Someone has copied the checkpoints alone.
     for (const auto& entry : entries_of(folder / "checkpoints")) {
-      if (entry.path().extension() == ".ckpt" && entry.is_regular_file()) found.push_back(normal_path(entry.path()));
+      if (entry.path().extension() == ".ckpt" && entry.is_regular_file())
+        found.push_back(normal_path(entry.path()));
     }
     std::ranges::sort(found, std::greater(), [](const fs::path& file) { return fs::last_write_time(file); });
   }

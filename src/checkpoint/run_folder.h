@@ -16,7 +16,11 @@ class RunFolder {
   explicit RunFolder(const std::filesystem::path& path);
   /// The next free `version_N` under `root`.
   static RunFolder create_next(const std::filesystem::path& root);
+  /// `name` under `root`, or else the first that is free of "name-2", "name-3" and so on.
+  static RunFolder create_free(const std::filesystem::path& root, const std::string& name);
 
+  /// Whether a fit has used the folder.
+  static bool has_index(const std::filesystem::path& folder);
   /// The folder under `root` in which a fit last started or saved.
   static std::optional<std::filesystem::path> newest(const std::filesystem::path& root);
   /// The checkpoints in a run's folder that still exist, newest first.
@@ -34,8 +38,5 @@ class RunFolder {
   std::filesystem::path path_;
   Descriptor lock_;
 };
-
-/// An absolute path without dots or links, so that equal files have equal names.
-std::filesystem::path normal_path(const std::filesystem::path& path);
 
 }  // namespace fulmen::detail

@@ -44,7 +44,8 @@ void expect_shallow(std::string_view json) {
 }
 
 std::int64_t whole_number(const Json& number) {
-  if (!number.is_number_unsigned()) throw Error("it is damaged: its header has a size that is not a whole number");
+  if (!number.is_number_unsigned())
+    throw Error("it is damaged: its header has a size that is not a whole number");
   return number.get<std::int64_t>();
 }
 
@@ -57,14 +58,19 @@ std::vector<Entry> parse_header(const std::string& text) {
       if (name == "__metadata__") continue;
       const auto type = fields.at("dtype").get<std::string>();
       const DtypeNames* dtype = find_dtype(&DtypeNames::safetensors, type);
-      if (dtype == nullptr) throw Error("its tensor ", std::quoted(name), " has the unknown type ", std::quoted(type));
+      if (dtype == nullptr)
+        throw Error("its tensor ", std::quoted(name), " has the unknown type ", std::quoted(type));
       std::vector<std::int64_t> shape;
       for (const Json& size : fields.at("shape")) shape.push_back(whole_number(size));
-      const auto offset = [&at = fields.at("data_offsets")](int i) { return static_cast<std::uint64_t>(whole_number(at.at(i))); };
-      entries.push_back({.begin = offset(0), .end = offset(1), .name = name, .shape = shape, .type = dtype->type});
+      const auto offset = [&at = fields.at("data_offsets")](int i) {
+        return static_cast<std::uint64_t>(whole_number(at.at(i)));
+      };
+      entries.push_back(
+          {.begin = offset(0), .end = offset(1), .name = name, .shape = shape, .type = dtype->type});
     }
   } catch (const Json::exception& error) {
-    throw Error("it is damaged: its header is not what safetensors has (", std::string_view(error.what()).substr(0, 200), ")");
+    throw Error("it is damaged: its header is not what safetensors has (",
+                std::string_view(error.what()).substr(0, 200), ")");
   }
   std::ranges::stable_sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
   return entries;
@@ -86,10 +92,12 @@ Value read_safetensors(const InputFile& file) {
   for (const Entry& entry : parse_header(file.read(8, header_size))) {
     const std::uint64_t size = byte_size(entry.shape, entry.type);
     if (entry.begin != reached || entry.end - entry.begin != size) {
-      throw Error("it is damaged: the offsets of ", std::quoted(entry.name), " do not fit its shape and its neighbours");
+      throw Error("it is damaged: the offsets of ", std::quoted(entry.name),
+                  " do not fit its shape and its neighbours");
     }
     const at::Tensor memory = read_memory(file, 8 + header_size + reached, size);
-    tensors.emplace_back(entry.name, size == 0 ? torch::empty(entry.shape, entry.type) : memory.view(entry.type).view(entry.shape));
+    tensors.emplace_back(entry.name, size == 0 ? torch::empty(entry.shape, entry.type)
+                                               : memory.view(entry.type).view(entry.shape));
     reached = entry.end;
   }
   return tensors;
@@ -98,7 +106,8 @@ Value read_safetensors(const InputFile& file) {
 void write_safetensors(const Value& tensors, const ByteSink& sink) {
   // Wide elements first, so that a reader that maps the file finds every tensor aligned.
   Value::Dict ordered = tensors.as_dict();
-  std::ranges::stable_sort(ordered, std::greater(), [](const auto& entry) { return entry.second.as_tensor().element_size(); });
+  std::ranges::stable_sort(ordered, std::greater(),
+                           [](const auto& entry) { return entry.second.as_tensor().element_size(); });
 
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   std::uint64_t reached = 0;

@@ -11,7 +11,8 @@
 namespace fulmen::detail {
 
 void expect_dimensions(std::size_t count) {
-  if (count > limits::dimensions) throw Error("a tensor is past the limit of ", limits::dimensions, " dimensions");
+  if (count > limits::dimensions)
+    throw Error("a tensor is past the limit of ", limits::dimensions, " dimensions");
 }
 
 std::uint64_t byte_size(const std::vector<std::int64_t>& sizes, at::ScalarType type) {
@@ -36,8 +37,8 @@ at::Tensor view_of(const at::Tensor& memory, const TensorView& view) {
   const std::uint64_t bytes = byte_size(view.sizes, view.type);
   if (bytes == 0) return torch::empty(view.sizes, view.type);
   if (bytes / limits::broadcast > memory.nbytes()) {
-    throw Error("a tensor of shape ", at::IntArrayRef(view.sizes), " is past the limit of ", limits::broadcast,
-                " times the ", memory.nbytes(), " bytes that are stored for it");
+    throw Error("a tensor of shape ", at::IntArrayRef(view.sizes), " is past the limit of ",
+                limits::broadcast, " times the ", memory.nbytes(), " bytes that are stored for it");
   }
   std::int64_t last = view.offset;
   bool sound = view.offset >= 0 && view.sizes.size() == view.strides.size();
@@ -47,7 +48,8 @@ at::Tensor view_of(const at::Tensor& memory, const TensorView& view) {
             !__builtin_add_overflow(last, reach, &last);
   }
   if (!sound || static_cast<std::uint64_t>(last) >= memory.nbytes() / c10::elementSize(view.type)) {
-    throw Error("it is damaged: a tensor of shape ", at::IntArrayRef(view.sizes), " lies outside its storage");
+    throw Error("it is damaged: a tensor of shape ", at::IntArrayRef(view.sizes),
+                " lies outside its storage");
   }
   return torch::empty({0}, view.type).set_(memory.storage(), view.offset, view.sizes, view.strides);
 }

@@ -64,7 +64,8 @@ void expect_readable(const std::string& pickle_bytes) {
     Cursor bytes(pickle_bytes);
     parse_pickle(bytes);
   } catch (const Error& error) {
-    throw Error("the state could not be read back, as ", error.what(), "; keep bulk data in a few large tensors");
+    throw Error("the state could not be read back, as ", error.what(),
+                "; keep bulk data in a few large tensors");
   }
 }
 
@@ -74,11 +75,12 @@ Value read_zip(const InputFile& file) {
     throw Error("it was saved on a big-endian machine; load and save it with PyTorch here");
   }
   Cursor bytes{std::string(bytes_of(zip.read("data.pkl")))};
-  return unpickle(parse_pickle(bytes), [&](const std::string& key, std::uint64_t) { return zip.read("data/" + key); });
+  return unpickle(parse_pickle(bytes),
+                  [&](const std::string& key, std::uint64_t) { return zip.read("data/" + key); });
 }
 
-// Five pickles (a magic number, a version, facts on the machine, the value, the storages' keys), and then each
-// storage as a count and its elements.
+// Five pickles (a magic number, a version, facts on the machine, the value, the storages' keys), and then
+// each storage as a count and its elements.
 Value read_legacy(const InputFile& file) {
   Cursor bytes(file, 0, file.size());
   for (int i = 0; i < 3; ++i) parse_pickle(bytes);
@@ -133,7 +135,8 @@ void write_torch_file(const Value& value, const ByteSink& sink) {
 
 bool is_torch_file(const InputFile& file) {
   const std::string start = start_of(file);
-  return start.starts_with(zip_magic) || (start.starts_with('\x80') && start.find(legacy_magic) != std::string::npos);
+  return start.starts_with(zip_magic) ||
+         (start.starts_with('\x80') && start.find(legacy_magic) != std::string::npos);
 }
 
 Value read_torch_file(const InputFile& file) {

@@ -56,11 +56,14 @@ std::optional<StorageId> identify(const Nodes& nodes, const Node& storage) {
   const Ids fields = nodes.as(Kind::tuple, storage.items, 0).items;  // "storage", class, key, device, size
   std::string name = nodes.as(Kind::global, fields, 1).text;
   if (name.starts_with("torch.cuda.")) name.erase(name.find("cuda."), std::string_view("cuda.").size());
-  const DtypeNames* dtype = find_dtype(&DtypeNames::storage, name.ends_with(".UntypedStorage") ? "torch.ByteStorage" : name);
+  const DtypeNames* dtype =
+      find_dtype(&DtypeNames::storage, name.ends_with(".UntypedStorage") ? "torch.ByteStorage" : name);
   if (dtype == nullptr) return std::nullopt;
   const std::string& key = nodes.as(Kind::text, fields, 2).text;
   if (key.size() > 256) damaged();
-  return StorageId{.key = key, .type = dtype->type, .bytes = byte_size({nodes.as(Kind::integer, fields, 4).number}, dtype->type)};
+  return StorageId{.key = key,
+                   .type = dtype->type,
+                   .bytes = byte_size({nodes.as(Kind::integer, fields, 4).number}, dtype->type)};
 }
 
 /// What a node stands for, once the calls that are known here have been seen through.
@@ -92,9 +95,12 @@ class Unpickler {
       if (node.kind == Kind::dict) return {Form::dict, id, node.items};
       if (node.kind != Kind::call) return {Form::leaf, id};
 
-      const std::string_view name = nodes_[node.items[0]].kind == Kind::global ? nodes_[node.items[0]].text : std::string_view();
-      const Ids arguments = nodes_[node.items[1]].kind == Kind::tuple ? Ids(nodes_[node.items[1]].items) : Ids();
-      if (node.container != Kind::none) {  // OrderedDict, or any other class that was filled like a dict or a list.
+      const std::string_view name =
+          nodes_[node.items[0]].kind == Kind::global ? nodes_[node.items[0]].text : std::string_view();
+      const Ids arguments =
+          nodes_[node.items[1]].kind == Kind::tuple ? Ids(nodes_[node.items[1]].items) : Ids();
+      if (node.container !=
+          Kind::none) {  // OrderedDict, or any other class that was filled like a dict or a list.
         return {node.container == Kind::dict ? Form::dict : Form::list, id, Ids(node.items).subspan(2)};
       }
       if (name == "collections.OrderedDict") return {Form::dict, id};
@@ -124,7 +130,8 @@ class Unpickler {
     if (depth >= limits::nesting) throw Error("it is nested past the limit of ", limits::nesting, " levels");
     const Meaning meaning = interpret(id);
     const Id text = meaning.form == Form::bytes && !meaning.items.empty() ? meaning.items[0] : meaning.id;
-    const std::uint64_t cost = (meaning.form == Form::tensor ? 512 : sizeof(Value)) + nodes_[text].text.size();
+    const std::uint64_t cost =
+        (meaning.form == Form::tensor ? 512 : sizeof(Value)) + nodes_[text].text.size();
     if (cost > budget_) throw Error("it unfolds past the limit of ", limits::unfolding, " times its size");
     budget_ -= cost;
     if (meaning.form < Form::tuple) return;
@@ -206,7 +213,8 @@ std::map<std::string, StorageSize> storages_of(const PickleGraph& graph) {
     if (node.kind != Kind::storage) continue;
     // The older format names Python modules in the same way.
     if (nodes.as(Kind::text, nodes.as(Kind::tuple, node.items, 0).items, 0).text != "storage") continue;
-    if (const auto id = identify(nodes, node)) sizes.try_emplace(id->key, StorageSize{id->bytes, c10::elementSize(id->type)});
+    if (const auto id = identify(nodes, node))
+      sizes.try_emplace(id->key, StorageSize{id->bytes, c10::elementSize(id->type)});
   }
   return sizes;
 }

@@ -19,7 +19,8 @@ constexpr std::uint64_t header_size = 30;
 constexpr std::uint32_t see_zip64 = 0xffffffffU;
 
 void expect_signature(Cursor& cursor, std::string_view signature) {
-  if (cursor.take(signature.size()) != signature) throw Error("it is damaged: its zip directory makes no sense");
+  if (cursor.take(signature.size()) != signature)
+    throw Error("it is damaged: its zip directory makes no sense");
 }
 
 /// Replaces the fields that did not fit 32 bits, which the extra data holds in this order.
@@ -46,10 +47,12 @@ ZipReader::ZipReader(const InputFile& file) : file_(file) {
 std::uint64_t ZipReader::find_end() {
   const std::uint64_t tail_size = std::min<std::uint64_t>(file_.size(), end_size + 0xffff);
   const std::string tail = file_.read(file_.size() - tail_size, tail_size);
-  const std::size_t found = tail_size < end_size ? std::string::npos : tail.rfind("PK\5\6", tail_size - end_size);
+  const std::size_t found =
+      tail_size < end_size ? std::string::npos : tail.rfind("PK\5\6", tail_size - end_size);
   if (found == std::string::npos) throw Error("it is cut short or damaged: its zip directory is missing");
   const auto comment_size = Cursor(tail.substr(found + end_size - 2, 2)).number<std::uint16_t>();
-  if (found + end_size + comment_size != tail_size) throw Error("it is cut short or damaged: it ends in the wrong place");
+  if (found + end_size + comment_size != tail_size)
+    throw Error("it is cut short or damaged: it ends in the wrong place");
 
   sealed_ = comment_size == seal_size;
   if (sealed_) {
@@ -96,7 +99,8 @@ void ZipReader::read_directory(std::uint64_t end) {
 
 at::Tensor ZipReader::read(const std::string& name) {
   const auto found = records_.find(name);
-  if (found == records_.end()) throw Error("it is a zip file, but lacks the record ", std::quoted(name), " of torch.save");
+  if (found == records_.end())
+    throw Error("it is a zip file, but lacks the record ", std::quoted(name), " of torch.save");
   const Record& record = found->second;
   if (record.compressed) throw Error("it has been compressed; unpack it and zip it again with `zip -0`");
 
@@ -104,7 +108,8 @@ at::Tensor ZipReader::read(const std::string& name) {
   expect_signature(header, "PK\3\4");
   header.take(22);
   const std::uint64_t name_size = header.number<std::uint16_t>();
-  const std::uint64_t offset = record.header_offset + header_size + name_size + header.number<std::uint16_t>();
+  const std::uint64_t offset =
+      record.header_offset + header_size + name_size + header.number<std::uint16_t>();
   file_.expect(offset, record.size);
   bytes_read_ += record.size;
   if (bytes_read_ > file_.size()) throw Error("it is damaged: its records overlap");

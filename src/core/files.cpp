@@ -1,12 +1,11 @@
 #include "core/files.h"
 
+#include <cerrno>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <system_error>
+#include <unistd.h>
 
 #include <fulmen/core/error.h>
 
@@ -20,8 +19,8 @@ fs::path temporary_name(const fs::path& path) {
 }
 
 bool is_at(const Descriptor& file, const fs::path& path) {
-  struct stat opened {};
-  struct stat named {};
+  struct stat opened{};
+  struct stat named{};
   return fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
 }
 
@@ -65,15 +64,17 @@ void create_folder(const fs::path& folder) {
 InputFile::InputFile(const fs::path& path) : InputFile(open_to_read(path)) {}
 
 InputFile::InputFile(Descriptor file) : file_(std::move(file)) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(file_.get(), &status) != 0) throw_errno("read it");
-  if (!S_ISREG(status.st_mode)) throw Error(S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a plain file");
+  if (!S_ISREG(status.st_mode))
+    throw Error(S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a plain file");
   size_ = static_cast<std::uint64_t>(status.st_size);
 }
 
 void InputFile::expect(std::uint64_t offset, std::uint64_t length) const {
   if (offset > size_ || length > size_ - offset) {
-    throw Error("it is cut short or damaged: it has ", size_, " bytes, but refers to ", length, " at offset ", offset);
+    throw Error("it is cut short or damaged: it has ", size_, " bytes, but refers to ", length, " at offset ",
+                offset);
   }
 }
 
@@ -109,7 +110,8 @@ std::optional<AtomicFile> AtomicFile::try_create(const fs::path& path) {
 
 AtomicFile AtomicFile::create(const fs::path& path) {
   std::optional<AtomicFile> file = try_create(path);
-  if (!file) throw Error("cannot write ", path, ": it is being written already; give each writer a name of its own");
+  if (!file)
+    throw Error("cannot write ", path, ": it is being written already; give each writer a name of its own");
   return std::move(*file);
 }
 
@@ -127,8 +129,33 @@ void AtomicFile::commit() {
   }
   file_ = Descriptor();
   // The new name survives a power cut only once its folder is synced.
-  const Descriptor folder(open(fs::absolute(path_).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const Descriptor folder(
+      open(fs::absolute(path_).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (folder) fsync(folder.get());
+}
+
+fs::path normal_path(const fs::path& path) {
+  std::error_code error;
+  const fs::path absolute = fs::absolute(path.empty() ? "." : path);
+  const fs::path resolved = fs::weakly_canonical(absolute, error);
+  const fs::path normal = error ? absolute.lexically_normal() : resolved;
+  return normal.has_filename() ? normal : normal.parent_path();
+}
+
+void expect_writable(const fs::path& folder) {
+  create_folder(folder);
+  if (access(folder.c_str(), W_OK | X_OK) != 0) throw_errno(concat("write to the folder ", folder));
+}
+
+void set_aside(const fs::path& file) {
+  if (!fs::exists(file)) return;
+  const auto place = [&](int number) {
+    return file.parent_path() / "earlier" / concat(number) / file.filename();
+  };
+  int number = 1;
+  while (fs::exists(place(number))) ++number;
+  create_folder(place(number).parent_path());
+  fs::rename(file, place(number));
 }
 
 void write_file(const fs::path& path, std::string_view contents) {

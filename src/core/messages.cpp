@@ -1,10 +1,9 @@
 #include "core/messages.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <cstdio>
 #include <mutex>
+#include <unistd.h>
 #include <utility>
 
 #include <c10/util/Exception.h>
@@ -16,6 +15,7 @@ struct Channel {
   std::recursive_mutex mutex;
   MessageLevel level = MessageLevel::info;
   MessageSink sink;
+  std::string reported_cause;
   std::atomic<int> rank = 0;
 };
 
@@ -76,6 +76,17 @@ void detail::report(MessageLevel level, std::string_view message) {
   } else {
     print(level, message);
   }
+}
+
+void detail::note_reported(const std::string& cause) {
+  const std::scoped_lock lock(channel().mutex);
+  channel().reported_cause = cause;
+}
+
+void detail::report_once(const std::exception_ptr& exception) {
+  const std::string message = describe(exception);
+  const std::scoped_lock lock(channel().mutex);
+  if (!channel().reported_cause.ends_with(message)) report(MessageLevel::error, message);
 }
 
 std::string detail::describe(const std::exception_ptr& exception) {

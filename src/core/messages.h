@@ -14,6 +14,9 @@ void set_process_rank(int rank);
 /// Emits a message from whichever rank this is.
 void report(MessageLevel level, std::string_view message);
 
+/// Notes that a failure's cause has been reported, by whichever rank.
+void note_reported(const std::string& cause);
+
 /// An exception's message, without the stack trace that LibTorch appends.
 std::string describe(const std::exception_ptr& exception);
 

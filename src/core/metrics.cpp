@@ -26,4 +26,9 @@ Monitor maximize(std::string name) {
   return {std::move(name), true};
 }
 
+Monitor detail::required_monitor(const std::string& owner, const std::optional<Monitor>& monitor) {
+  if (!monitor) throw Error(owner, ": monitor is not set; give it minimize(name) or maximize(name)");
+  return *monitor;
+}
+
 }  // namespace fulmen

@@ -18,7 +18,8 @@ void detail::assign_tensor(const Value& value, at::Tensor& tensor) {
   }
   const at::Tensor& saved = value.as_tensor();
   const at::NoGradGuard no_grad;
-  const at::Tensor copy = tensor.defined() ? saved.to(tensor.device(), saved.scalar_type(), false, true) : saved.clone();
+  const at::Tensor copy =
+      tensor.defined() ? saved.to(tensor.device(), saved.scalar_type(), false, true) : saved.clone();
   if (tensor.defined() && tensor.is_leaf() && tensor.requires_grad()) {
     tensor.set_data(copy);  // An optimizer may hold this very tensor.
   } else {

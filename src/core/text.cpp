@@ -40,6 +40,21 @@ bool is_utf8(std::string_view text) {
   return true;
 }
 
+std::string printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const auto lead = static_cast<std::uint8_t>(text.front());
+    const std::string_view character =
+        text.substr(0, static_cast<std::size_t>(std::max(std::countl_one(lead), 1)));
+    const bool sound = is_utf8(character);
+    const bool control = lead < 0x20 || lead == 0x7f || (lead == 0xc2 && character < "\u00a0") ||
+                         character == "\ufffe" || character == "\uffff";
+    shown += sound && !control ? character : "?";
+    text.remove_prefix(sound ? character.size() : 1);
+  }
+  return shown;
+}
+
 std::string tensor_text(const at::Tensor& tensor) {
   if (!tensor.defined()) return "an undefined tensor";
   return concat(c10::getDtypeNames(tensor.scalar_type()).first, tensor.sizes());

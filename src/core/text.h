@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <string>
-#include <typeinfo>
 
 #include <ATen/core/Tensor.h>
 
@@ -16,9 +15,6 @@ std::string tensor_text(const at::Tensor& tensor);
 
 /// As in "2.5 s".
 std::string seconds_text(std::chrono::duration<double> time);
-
-/// The name of a class without its namespaces or template arguments.
-std::string class_name(const std::type_info& type);
 
 /// "a, b, c", cut off with a count of the rest after `most` items.
 template <class Items>

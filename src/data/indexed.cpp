@@ -31,7 +31,16 @@ class IndexedSource final : public Source {
 
   std::unique_ptr<Reader> open() const override { return std::make_unique<IndexedReader>(*this); }
 
-  std::int64_t size() const { return indices_.numel(); }
+  std::int64_t size() const { return draw_ ? drawn_ : indices_.numel(); }
+  bool draws() const { return static_cast<bool>(draw_); }
+
+  /// `draw` gives the places of `count` samples, from a seed.
+  SourcePtr drawing(std::int64_t count, std::function<at::Tensor(std::uint64_t)> draw) const {
+    auto source = std::make_shared<IndexedSource>(*this);
+    source->drawn_ = count;
+    source->draw_ = std::move(draw);
+    return source;
+  }
 
   SourcePtr subset(const at::Tensor& places) const {
     return std::make_shared<IndexedSource>(indices_.index_select(0, places), fetch_, options_);
@@ -42,15 +51,21 @@ class IndexedSource final : public Source {
    public:
     explicit IndexedReader(const IndexedSource& source)
         : source_(source),
-          batches_(source.options_.num_workers, source.options_.num_workers * source.options_.prefetch_factor) {}
+          batches_(source.options_.num_workers,
+                   source.options_.num_workers * source.options_.prefetch_factor) {}
 
     void start(const Pass& pass) override {
       const std::uint64_t seed = mix({pass.seed, static_cast<std::uint64_t>(pass.epoch)});
       at::Tensor order = source_.indices_;
-      if (pass.shuffle && source_.options_.shuffle) order = order.index_select(0, permutation(order.numel(), seed));
+      if (source_.draw_) {
+        order = order.index_select(0, source_.draw_(pass.shuffle ? seed : pass.seed));
+      } else if (pass.shuffle && source_.options_.shuffle) {
+        order = order.index_select(0, permutation(order.numel(), seed));
+      }
       const std::int64_t all = source_.length(pass.world_size, pass.from).value_or(0);
-      batches_.start([this, pass, order, seed](std::int64_t number) { return source_.share(pass, order, seed, number); },
-                     std::min(all, pass.limit.value_or(all)) - pass.from.batches);
+      batches_.start(
+          [this, pass, order, seed](std::int64_t number) { return source_.share(pass, order, seed, number); },
+          std::min(all, pass.limit.value_or(all)) - pass.from.batches);
     }
 
     std::optional<Share> next() override { return batches_.next(); }
@@ -66,15 +81,28 @@ class IndexedSource final : public Source {
     const std::int64_t first = pass.from.samples + (number * each * pass.world_size);
     const std::int64_t total = std::min(each * pass.world_size, size() - first);
     const std::int64_t mine = std::clamp<std::int64_t>(total - (pass.rank * each), 0, each);
-    const at::Tensor indices =
-        mine > 0 ? order.narrow(0, first + (pass.rank * each), mine) : order.narrow(0, first, std::min(total, each));
-    return {.batch = fetch_(indices, seed), .indices = indices.narrow(0, 0, mine), .samples = mine, .total_samples = total};
+    const at::Tensor indices = mine > 0 ? order.narrow(0, first + (pass.rank * each), mine)
+                                        : order.narrow(0, first, std::min(total, each));
+    return {.batch = fetch_(indices, seed),
+            .indices = indices.narrow(0, 0, mine),
+            .samples = mine,
+            .some_rank_is_empty = total <= (pass.world_size - 1) * each,
+            .total_samples = total};
   }
 
   at::Tensor indices_;
   Fetch fetch_;
   LoaderOptions options_;
+  std::function<at::Tensor(std::uint64_t)> draw_;
+  std::int64_t drawn_ = 0;
 };
+
+const IndexedSource& as_indexed(const char* caller, const Source& source) {
+  const auto* indexed = dynamic_cast<const IndexedSource*>(&source);
+  if (indexed == nullptr || indexed->draws())
+    throw Error(caller, " needs a tensor_loader, a dataset_loader or a part of one");
+  return *indexed;
+}
 
 }  // namespace
 
@@ -82,25 +110,25 @@ SourcePtr indexed_source(const char* name, std::int64_t size, Fetch fetch, const
   const OptionCheck check(name);
   check.that(size > 0, "the number of samples", size, "at least 1, or the loader is empty");
   check.at_least(1, "batch_size", options.batch_size);
-  check.that(options.num_workers >= 0 && options.num_workers <= most_workers, "num_workers", options.num_workers,
-             concat("from 0 to ", most_workers));
+  check.that(options.num_workers >= 0 && options.num_workers <= most_workers, "num_workers",
+             options.num_workers, concat("from 0 to ", most_workers));
   check.at_least(1, "prefetch_factor", options.prefetch_factor);
   check.that(!options.drop_last || options.batch_size <= size, "batch_size", options.batch_size,
              concat("at most the ", size, " samples, or drop_last leaves the loader empty"));
   LoaderOptions bounded = options;  // So that no product with the number of ranks or workers overflows.
-  bounded.batch_size = std::min<std::int64_t>(options.batch_size, size);
+  bounded.batch_size = std::min<std::int64_t>(options.batch_size, INT32_MAX);
   bounded.prefetch_factor = std::min<std::int64_t>(options.prefetch_factor, size);
   return std::make_shared<IndexedSource>(torch::arange(size, torch::kLong), std::move(fetch), bounded);
 }
 
-std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions, std::uint64_t seed) {
-  const auto* indexed = dynamic_cast<const IndexedSource*>(&source);
-  if (indexed == nullptr) throw Error("random_split: only a tensor_loader or a dataset_loader can be split");
+std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions,
+                                    std::uint64_t seed) {
+  const IndexedSource& indexed = as_indexed("random_split", source);
   const OptionCheck check("random_split");
   const double sum = std::accumulate(fractions.begin(), fractions.end(), 0.0);
   check.that(std::abs(sum - 1) < 1e-6, "the sum of the fractions", sum, "1");
 
-  const std::int64_t size = indexed->size();
+  const std::int64_t size = indexed.size();
   const at::Tensor order = permutation(size, seed);
   std::vector<SourcePtr> parts;
   double reached = 0;
@@ -109,16 +137,43 @@ std::vector<SourcePtr> split_source(const Source& source, std::span<const double
     reached += part;
     const std::int64_t end = std::llround(reached / sum * static_cast<double>(size));
     check.that(end > first, "a fraction", part, concat("enough for one of the ", size, " samples"));
-    parts.push_back(indexed->subset(std::get<0>(order.slice(0, first, end).sort())));
+    parts.push_back(indexed.subset(std::get<0>(order.slice(0, first, end).sort())));
     first = end;
   }
   return parts;
 }
 
+SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const SamplingOptions& options) {
+  const IndexedSource& indexed = as_indexed("weighted_loader", source);
+  const OptionCheck check("weighted_loader");
+  check.that(weights.defined() && weights.dim() == 1 && weights.size(0) == indexed.size(), "weights",
+             tensor_text(weights), concat("one number for each of the ", indexed.size(), " samples"));
+  const at::Tensor chances = weights.detach().to(at::kCPU, at::kDouble, false, /*copy=*/true);
+  check.at_least(0, "the least weight", chances.min().item<double>());
+  const auto total = chances.sum().item<double>();
+  check.that(total > 0 && std::isfinite(total), "the sum of the weights", total, "finite and above 0");
+  const std::int64_t count = options.num_samples.value_or(indexed.size());
+  const auto possible = chances.count_nonzero().item<std::int64_t>();
+  check.at_least(1, "num_samples", count);
+  check.that(options.replacement || count <= possible, "num_samples", count,
+             concat("at most the ", possible, " that have weight, without replacement"));
+
+  // Not `multinomial`, which stops at 2^24 samples.
+  return indexed.drawing(count, [chances, count, replacement = options.replacement](std::uint64_t seed) {
+    const at::Generator generator = at::detail::createCPUGenerator(seed);
+    if (!replacement)
+      return std::get<1>((torch::empty_like(chances).exponential_(1, generator) / chances)
+                             .topk(count, 0, /*largest=*/false));
+    const at::Tensor edges = chances.cumsum(0);
+    return at::searchsorted(edges, (1 - torch::rand({count}, generator, torch::kDouble)) * edges[-1]);
+  });
+}
+
 std::int64_t common_length(const AnyBatch& data) {
   at::Tensor first;
   data.for_each_tensor([&](const at::Tensor& tensor) {
-    if (tensor.dim() == 0) throw Error("tensor_loader: ", tensor_text(tensor), " has no dimension for the samples");
+    if (tensor.dim() == 0)
+      throw Error("tensor_loader: ", tensor_text(tensor), " has no dimension for the samples");
     if (!first.defined()) first = tensor;
     if (tensor.size(0) == first.size(0)) return;
     throw Error("tensor_loader: the tensors have different lengths, ", tensor_text(first), " and ",
@@ -141,7 +196,8 @@ std::unique_ptr<Reader> read_alone(const Source& source, std::int64_t epoch) {
 
 }  // namespace detail
 
-Loader<torch::data::Example<>> tensor_loader(at::Tensor data, at::Tensor target, const LoaderOptions& options) {
+Loader<torch::data::Example<>> tensor_loader(at::Tensor data, at::Tensor target,
+                                             const LoaderOptions& options) {
   if (!data.defined() || !target.defined()) {
     throw Error("tensor_loader: the ", data.defined() ? "target" : "data", " is an undefined tensor");
   }

@@ -51,7 +51,8 @@ void Prefetcher::work() {
 void Prefetcher::top_up() {
   const std::scoped_lock lock(mutex_);
   while (std::ssize(results_) < depth_ && (!count_ || ordered_ < *count_)) {
-    results_.push_back(tasks_.emplace_back([this, number = ordered_++] { return make_(number); }).get_future());
+    results_.push_back(
+        tasks_.emplace_back([this, number = ordered_++] { return make_(number); }).get_future());
     wake_.notify_one();
   }
 }

@@ -42,15 +42,17 @@ class StreamReader final : public Reader {
       if (!batch) return std::nullopt;
       return Share{.batch = *batch, .samples = batch->guess_size()};
     };
-    batches_.start(std::move(make), pass.limit ? std::optional(*pass.limit - pass.from.batches) : std::nullopt);
+    batches_.start(std::move(make),
+                   pass.limit ? std::optional(*pass.limit - pass.from.batches) : std::nullopt);
   }
 
   std::optional<Share> next() override { return batches_.next(); }
 
  private:
   static StreamPosition locate(const Pass& pass, std::int64_t batch_idx) {
-    const std::uint64_t seed = mix({pass.seed, static_cast<std::uint64_t>(pass.epoch),
-                                    static_cast<std::uint64_t>(batch_idx), static_cast<std::uint64_t>(pass.rank)});
+    const std::uint64_t seed =
+        mix({pass.seed, static_cast<std::uint64_t>(pass.epoch), static_cast<std::uint64_t>(batch_idx),
+             static_cast<std::uint64_t>(pass.rank)});
     return {.batch_idx = batch_idx,
             .epoch = pass.epoch,
             .generator = at::detail::createCPUGenerator(seed),

@@ -12,7 +12,8 @@ namespace fulmen {
 std::optional<std::string> Accelerator::why_unavailable() const {
   const std::string name = c10::DeviceTypeName(type());
   if (!c10::impl::hasDeviceGuardImpl(type())) {
-    return detail::concat("this LibTorch has no ", name, " backend; use a build that has, or fulmen::load_backend");
+    return detail::concat("this LibTorch has no ", name,
+                          " backend; use a build that has, or fulmen::load_backend");
   }
   if (auto_device_count() == 0) return detail::concat("the ", name, " backend finds no device");
   return std::nullopt;
@@ -32,8 +33,8 @@ at::Tensor Accelerator::transfer(const at::Tensor& tensor, const at::Device& dev
   return tensor.to(device);
 }
 
-c10::intrusive_ptr<c10d::Backend> Accelerator::collective_backend(const c10::intrusive_ptr<c10d::Store>& /*store*/,
-                                                                  int /*rank*/, int /*world_size*/) {
+c10::intrusive_ptr<c10d::Backend> Accelerator::collective_backend(
+    const c10::intrusive_ptr<c10d::Store>& /*store*/, int /*rank*/, int /*world_size*/) {
   return nullptr;
 }
 

@@ -1,11 +1,10 @@
-#include <dlfcn.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
+#include <dlfcn.h>
 #include <fstream>
 #include <iomanip>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <ATen/Context.h>
 #include <c10/core/Event.h>
@@ -51,7 +50,8 @@ bool libtorch_ships_cuda() {
   Dl_info library{};
   std::error_code ignored;
   return dladdr(reinterpret_cast<void*>(&at::globalContext), &library) != 0 &&
-         std::filesystem::exists(std::filesystem::path(library.dli_fname).replace_filename("libtorch_cuda.so"), ignored);
+         std::filesystem::exists(
+             std::filesystem::path(library.dli_fname).replace_filename("libtorch_cuda.so"), ignored);
 }
 
 class Cuda final : public Accelerator {
@@ -63,7 +63,8 @@ class Cuda final : public Accelerator {
     if (dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
       return "CUDA finds no device; check nvidia-smi and CUDA_VISIBLE_DEVICES";
     }
-    if (libtorch_ships_cuda()) return "the linker dropped libtorch_cuda.so from this program; link with -Wl,--no-as-needed";
+    if (libtorch_ships_cuda())
+      return "the linker dropped libtorch_cuda.so from this program; link with -Wl,--no-as-needed";
     return "this LibTorch is built for the CPU only; build against a CUDA one";
   }
 
@@ -82,7 +83,8 @@ class Cuda final : public Accelerator {
     return moved;
   }
 
-  c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int world_size) override {
+  c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                                       int world_size) override {
     return detail::make_nccl(store, rank, world_size);
   }
 
@@ -97,7 +99,8 @@ class PythonBound final : public Accelerator {
 
   std::optional<std::string> why_unavailable() const override {
     if (c10::impl::hasDeviceGuardImpl(type())) return Accelerator::why_unavailable();
-    return detail::concat("no ", c10::DeviceTypeName(type()), " backend is loaded, and its vendor ships no runtime that "
+    return detail::concat("no ", c10::DeviceTypeName(type()),
+                          " backend is loaded, and its vendor ships no runtime that "
                           "works without Python; if you have built one, pass it to fulmen::load_backend");
   }
 };
@@ -127,7 +130,8 @@ std::shared_ptr<Accelerator> AcceleratorChoice::resolve() const {
     }
   }
   std::shared_ptr<Accelerator> accelerator = own_ ? own_ : built_in(name_);
-  const std::optional<std::string> why = accelerator ? accelerator->why_unavailable() : "it is a null pointer";
+  const std::optional<std::string> why =
+      accelerator ? accelerator->why_unavailable() : "it is a null pointer";
   if (why) throw Error("Trainer: the accelerator ", std::quoted(name_), " is unavailable: ", *why);
   return accelerator;
 }

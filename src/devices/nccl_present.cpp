@@ -1,11 +1,14 @@
+#ifndef USE_C10D_NCCL
 #define USE_C10D_NCCL
+#endif
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "devices/nccl.h"
 
 namespace fulmen::detail {
 
-c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank, int world_size) {
+c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                            int world_size) {
   const auto options = c10d::ProcessGroupNCCL::Options::create();
   options->timeout = std::chrono::days(365);  // The group keeps the time.
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, world_size, options);

@@ -4,10 +4,10 @@
 #include <optional>
 #include <vector>
 
+#include <ATen/core/Tensor.h>
+
 #include <fulmen/core/fields.h>
 #include <fulmen/devices/precision.h>
-
-#include <ATen/core/Tensor.h>
 
 namespace fulmen::detail {
 
@@ -30,7 +30,8 @@ class Autocast {
 /// Keeps float16 gradients in range, by the rule and with the saved form of PyTorch's `GradScaler`.
 class GradScaler {
  public:
-  /// Divides the scale out of the gradients, once in a step for each `owner`. Returns whether they are finite.
+  /// Divides the scale out of the gradients, once in a step for each `owner`. Returns whether they are
+  /// finite.
   bool unscale(const void* owner, const std::vector<at::Tensor>& parameters);
   /// `owner` has taken its step, or skipped it.
   void stepped(const void* owner);

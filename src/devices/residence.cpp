@@ -16,11 +16,13 @@ at::Device choose_device(Accelerator& accelerator, const Devices& devices, int l
     if (devices.indices().empty()) return accelerator.select_device(0);
     throw Error("Trainer: devices is a list, but the accelerator is the CPU; give the number of processes");
   }
-  int index = devices.indices().empty() ? local_rank : devices.indices().at(static_cast<std::size_t>(local_rank));
+  int index =
+      devices.indices().empty() ? local_rank : devices.indices().at(static_cast<std::size_t>(local_rank));
   if (launched && visible == 1 && devices.indices().empty()) index = 0;  // As with srun --gpus-per-task=1.
   if (index >= visible) {
-    throw Error("Trainer: local rank ", local_rank, " needs ", c10::DeviceTypeName(accelerator.type()), " device ", index,
-                ", but only ", visible, " can be seen; ask for fewer devices, or set accelerator to \"cpu\"");
+    throw Error("Trainer: local rank ", local_rank, " needs ", c10::DeviceTypeName(accelerator.type()),
+                " device ", index, ", but only ", visible,
+                " can be seen; ask for fewer devices, or set accelerator to \"cpu\"");
   }
   return accelerator.select_device(index);
 }
@@ -33,8 +35,10 @@ void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
 
 }  // namespace
 
-Residence::Residence(std::shared_ptr<Accelerator> accelerator, const Devices& devices, int local_rank, bool launched)
-    : accelerator_(std::move(accelerator)), device_(choose_device(*accelerator_, devices, local_rank, launched)) {}
+Residence::Residence(std::shared_ptr<Accelerator> accelerator, const Devices& devices, int local_rank,
+                     bool launched)
+    : accelerator_(std::move(accelerator)),
+      device_(choose_device(*accelerator_, devices, local_rank, launched)) {}
 
 Residence::~Residence() {
   try {
@@ -47,8 +51,11 @@ Residence::~Residence() {
 
 at::Tensor Residence::in_form(const at::Tensor& tensor) const {
   const at::Tensor typed = type_ && tensor.is_floating_point() ? tensor.to(*type_) : tensor;
-  // Unlike `contiguous`, `to` sets the strides of a tensor with one channel too, and convolutions go by those.
-  return channels_last_ && typed.dim() == 4 ? typed.to(typed.options(), false, false, at::MemoryFormat::ChannelsLast) : typed;
+  // Unlike `contiguous`, `to` sets the strides of a tensor with one channel too, and convolutions go by
+  // those.
+  return channels_last_ && typed.dim() == 4
+             ? typed.to(typed.options(), false, false, at::MemoryFormat::ChannelsLast)
+             : typed;
 }
 
 void Residence::move_in(torch::nn::Module& module, Precision precision, bool channels_last) {
@@ -79,7 +86,8 @@ Value Residence::save_generators() const {
 void Residence::load_generators(const Value& saved) const {
   set_global_random_state(saved.at("cpu").as_tensor());
   const Value* state = saved.find(c10::DeviceTypeName(device_.type(), /*lower_case=*/true));
-  if (auto generator = accelerator_->generator(device_); generator && state != nullptr) generator->set_state(state->as_tensor());
+  if (auto generator = accelerator_->generator(device_); generator && state != nullptr)
+    generator->set_state(state->as_tensor());
 }
 
 void Residence::seed_generators(std::uint64_t seed) const {

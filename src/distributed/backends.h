@@ -15,13 +15,11 @@ using Backend = c10::intrusive_ptr<c10d::Backend>;
 using Store = c10::intrusive_ptr<c10d::Store>;
 
 /// It binds to `network_interface` if one is named, and to `address` otherwise.
-Backend make_gloo(const Store& store, const Placement& place, const std::string& address, const std::string& network_interface);
+Backend make_gloo(const Store& store, const Placement& place, const std::string& address,
+                  const std::string& network_interface);
 
 /// For the ranks of one machine; null on every rank if any cannot map the memory. A collective runs when its
 /// `wait` is called, and calls `idle` every 50 ms until the other ranks come; `idle` may throw.
 Backend make_shared_memory(const Store& store, const Placement& place, std::function<void()> idle);
-
-/// The cores that this process may use, within its container's quota.
-int usable_cores();
 
 }  // namespace fulmen::detail

@@ -1,14 +1,13 @@
 #include "distributed/children.h"
 
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <thread>
+#include <unistd.h>
 
 #include <fulmen/core/error.h>
 
@@ -75,14 +74,15 @@ bool Children::all_ended() {
 
 bool Children::wait(std::chrono::milliseconds most) {
   const auto end = std::chrono::steady_clock::now() + most;
-  while (!all_ended() && std::chrono::steady_clock::now() < end) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  while (!all_ended() && std::chrono::steady_clock::now() < end)
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
   return all_ended();
 }
 
 void follow_parent(pid_t parent, const char* last_words) {
   followed = parent;
   words = last_words;
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = on_parents_death;
   action.sa_flags = SA_RESTART;
   const int signal = SIGRTMAX - 2;

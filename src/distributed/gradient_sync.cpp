@@ -25,8 +25,9 @@ class AfterAccumulate final : public torch::autograd::PostAccumulateGradHook {
 };
 
 at::Tensor view_like(const at::Tensor& flat, std::int64_t offset, const at::Tensor& parameter) {
-  return parameter.is_non_overlapping_and_dense() ? flat.as_strided(parameter.sizes(), parameter.strides(), offset)
-                                                  : flat.narrow(0, offset, parameter.numel()).view(parameter.sizes());
+  return parameter.is_non_overlapping_and_dense()
+             ? flat.as_strided(parameter.sizes(), parameter.strides(), offset)
+             : flat.narrow(0, offset, parameter.numel()).view(parameter.sizes());
 }
 
 }  // namespace
@@ -36,7 +37,8 @@ void GradientSync::prepare(const std::vector<at::Tensor>& parameters) {
   std::vector<at::Tensor> wanted;
   std::unordered_set<const void*> seen;
   for (auto parameter = parameters.rbegin(); parameter != parameters.rend(); ++parameter) {
-    if (parameter->requires_grad() && seen.insert(parameter->unsafeGetTensorImpl()).second) wanted.push_back(*parameter);
+    if (parameter->requires_grad() && seen.insert(parameter->unsafeGetTensorImpl()).second)
+      wanted.push_back(*parameter);
   }
   if (name_.empty() || !matches(wanted)) build(wanted);
   for (Slot& slot : slots_) slot.packed = false;
@@ -47,7 +49,8 @@ void GradientSync::prepare(const std::vector<at::Tensor>& parameters) {
 
 bool GradientSync::matches(const std::vector<at::Tensor>& wanted) const {
   return std::ranges::equal(wanted, slots_, [](const at::Tensor& parameter, const Slot& slot) {
-    return parameter.is_same(slot.parameter) && parameter.sizes() == slot.view.sizes() && parameter.dtype() == slot.view.dtype();
+    return parameter.is_same(slot.parameter) && parameter.sizes() == slot.view.sizes() &&
+           parameter.dtype() == slot.view.dtype();
   });
 }
 
@@ -66,14 +69,17 @@ void GradientSync::build(const std::vector<at::Tensor>& wanted) {
     const at::Tensor flat = torch::empty({elements}, model.options().requires_grad(false));
     buckets_.push_back({.flat = flat, .slots = end - first});
     for (std::int64_t offset = 0; first < end; offset += wanted[first++].numel()) {
-      slots_.push_back({.parameter = wanted[first], .view = view_like(flat, offset, wanted[first]), .bucket = buckets_.size() - 1});
+      slots_.push_back({.parameter = wanted[first],
+                        .view = view_like(flat, offset, wanted[first]),
+                        .bucket = buckets_.size() - 1});
     }
     total += elements;
   }
   for (Slot& slot : slots_) {
-    torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter, std::make_unique<AfterAccumulate>([this, &slot] {
-      if (armed_) pack(slot);
-    }));
+    torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter,
+                                                   std::make_unique<AfterAccumulate>([this, &slot] {
+                                                     if (armed_) pack(slot);
+                                                   }));
   }
   name_ = concat("the gradient all-reduce (", total, " values in ", slots_.size(), " tensors)");
 }
@@ -86,7 +92,9 @@ void GradientSync::release() {
 
 void GradientSync::pack(Slot& slot) {
   if (std::exchange(slot.packed, true)) {
-    throw Error("a parameter got two gradients in one backward pass; on several ranks, call backward only through Fulmen");
+    throw Error(
+        "a parameter got two gradients in one backward pass; on several ranks, call backward only through "
+        "Fulmen");
   }
   const torch::NoGradGuard no_grad;
   if (const at::Tensor& gradient = slot.parameter.grad(); gradient.defined()) {
@@ -96,7 +104,8 @@ void GradientSync::pack(Slot& slot) {
   }
   ++buckets_[slot.bucket].packed;
   // Every rank must start the buckets in the same order.
-  for (; launched_ < buckets_.size() && buckets_[launched_].packed == buckets_[launched_].slots; ++launched_) {
+  for (; launched_ < buckets_.size() && buckets_[launched_].packed == buckets_[launched_].slots;
+       ++launched_) {
     group_.start_sum(buckets_[launched_].flat);
   }
 }

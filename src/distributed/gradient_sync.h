@@ -16,7 +16,8 @@ class GradientSync {
   GradientSync& operator=(const GradientSync&) = delete;
   ~GradientSync() { release(); }
 
-  /// Call before the backward pass whose gradients are to be averaged. `parameters` may differ from last time.
+  /// Call before the backward pass whose gradients are to be averaged. `parameters` may differ from last
+  /// time.
   void prepare(const std::vector<at::Tensor>& parameters);
 
   /// A parameter that got no gradient on a rank that had some to give.

@@ -29,7 +29,8 @@ Sizes sizes_of(const std::string& packet) {
 }
 
 /// Why the ranks cannot go on together, if they cannot.
-std::optional<std::string> find_discord(const std::vector<std::string>& names, const std::vector<std::string>& payloads) {
+std::optional<std::string> find_discord(const std::vector<std::string>& names,
+                                        const std::vector<std::string>& payloads) {
   if (const auto failed = std::ranges::find(names, failure_name); failed != names.end()) {
     const auto rank = static_cast<std::size_t>(failed - names.begin());
     const bool all = std::ranges::count(payloads, payloads[rank]) == std::ssize(payloads);
@@ -75,14 +76,16 @@ void Group::set_timeout(std::chrono::milliseconds timeout) {
 
 std::vector<std::string> Group::exchange(std::string_view name, std::string_view payload, Patience patience) {
   if (!links_) return {std::string(payload)};
-  links_->begin(name, patience, name == failure_name ? std::optional(concat("rank ", rank(), ' ', payload)) : std::nullopt);
+  links_->begin(name, patience,
+                name == failure_name ? std::optional(concat("rank ", rank(), ' ', payload)) : std::nullopt);
 
   const Sizes own{.name = name.size(), .payload = payload.size()};
   std::string message(reinterpret_cast<const char*>(&own), sizeof own);
   message.append(name).append(payload).resize(std::max(message.size(), packet_size));
   std::vector<std::string> packets = links_->gather(std::string_view(message).substr(0, packet_size));
   std::size_t longest = 0;
-  for (const std::string& packet : packets) longest = std::max(longest, sizeof(Sizes) + sizes_of(packet).name + sizes_of(packet).payload);
+  for (const std::string& packet : packets)
+    longest = std::max(longest, sizeof(Sizes) + sizes_of(packet).name + sizes_of(packet).payload);
   if (longest > packet_size) {
     message.resize(longest);
     packets = links_->gather(message);
@@ -153,7 +156,8 @@ void Group::finish_sums() {
 void Group::announce_failure(const std::string& what) noexcept {
   try {
     exchange(failure_name, what);
-  } catch (...) {  // NOLINT(bugprone-empty-catch): this is the failure itself, and the caller has the original.
+  } catch (
+      ...) {  // NOLINT(bugprone-empty-catch): this is the failure itself, and the caller has the original.
   }
 }
 

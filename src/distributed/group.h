@@ -42,7 +42,8 @@ class Group {
   void set_timeout(std::chrono::milliseconds timeout);
 
   /// Gives tensors on `device` a backend of their own. Where `make` gives none, they go by way of the CPU.
-  using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&)>;
+  using MakeBackend =
+      std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&)>;
   void connect_device(const at::Device& device, const MakeBackend& make);
 
   /// Every rank's `payload`, by rank.

@@ -31,6 +31,8 @@ struct JobPlan {
 
   Start start = Start::alone;
   Placement place;
+  /// Whether a launcher has started every rank, and may have shown each its own device only.
+  bool launched = false;
   /// What was detected and why, if anything was.
   std::string note;
 };

@@ -1,12 +1,11 @@
 #include "distributed/launchers.h"
 
-#include <sys/socket.h>
-#include <unistd.h>
-
 #include <charconv>
 #include <cstdlib>
 #include <fstream>
 #include <iomanip>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include "core/random.h"
 #include "distributed/slurm.h"
@@ -36,11 +35,13 @@ std::optional<Launch> plain_variables() {
   const int world_size = required("WORLD_SIZE", "RANK");
   std::optional<int> local_size = number_variable("LOCAL_WORLD_SIZE");
   if (!local_size && is_loopback(variable("MASTER_ADDR").value_or(""))) local_size = world_size;
-  Launch launch{.place = place_rank(required("RANK", "WORLD_SIZE"), world_size, number_variable("LOCAL_RANK"), local_size),
+  Launch launch{.place = place_rank(required("RANK", "WORLD_SIZE"), world_size, number_variable("LOCAL_RANK"),
+                                    local_size),
                 .launcher = "ranks in the environment",
                 .evidence = "RANK"};
   Placement& place = launch.place;
-  place.node_rank = number_variable("GROUP_RANK").value_or(number_variable("NODE_RANK").value_or(place.node_rank));
+  place.node_rank =
+      number_variable("GROUP_RANK").value_or(number_variable("NODE_RANK").value_or(place.node_rank));
   if (const auto run = variable("TORCHELASTIC_RUN_ID")) {
     launch.launcher = "torchrun";
     launch.evidence = "TORCHELASTIC_RUN_ID";
@@ -56,8 +57,10 @@ std::optional<Launch> open_mpi() {
   const char* evidence = "OMPI_COMM_WORLD_RANK";
   if (!variable(evidence)) return std::nullopt;
   Placement place = place_rank(required(evidence, evidence), required("OMPI_COMM_WORLD_SIZE", evidence),
-                               number_variable("OMPI_COMM_WORLD_LOCAL_RANK"), number_variable("OMPI_COMM_WORLD_LOCAL_SIZE"));
-  place.token = "openmpi-" + variable("PMIX_NAMESPACE").value_or(variable("OMPI_MCA_ess_base_jobid").value_or(""));
+                               number_variable("OMPI_COMM_WORLD_LOCAL_RANK"),
+                               number_variable("OMPI_COMM_WORLD_LOCAL_SIZE"));
+  place.token =
+      "openmpi-" + variable("PMIX_NAMESPACE").value_or(variable("OMPI_MCA_ess_base_jobid").value_or(""));
   choose_door(place, slurm_first_host());
   return Launch{.place = place, .launcher = "Open MPI", .evidence = evidence};
 }
@@ -65,12 +68,13 @@ std::optional<Launch> open_mpi() {
 std::optional<Launch> mpich() {
   const char* evidence = "MPI_LOCALRANKID";  // srun --mpi=pmi2 sets PMI_RANK too.
   if (!variable(evidence)) return std::nullopt;
-  Placement place = place_rank(required("PMI_RANK", evidence), required("PMI_SIZE", evidence), number_variable(evidence),
-                               number_variable("MPI_LOCALNRANKS"));
+  Placement place = place_rank(required("PMI_RANK", evidence), required("PMI_SIZE", evidence),
+                               number_variable(evidence), number_variable("MPI_LOCALNRANKS"));
   // MPICH names no job. On one machine, the process at the other end of its socket stands for it.
   ucred proxy{};
   socklen_t size = sizeof proxy;
-  if (place.one_machine()) getsockopt(number_variable("PMI_FD").value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
+  if (place.one_machine())
+    getsockopt(number_variable("PMI_FD").value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
   place.token = concat("mpich-", proxy.pid, '-', variable("SLURM_JOB_ID").value_or(""));
   choose_door(place, slurm_first_host());
   return Launch{.place = place, .launcher = "MPICH", .evidence = evidence};
@@ -79,8 +83,9 @@ std::optional<Launch> mpich() {
 std::optional<Launch> lsf() {
   const char* evidence = "JSM_NAMESPACE_RANK";
   if (!variable(evidence)) return std::nullopt;
-  Placement place = place_rank(required(evidence, evidence), required("JSM_NAMESPACE_SIZE", evidence),
-                               number_variable("JSM_NAMESPACE_LOCAL_RANK"), number_variable("JSM_NAMESPACE_LOCAL_SIZE"));
+  Placement place =
+      place_rank(required(evidence, evidence), required("JSM_NAMESPACE_SIZE", evidence),
+                 number_variable("JSM_NAMESPACE_LOCAL_RANK"), number_variable("JSM_NAMESPACE_LOCAL_SIZE"));
   place.token = "lsf-" + variable("LSB_JOBID").value_or("");
   std::ifstream slots(variable("LSB_DJOB_RANKFILE").value_or(""));
   std::string launch_node;
@@ -129,7 +134,8 @@ std::optional<int> number_variable(const char* name) {
 }
 
 void choose_door(Placement& place, const std::optional<std::string>& first_host) {
-  place.address = variable("MASTER_ADDR").value_or(place.one_machine() ? "127.0.0.1" : first_host.value_or(""));
+  place.address =
+      variable("MASTER_ADDR").value_or(place.one_machine() ? "127.0.0.1" : first_host.value_or(""));
   if (const std::optional<int> port = number_variable("MASTER_PORT")) {
     check_port("the environment", "MASTER_PORT", *port);
     place.ports = {*port};
@@ -165,14 +171,18 @@ std::optional<Attempt> detect_attempt() {
   std::ostringstream command;
   command << std::ifstream("/proc/self/cmdline").rdbuf();
   // torchrun's count of restarts leaves out those that other nodes caused, but each has new processes.
-  return Attempt{.job = concat(job.value_or(concat("torchrun-", getppid(), '-', variable("MASTER_PORT").value_or(""))), '-', hash_of(command.str())),
-                 .number = concat(requeues, '-', torchrun_restarts ? getpid() : 0),
-                 .certainly_first = requeues == 0 && !torchrun_restarts,
-                 .run_name = job ? "slurm_" + *job : ""};
+  return Attempt{
+      .job = concat(job.value_or(concat("torchrun-", getppid(), '-', variable("MASTER_PORT").value_or(""))),
+                    '-', hash_of(command.str())),
+      .number = concat(requeues, '-', torchrun_restarts ? getpid() : 0),
+      .certainly_first = requeues == 0 && !torchrun_restarts,
+      .run_name = job ? "slurm_" + *job : ""};
 }
 
 Launch launch_from(const Rendezvous& given) {
-  const auto narrow = [](std::optional<Count> count) { return count ? std::optional(static_cast<int>(*count)) : std::nullopt; };
+  const auto narrow = [](std::optional<Count> count) {
+    return count ? std::optional(static_cast<int>(*count)) : std::nullopt;
+  };
   std::optional<int> local_size = narrow(given.local_size);
   if (!local_size && is_loopback(given.address)) local_size = static_cast<int>(given.world_size);
   Launch launch{.place = place_rank(static_cast<int>(given.rank), static_cast<int>(given.world_size),

@@ -1,17 +1,16 @@
 #include "distributed/lifeline.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <sstream>
+#include <unistd.h>
 
 #include <fulmen/distributed/job.h>
 
 #include "distributed/rendezvous.h"
 
-// The lines: "at POSITION" to rank 0, "late REPORTER NAMES" from it, and "left RANK POSITION" and "fail CAUSE"
-// both ways. Rank 0 passes those two on.
+// The lines: "at POSITION" to rank 0, "late REPORTER NAMES" from it, and "left RANK POSITION" and "fail
+// CAUSE" both ways. Rank 0 passes those two on.
 namespace fulmen::detail {
 namespace {
 
@@ -178,7 +177,8 @@ void Lifeline::leave() {
 
 Lifeline::Laggards Lifeline::laggards() const {
   const std::scoped_lock lock(mutex_);
-  if (place_.rank == 0 || !peers_.front().line.open() || Clock::now() - peers_.front().heard <= silence) return laggards_;
+  if (place_.rank == 0 || !peers_.front().line.open() || Clock::now() - peers_.front().heard <= silence)
+    return laggards_;
   return {.names = "rank 0 (stopped or cut off)",
           .rank_zero_silent = true,
           .mine_to_report = place_.rank == 1 || place_.local_rank == 0};

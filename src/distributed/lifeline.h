@@ -42,7 +42,8 @@ class Lifeline {
 
   /// Ends the job, unless it has a cause of failure already.
   void declare(const std::string& cause);
-  /// Throws a `JobError` if the job has failed, or if a rank has left without entering this rank's collective.
+  /// Throws a `JobError` if the job has failed, or if a rank has left without entering this rank's
+  /// collective.
   void check(std::string_view collective);
 
   bool failed() const;

@@ -17,13 +17,15 @@ using namespace std::chrono_literals;
 
 bool wants_shared_memory(const Placement& place) {
   const std::string transport = variable("FULMEN_TRANSPORT").value_or("auto");
-  OptionCheck("the environment").that(transport == "auto" || transport == "gloo", "FULMEN_TRANSPORT", transport, "auto or gloo");
+  OptionCheck("the environment")
+      .that(transport == "auto" || transport == "gloo", "FULMEN_TRANSPORT", transport, "auto or gloo");
   return place.one_machine() && transport == "auto";
 }
 
 }  // namespace
 
-Group::Links::Links(const Placement& place, const JobSettings& settings, Meeting meeting, const Supervision& given)
+Group::Links::Links(const Placement& place, const JobSettings& settings, Meeting meeting,
+                    const Supervision& given)
     : lifeline(place, std::move(meeting.lines), given),
       supervision(given),
       timeout(settings.timeout),
@@ -35,7 +37,8 @@ Group::Links::Links(const Placement& place, const JobSettings& settings, Meeting
   try {
     // Rank 0 decides, as the ranks of a launcher that says little may differ on whether they share a machine.
     if (place.rank == 0) store_->set("transport", wants_shared_memory(place) ? "memory" : "gloo");
-    if (store_->get_to_str("transport") == "memory") control_ = make_shared_memory(store_, place, [this] { idle(); });
+    if (store_->get_to_str("transport") == "memory")
+      control_ = make_shared_memory(store_, place, [this] { idle(); });
     shared_memory_ = static_cast<bool>(control_);
     if (!shared_memory_) control_ = connect_gloo();
     data_ = shared_memory_ ? control_ : connect_gloo();
@@ -60,7 +63,10 @@ void Group::Links::connect_device(const torch::Device& device, const MakeBackend
 }
 
 void Group::Links::begin(std::string_view name, Patience patience, std::optional<std::string> failure) {
-  wait_ = {.name = std::string(name), .patience = patience, .failure = std::move(failure), .last_look = Clock::now()};
+  wait_ = {.name = std::string(name),
+           .patience = patience,
+           .failure = std::move(failure),
+           .last_look = Clock::now()};
   lifeline.advance();
   lifeline.check(name);
 }
@@ -70,11 +76,13 @@ std::vector<std::string> Group::Links::gather(std::string_view bytes) {
   const auto size = static_cast<std::int64_t>(bytes.size());
   std::vector<at::Tensor> input = {at::empty({size}, at::kByte)};
   std::vector<std::vector<at::Tensor>> outputs(1);
-  for (int rank = 0; rank < place_.world_size; ++rank) outputs.front().push_back(at::empty({size}, at::kByte));
+  for (int rank = 0; rank < place_.world_size; ++rank)
+    outputs.front().push_back(at::empty({size}, at::kByte));
   bytes.copy(static_cast<char*>(input.front().data_ptr()), bytes.size());
   await_on_host(control_->allgather(outputs, input));
   std::vector<std::string> all;
-  for (const at::Tensor& output : outputs.front()) all.emplace_back(static_cast<const char*>(output.const_data_ptr()), bytes.size());
+  for (const at::Tensor& output : outputs.front())
+    all.emplace_back(static_cast<const char*>(output.const_data_ptr()), bytes.size());
   return all;
 }
 
@@ -131,23 +139,26 @@ void Group::Links::idle() {
 
   if (wait_.failure && wait_.waited > 2s) lifeline.declare(*wait_.failure);
   const auto situation = [&] {
-    return concat("rank ", place_.rank, " has waited ", seconds_text(wait_.waited), " in ", wait_.name, " for ",
-                  late.names.empty() ? "the network" : late.names);
+    return concat("rank ", place_.rank, " has waited ", seconds_text(wait_.waited), " in ", wait_.name,
+                  " for ", late.names.empty() ? "the network" : late.names);
   };
   // The rank that reports gets a head start, so that there is one report.
   if (wait_.waited > timeout + (late.mine_to_report ? 0s : 1s)) {
     lifeline.declare(concat(situation(), ", which is past the timeout"));
-  } else if (wait_.waited > std::min<Clock::duration>(timeout / 2, 60s) && late.mine_to_report && !late.names.empty() &&
-             !std::exchange(wait_.warned, true)) {
-    report(MessageLevel::warning, concat(situation(), "; the job ends if that lasts ", seconds_text(timeout)));
+  } else if (wait_.waited > std::min<Clock::duration>(timeout / 2, 60s) && late.mine_to_report &&
+             !late.names.empty() && !std::exchange(wait_.warned, true)) {
+    report(MessageLevel::warning,
+           concat(situation(), "; the job ends if that lasts ", seconds_text(timeout)));
   }
   lifeline.check(wait_.name);
 }
 
 void Group::Links::blame(const std::string& symptom) {
   // A broken connection is what a death looks like from here. The lifeline learns whose it was.
-  for (const auto end = Clock::now() + 2s; Clock::now() < end; std::this_thread::sleep_for(5ms)) lifeline.check(wait_.name);
-  lifeline.declare(wait_.failure.value_or(concat("rank ", place_.rank, " failed in ", wait_.name, ": ", symptom)));
+  for (const auto end = Clock::now() + 2s; Clock::now() < end; std::this_thread::sleep_for(5ms))
+    lifeline.check(wait_.name);
+  lifeline.declare(
+      wait_.failure.value_or(concat("rank ", place_.rank, " failed in ", wait_.name, ": ", symptom)));
   lifeline.check(wait_.name);
   throw JobError(symptom);
 }

@@ -1,9 +1,8 @@
 #include "distributed/rendezvous.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <sstream>
+#include <sys/socket.h>
 #include <thread>
 
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -13,9 +12,9 @@
 #include "core/messages.h"
 #include "core/text.h"
 
-// Each rank says "fulmen RANK SIZE TOKEN" at rank 0's door. Rank 0 hangs up on strangers and answers the others
-// with "wait", and in the end with "go STORE_PORT ADDRESS" or "fail CAUSE". The store is new for each attempt, so
-// nothing that an earlier one left behind can mislead this one.
+// Each rank says "fulmen RANK SIZE TOKEN" at rank 0's door. Rank 0 hangs up on strangers and answers the
+// others with "wait", and in the end with "go STORE_PORT ADDRESS" or "fail CAUSE". The store is new for each
+// attempt, so nothing that an earlier one left behind can mislead this one.
 namespace fulmen::detail {
 namespace {
 
@@ -34,7 +33,8 @@ std::string greeting(const Placement& place, int rank) {
   return concat("fulmen ", rank, ' ', place.world_size, ' ', place.token);
 }
 
-c10::intrusive_ptr<c10d::TCPStore> make_store(const std::string& host, int port, std::chrono::milliseconds timeout,
+c10::intrusive_ptr<c10d::TCPStore> make_store(const std::string& host, int port,
+                                              std::chrono::milliseconds timeout,
                                               Descriptor listener = Descriptor()) {
   c10d::TCPStoreOptions options;
   options.port = static_cast<std::uint16_t>(port);
@@ -63,8 +63,11 @@ class Host {
       for (admit(); !missing().empty(); admit()) {
         check();
         const auto waited = Clock::now() - start;
-        if (waited > timeout) throw JobError(ranks_text(missing()), " did not join within the timeout of ", seconds_text(timeout));
-        if (waited > 60s && !std::exchange(warned, true)) rank_zero_warn("still waiting for " + ranks_text(missing()) + " to join");
+        if (waited > timeout)
+          throw JobError(ranks_text(missing()), " did not join within the timeout of ",
+                         seconds_text(timeout));
+        if (waited > 60s && !std::exchange(warned, true))
+          rank_zero_warn("still waiting for " + ranks_text(missing()) + " to join");
       }
     } catch (const JobError& error) {
       tell_all(concat("fail ", error.what()));
@@ -86,15 +89,18 @@ class Host {
     std::vector<int> sockets = {door_.get()};
     for (const LineSocket& line : strangers_) sockets.push_back(line.descriptor().get());
     wait_readable(sockets, 20);
-    while (Descriptor accepted{accept4(door_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) strangers_.emplace_back(std::move(accepted));
-    for (LineSocket& line : lines_) line.receive();  // A rank that has gone frees its place for its successor.
+    while (Descriptor accepted{accept4(door_.get(), nullptr, nullptr, SOCK_CLOEXEC)})
+      strangers_.emplace_back(std::move(accepted));
+    for (LineSocket& line : lines_)
+      line.receive();  // A rank that has gone frees its place for its successor.
     for (LineSocket& stranger : strangers_) {
       const std::vector<std::string> said = stranger.receive();
       if (said.empty()) continue;
       std::string word;
       int rank = 0;
       std::istringstream(said.front()) >> word >> rank;
-      if (rank > 0 && rank < place_.world_size && said.front() == greeting(place_, rank) && !line_of(rank).open()) {
+      if (rank > 0 && rank < place_.world_size && said.front() == greeting(place_, rank) &&
+          !line_of(rank).open()) {
         stranger.send("wait");
         std::swap(line_of(rank), stranger);
       }
@@ -140,8 +146,9 @@ class Guest {
         if (std::optional<Meeting> meeting = knock(port)) return std::move(*meeting);
       }
     }
-    throw JobError("rank 0 did not join within the timeout of ", seconds_text(timeout_), ": rank ", place_.rank,
-                   " found nobody of its job at ", host_of_rank_zero(place_), ", port ", detail::join(place_.ports));
+    throw JobError("rank 0 did not join within the timeout of ", seconds_text(timeout_), ": rank ",
+                   place_.rank, " found nobody of its job at ", host_of_rank_zero(place_), ", port ",
+                   detail::join(place_.ports));
   }
 
  private:
@@ -189,11 +196,14 @@ Descriptor open_door(const Placement& place) {
   for (const int port : place.agent_store ? std::vector{0} : place.ports) {
     if (Descriptor door = listen_on(port, stays_on_loopback(place))) return door;
   }
-  throw Error("rank 0 cannot listen on port ", join(place.ports), ", which is in use; set MASTER_PORT to a free one");
+  throw Error("rank 0 cannot listen on port ", join(place.ports),
+              ", which is in use; set MASTER_PORT to a free one");
 }
 
-Meeting meet(const Placement& place, Descriptor door, std::chrono::milliseconds timeout, const std::function<void()>& check) {
-  return place.rank == 0 ? Host(place, std::move(door)).gather(timeout, check) : Guest(place, timeout, check).join();
+Meeting meet(const Placement& place, Descriptor door, std::chrono::milliseconds timeout,
+             const std::function<void()>& check) {
+  return place.rank == 0 ? Host(place, std::move(door)).gather(timeout, check)
+                         : Guest(place, timeout, check).join();
 }
 
 }  // namespace fulmen::detail

@@ -25,7 +25,8 @@ struct Meeting {
 Descriptor open_door(const Placement& place);
 
 /// Waits for all ranks, calling `check` now and then. Only rank 0 has a `door`.
-Meeting meet(const Placement& place, Descriptor door, std::chrono::milliseconds timeout, const std::function<void()>& check);
+Meeting meet(const Placement& place, Descriptor door, std::chrono::milliseconds timeout,
+             const std::function<void()>& check);
 
 /// "rank 3" or "ranks 1, 2".
 std::string ranks_text(const std::vector<int>& ranks);

@@ -1,14 +1,13 @@
 #include "distributed/rerun.h"
 
-#include <fcntl.h>
-#include <spawn.h>
-#include <unistd.h>
-
 #include <csignal>
 #include <cstdlib>
+#include <fcntl.h>
 #include <fstream>
 #include <iomanip>
+#include <spawn.h>
 #include <sstream>
+#include <unistd.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 
@@ -36,9 +35,10 @@ struct Origin {
 };
 
 std::string handover_text(const Origin& origin, const Placement& place) {
-  std::string text = concat(getpid(), ' ', origin.folder, ' ', origin.seed, ' ', place.rank, ' ', place.world_size, ' ', place.local_rank, ' ',
-                            place.local_size, ' ', place.node_rank, ' ', place.num_nodes, ' ', place.agent_store, ' ',
-                            std::quoted(place.address), ' ', std::quoted(place.token));
+  std::string text =
+      concat(getpid(), ' ', origin.folder, ' ', origin.seed, ' ', place.rank, ' ', place.world_size, ' ',
+             place.local_rank, ' ', place.local_size, ' ', place.node_rank, ' ', place.num_nodes, ' ',
+             place.agent_store, ' ', std::quoted(place.address), ' ', std::quoted(place.token));
   for (const int port : place.ports) text += concat(' ', port);
   return text;
 }
@@ -46,10 +46,12 @@ std::string handover_text(const Origin& origin, const Placement& place) {
 void take_over(Origin& origin, const std::string& handover) {
   Placement& place = origin.place.emplace();
   std::istringstream text(handover);
-  text >> origin.parent >> origin.folder >> origin.seed >> place.rank >> place.world_size >> place.local_rank >> place.local_size >>
-      place.node_rank >> place.num_nodes >> place.agent_store >> std::quoted(place.address) >> std::quoted(place.token);
+  text >> origin.parent >> origin.folder >> origin.seed >> place.rank >> place.world_size >>
+      place.local_rank >> place.local_size >> place.node_rank >> place.num_nodes >> place.agent_store >>
+      std::quoted(place.address) >> std::quoted(place.token);
   place.ports.assign(std::istream_iterator<int>(text), {});
-  unsetenv(handover_variable);  // NOLINT(concurrency-mt-unsafe): before main. What this rank starts is not a rank.
+  unsetenv(
+      handover_variable);  // NOLINT(concurrency-mt-unsafe): before main. What this rank starts is not a rank.
 
   set_process_rank(place.rank);
   std::error_code ignored;
@@ -57,7 +59,8 @@ void take_over(Origin& origin, const std::string& handover) {
   // A program that never seeds must still make the same random data on every rank.
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   generator.set_current_seed(origin.seed);
-  const auto* last_words = new std::string(concat("fulmen: error: rank ", place.rank - place.local_rank, " died\n"));
+  const auto* last_words =
+      new std::string(concat("fulmen: error: rank ", place.rank - place.local_rank, " died\n"));
   follow_parent(origin.parent, place.local_rank == 1 ? last_words->c_str() : nullptr);
 }
 
@@ -97,7 +100,8 @@ pid_t run_again(const Placement& place) {
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   pid_t pid = 0;
-  const int failure = posix_spawn(&pid, program.c_str(), &actions, nullptr, pointers(arguments).data(), pointers(environment).data());
+  const int failure = posix_spawn(&pid, program.c_str(), &actions, nullptr, pointers(arguments).data(),
+                                  pointers(environment).data());
   posix_spawn_file_actions_destroy(&actions);
   errno = failure;
   if (failure != 0) throw_errno(concat("start rank ", place.rank));
@@ -128,10 +132,17 @@ Supervision supervise(Job& owned) {
     owned.children.kill_all();
     // Whoever started the job waits for its first process, which cannot end itself.
     const bool started_by_rank_zero = origin().place && origin().place->node_rank == 0;
-    if (rank_zero_silent && started_by_rank_zero && getppid() == origin().parent) kill(origin().parent, SIGKILL);
+    if (rank_zero_silent && started_by_rank_zero && getppid() == origin().parent)
+      kill(origin().parent, SIGKILL);
   };
-  supervision.learn = [](const std::string&) { speak_of_parents_death(false); };
-  supervision.announce = [](const std::string& cause) { report(MessageLevel::error, cause); };
+  supervision.learn = [](const std::string& cause) {
+    speak_of_parents_death(false);
+    note_reported(cause);
+  };
+  supervision.announce = [](const std::string& cause) {
+    report(MessageLevel::error, cause);
+    note_reported(cause);
+  };
   return supervision;
 }
 
@@ -167,7 +178,8 @@ Group& lasting_group(const JobPlan& plan, const JobSettings& settings) {
     job = new Job;
     on_exit(leave_at_exit, nullptr);
     std::fflush(nullptr);
-    for (int local_rank = 1; plan.start == JobPlan::Start::rerun && local_rank < place.local_size; ++local_rank) {
+    for (int local_rank = 1; plan.start == JobPlan::Start::rerun && local_rank < place.local_size;
+         ++local_rank) {
       job->children.add(place.rank + local_rank, run_again(sibling(place, local_rank)));
     }
     job->group = std::make_unique<Group>(place, settings, std::move(door), supervise(*job));
@@ -177,7 +189,8 @@ Group& lasting_group(const JobPlan& plan, const JobSettings& settings) {
   if (!job->group) throw JobError("the ranks failed to meet earlier; start the job again");
   if (job->group->size() != plan.place.world_size) {
     throw Error("Trainer: the options ask for ", plan.place.world_size, " ranks, but this process is one of ",
-                job->group->size(), " already; under ddp the ranks last until exit, so use ddp_spawn to vary their number");
+                job->group->size(),
+                " already; under ddp the ranks last until exit, so use ddp_spawn to vary their number");
   }
   speak_of_parents_death(true);
   job->timeout = settings.timeout;

@@ -1,5 +1,8 @@
+#include <atomic>
+#include <cstring>
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <random>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -7,17 +10,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <cstring>
-#include <fstream>
-#include <random>
-
 #include <torch/types.h>
 
 #include <fulmen/core/error.h>
 
 #include "core/files.h"
 #include "distributed/backends.h"
+#include "distributed/cores.h"
 
 namespace fulmen::detail {
 namespace {
@@ -37,10 +36,12 @@ struct Header {
 /// each rank: while slow ranks read one set, fast ones may fill the other.
 class Arena {
  public:
-  static std::size_t size_for(int ranks) { return sizeof(Header) + (2 * slot_size * static_cast<std::size_t>(ranks)); }
+  static std::size_t size_for(int ranks) {
+    return sizeof(Header) + (2 * slot_size * static_cast<std::size_t>(ranks));
+  }
 
   Arena(const Descriptor& file, int ranks) : size_(size_for(ranks)), ranks_(ranks) {
-    struct stat status {};
+    struct stat status{};
     if (fstat(file.get(), &status) == 0 && std::cmp_equal(status.st_size, size_)) {
       memory_ = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
     }
@@ -54,7 +55,8 @@ class Arena {
   bool mapped() const { return memory_ != MAP_FAILED; }
   Header& header() const { return *static_cast<Header*>(memory_); }
   char* slot(int set, int rank) const {
-    return static_cast<char*>(memory_) + sizeof(Header) + (slot_size * static_cast<std::size_t>((set * ranks_) + rank));
+    return static_cast<char*>(memory_) + sizeof(Header) +
+           (slot_size * static_cast<std::size_t>((set * ranks_) + rank));
   }
 
  private:
@@ -84,10 +86,14 @@ class SharedMemory final : public c10d::Backend {
         idle_(std::move(idle)),
         spin_(place.world_size <= usable_cores() ? 2ms : 0ms) {}
 
-  const std::string getBackendName() const override { return "shared memory"; }  // NOLINT(*-const-return-type)
+  const std::string getBackendName() const override {
+    return "shared memory";
+  }  // NOLINT(*-const-return-type)
 
-  c10::intrusive_ptr<c10d::Work> allreduce(std::vector<at::Tensor>& tensors, const c10d::AllreduceOptions& options) override {
-    return in_rounds(tensors.front(), [this, tensor = tensors.front(), op = options.reduceOp.op_](std::size_t at, std::size_t size) {
+  c10::intrusive_ptr<c10d::Work> allreduce(std::vector<at::Tensor>& tensors,
+                                           const c10d::AllreduceOptions& options) override {
+    return in_rounds(tensors.front(), [this, tensor = tensors.front(), op = options.reduceOp.op_](
+                                          std::size_t at, std::size_t size) {
       char* mine = static_cast<char*>(tensor.data_ptr()) + at;
       std::memcpy(slot(rank_), mine, size);
       meet();
@@ -103,8 +109,10 @@ class SharedMemory final : public c10d::Backend {
     });
   }
 
-  c10::intrusive_ptr<c10d::Work> broadcast(std::vector<at::Tensor>& tensors, const c10d::BroadcastOptions& options) override {
-    return in_rounds(tensors.front(), [this, tensor = tensors.front(), root = options.rootRank](std::size_t at, std::size_t size) {
+  c10::intrusive_ptr<c10d::Work> broadcast(std::vector<at::Tensor>& tensors,
+                                           const c10d::BroadcastOptions& options) override {
+    return in_rounds(tensors.front(), [this, tensor = tensors.front(), root = options.rootRank](
+                                          std::size_t at, std::size_t size) {
       char* mine = static_cast<char*>(tensor.data_ptr()) + at;
       if (rank_ == root) std::memcpy(slot(0), mine, size);
       meet();
@@ -112,13 +120,16 @@ class SharedMemory final : public c10d::Backend {
     });
   }
 
-  c10::intrusive_ptr<c10d::Work> allgather(std::vector<std::vector<at::Tensor>>& outputs, std::vector<at::Tensor>& inputs,
+  c10::intrusive_ptr<c10d::Work> allgather(std::vector<std::vector<at::Tensor>>& outputs,
+                                           std::vector<at::Tensor>& inputs,
                                            const c10d::AllgatherOptions& /*options*/) override {
-    return in_rounds(inputs.front(), [this, input = inputs.front(), all = outputs.front()](std::size_t at, std::size_t size) {
-      std::memcpy(slot(rank_), static_cast<const char*>(input.const_data_ptr()) + at, size);
-      meet();
-      for (int rank = 0; const at::Tensor& output : all) std::memcpy(static_cast<char*>(output.data_ptr()) + at, slot(rank++), size);
-    });
+    return in_rounds(inputs.front(),
+                     [this, input = inputs.front(), all = outputs.front()](std::size_t at, std::size_t size) {
+                       std::memcpy(slot(rank_), static_cast<const char*>(input.const_data_ptr()) + at, size);
+                       meet();
+                       for (int rank = 0; const at::Tensor& output : all)
+                         std::memcpy(static_cast<char*>(output.data_ptr()) + at, slot(rank++), size);
+                     });
   }
 
  private:
@@ -135,8 +146,11 @@ class SharedMemory final : public c10d::Backend {
   }
 
   // Always in the order of the ranks, so that every rank and every run gets the same bits.
-  void combine(char* into, std::size_t at, std::size_t size, at::ScalarType type, c10d::ReduceOp::RedOpType op) const {
-    const auto view = [&](char* bytes) { return torch::from_blob(bytes, static_cast<std::int64_t>(size / c10::elementSize(type)), type); };
+  void combine(char* into, std::size_t at, std::size_t size, at::ScalarType type,
+               c10d::ReduceOp::RedOpType op) const {
+    const auto view = [&](char* bytes) {
+      return torch::from_blob(bytes, static_cast<std::int64_t>(size / c10::elementSize(type)), type);
+    };
     at::Tensor result = view(into);
     for (int rank = 1; rank < size_; ++rank) {
       const at::Tensor so_far = rank == 1 ? view(slot(0) + at) : result;
@@ -158,7 +172,8 @@ class SharedMemory final : public c10d::Backend {
       syscall(SYS_futex, &header.arrivals, FUTEX_WAKE, std::numeric_limits<int>::max());
     }
     const auto start = std::chrono::steady_clock::now();
-    for (std::uint32_t seen = header.arrivals; static_cast<std::int32_t>(seen - goal_) < 0; seen = header.arrivals) {
+    for (std::uint32_t seen = header.arrivals; static_cast<std::int32_t>(seen - goal_) < 0;
+         seen = header.arrivals) {
       if (std::chrono::steady_clock::now() - start < spin_) {
         sched_yield();  // The rank that is awaited may need this very core.
         continue;
@@ -183,7 +198,8 @@ Descriptor create_memory(std::size_t size) {
   getrlimit(RLIMIT_FSIZE, &limit);
   Descriptor file(memfd_create("fulmen", MFD_CLOEXEC));
   // Reserved now, so that a shortage shows here and not as a signal in mid-run.
-  const bool reserved = size <= limit.rlim_cur && posix_fallocate(file.get(), 0, static_cast<off_t>(size)) == 0;
+  const bool reserved =
+      size <= limit.rlim_cur && posix_fallocate(file.get(), 0, static_cast<off_t>(size)) == 0;
   return reserved ? std::move(file) : Descriptor();
 }
 
@@ -211,17 +227,9 @@ Backend make_shared_memory(const Store& store, const Placement& place, std::func
   }
   store->set(concat("mapped/", place.rank), arena->mapped() && arena->header().token == token ? "yes" : "no");
   bool all = true;
-  for (int rank = 0; rank < place.world_size; ++rank) all = store->get_to_str(concat("mapped/", rank)) == "yes" && all;
+  for (int rank = 0; rank < place.world_size; ++rank)
+    all = store->get_to_str(concat("mapped/", rank)) == "yes" && all;
   return all ? c10::make_intrusive<SharedMemory>(place, std::move(arena), std::move(idle)) : nullptr;
-}
-
-int usable_cores() {
-  cpu_set_t allowed;
-  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
-  std::int64_t quota = 0;
-  std::int64_t period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) || period <= 0) return cores;
-  return std::clamp(static_cast<int>((quota + period - 1) / period), 1, cores);
 }
 
 }  // namespace fulmen::detail

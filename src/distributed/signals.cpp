@@ -1,5 +1,6 @@
 #include "distributed/signals.h"
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 
@@ -22,7 +23,7 @@ void note(int signal) {
 }
 
 struct sigaction action_for(int signal) {
-  struct sigaction current {};
+  struct sigaction current{};
   sigaction(signal, nullptr, &current);
   return current;
 }
@@ -33,7 +34,7 @@ SignalCatcher::SignalCatcher(const std::vector<int>& signals) {
   for (const int signal : signals) {
     const struct sigaction previous = action_for(signal);
     if (previous.sa_handler == SIG_IGN || previous.sa_handler == note) continue;
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_handler = note;
     action.sa_flags = SA_RESTART;
     sigaction(signal, &action, nullptr);
@@ -52,6 +53,12 @@ int SignalCatcher::caught() {
   return first_signal;
 }
 
+bool SignalCatcher::replaced_default(int signal) const {
+  return std::ranges::any_of(replaced_, [&](const auto& entry) {
+    return entry.first == signal && entry.second.sa_handler == SIG_DFL;
+  });
+}
+
 void SignalCatcher::expect_repeats() {
   repeats_expected = true;
 }
@@ -61,10 +68,10 @@ bool is_fatal(int signal) {
 }
 
 std::string signal_name(int signal) {
-  const std::map<int, const char*> names = {
-      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGHUP, "SIGHUP"},
-      {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},   {SIGKILL, "SIGKILL"}, {SIGPIPE, "SIGPIPE"},
-      {SIGSEGV, "SIGSEGV"}, {SIGTERM, "SIGTERM"}, {SIGUSR1, "SIGUSR1"}, {SIGUSR2, "SIGUSR2"}};
+  const std::map<int, const char*> names = {{SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},
+                                            {SIGHUP, "SIGHUP"},   {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},
+                                            {SIGKILL, "SIGKILL"}, {SIGPIPE, "SIGPIPE"}, {SIGSEGV, "SIGSEGV"},
+                                            {SIGTERM, "SIGTERM"}, {SIGUSR1, "SIGUSR1"}, {SIGUSR2, "SIGUSR2"}};
   const auto found = names.find(signal);
   return found == names.end() ? concat("signal ", signal) : found->second;
 }

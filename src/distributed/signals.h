@@ -17,6 +17,9 @@ class SignalCatcher {
   /// The first signal that was caught, or 0.
   static int caught();
 
+  /// Whether the program had no handler of its own for `signal`.
+  bool replaced_default(int signal) const;
+
   /// A second SIGINT kills at once, except in a process that is told of signals twice.
   static void expect_repeats();
 

@@ -1,14 +1,13 @@
 #include "distributed/slurm.h"
 
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <array>
 #include <cerrno>
 #include <iomanip>
+#include <spawn.h>
 #include <sstream>
+#include <sys/wait.h>
 #include <system_error>
+#include <unistd.h>
 
 #include <fulmen/core/messages.h>
 
@@ -24,7 +23,8 @@ std::string first_host(std::string_view list) {
       continue;
     }
     const std::size_t close = list.find(']', i);
-    if (close == std::string_view::npos) throw Error("SLURM's host list ", std::quoted(list), " lacks a ]; set MASTER_ADDR");
+    if (close == std::string_view::npos)
+      throw Error("SLURM's host list ", std::quoted(list), " lacks a ]; set MASTER_ADDR");
     host += list.substr(i + 1, list.find_first_of("-,]", i) - i - 1);
     i = close;
   }
@@ -55,7 +55,8 @@ std::optional<Launch> slurm_step() {
                   .local_rank = number_variable("SLURM_LOCALID").value_or(0),
                   .node_rank = number_variable("SLURM_NODEID").value_or(0),
                   .num_nodes = number_variable("SLURM_STEP_NUM_NODES").value_or(1)};
-  place.local_size = tasks_on_node(variable("SLURM_STEP_TASKS_PER_NODE").value_or(concat(*tasks)), place.node_rank);
+  place.local_size =
+      tasks_on_node(variable("SLURM_STEP_TASKS_PER_NODE").value_or(concat(*tasks)), place.node_rank);
   place.token = concat("slurm-", variable("SLURM_JOB_ID").value_or(""), '.', *step, '.',
                        variable("SLURM_RESTART_COUNT").value_or("0"));
   choose_door(place, first_host(variable("SLURM_STEP_NODELIST").value_or("")));
@@ -86,10 +87,11 @@ void slurm_requeue() {
   }
   // A requeue ends the job's processes with SIGTERM, and scontrol may be among them.
   if (error == 0 && (!WIFEXITED(status) || WEXITSTATUS(status) == 0)) return;
-  rank_zero_warn(concat("could not requeue the job (scontrol: ",
-                        error != 0 ? std::generic_category().message(error) : concat("status ", WEXITSTATUS(status)),
-                        "). The checkpoint is kept: run `scontrol requeue ", words[2],
-                        "` on a login node, or submit again with that file as ckpt_path"));
+  rank_zero_warn(
+      concat("could not requeue the job (scontrol: ",
+             error != 0 ? std::generic_category().message(error) : concat("status ", WEXITSTATUS(status)),
+             "). The checkpoint is kept: run `scontrol requeue ", words[2],
+             "` on a login node, or submit again with that file as ckpt_path"));
 }
 
 }  // namespace fulmen::detail

@@ -1,16 +1,15 @@
 #include "distributed/spawn.h"
 
+#include <algorithm>
+#include <array>
 #include <dlfcn.h>
+#include <fstream>
+#include <iostream>
+#include <span>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-#include <algorithm>
-#include <array>
-#include <fstream>
-#include <iostream>
-#include <span>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/types.h>
@@ -40,7 +39,8 @@ class Reports {
 
   explicit Reports(int ranks) {
     const auto count = static_cast<std::size_t>(ranks);
-    void* memory = mmap(nullptr, count * sizeof(Report), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void* memory =
+        mmap(nullptr, count * sizeof(Report), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) throw_errno("map memory for the ranks");
     all = {static_cast<Report*>(memory), count};
   }
@@ -62,7 +62,8 @@ std::optional<std::string> busy_thread() {
     std::string status;  // "id (name) state ..."
     std::getline(std::ifstream(task.path() / "stat"), status);
     const std::size_t name_end = status.rfind(") R ");
-    if (name_end != std::string::npos && task.path().filename() != self) return status.substr(0, name_end + 1);
+    if (name_end != std::string::npos && task.path().filename() != self)
+      return status.substr(0, name_end + 1);
   }
   return std::nullopt;
 }
@@ -74,9 +75,11 @@ void make_fork_safe() {
   // GNU's OpenMP does not survive a fork with its threads alive. LLVM's, which has this symbol, does.
   if (dlsym(RTLD_DEFAULT, "__kmpc_fork_call") == nullptr) {
     constexpr int omp_pause_hard = 2;
-    if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all")) reinterpret_cast<int (*)(int)>(pause)(omp_pause_hard);
+    if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all"))
+      reinterpret_cast<int (*)(int)>(pause)(omp_pause_hard);
   }
-  // OpenMP's threads spin for a while after their work. A busy thread may be seen asleep once, but hardly thrice.
+  // OpenMP's threads spin for a while after their work. A busy thread may be seen asleep once, but hardly
+  // thrice.
   const auto end = Clock::now() + 3s;
   for (int quiet = 0; quiet < 3; std::this_thread::sleep_for(1ms)) {
     const std::optional<std::string> busy = busy_thread();
@@ -98,8 +101,8 @@ void flush_output() {
   _exit(status);
 }
 
-[[noreturn]] void run_rank(const Placement& place, const JobSettings& settings, Descriptor door, const RankBody& body,
-                           const Descriptor& result, Reports::Report& report) {
+[[noreturn]] void run_rank(const Placement& place, const JobSettings& settings, Descriptor door,
+                           const RankBody& body, const Descriptor& result, Reports::Report& report) {
   SignalCatcher::expect_repeats();  // From the terminal, and again from the caller.
   set_process_rank(place.rank);
   // The caller's destructors and exit handlers are not this rank's to run, even if a hook calls exit.
@@ -132,7 +135,8 @@ void supervise(Children& children, std::span<const Reports::Report> reports, int
   const auto start = Clock::now();
   bool forwarded = false;
   while (!children.wait(20ms)) {
-    if (SignalCatcher::caught() != 0 && !std::exchange(forwarded, true)) children.send(SignalCatcher::caught());
+    if (SignalCatcher::caught() != 0 && !std::exchange(forwarded, true))
+      children.send(SignalCatcher::caught());
     for (const Children::Ending& ending : children.endings()) {
       if (reports[static_cast<std::size_t>(ending.rank - first_rank)].done) continue;
       children.wait(1s);
@@ -140,14 +144,16 @@ void supervise(Children& children, std::span<const Reports::Report> reports, int
     }
     const auto stuck = std::ranges::find_if(reports, [](const auto& report) { return !report.alive; });
     if (stuck != reports.end() && Clock::now() - start > 8s) {
-      throw JobError("rank ", first_rank + (stuck - reports.begin()), " did not report in after the fork; another "
+      throw JobError("rank ", first_rank + (stuck - reports.begin()),
+                     " did not report in after the fork; another "
                      "thread probably held a lock, so pause such threads around the call, or use ddp");
     }
   }
 }
 
 /// A rank that ended without a word is the cause; the others only saw it go.
-std::optional<std::string> find_cause(Children& children, std::span<const Reports::Report> reports, int first_rank) {
+std::optional<std::string> find_cause(Children& children, std::span<const Reports::Report> reports,
+                                      int first_rank) {
   std::optional<std::string> said;
   for (const Children::Ending& ending : children.endings()) {
     const Reports::Report& report = reports[static_cast<std::size_t>(ending.rank - first_rank)];
@@ -159,6 +165,22 @@ std::optional<std::string> find_cause(Children& children, std::span<const Report
 }
 
 }  // namespace
+
+int count_in_fork(const std::function<int()>& count) {
+  const pid_t pid = fork();
+  if (pid < 0) throw_errno("fork to count the devices");
+  if (pid == 0) {
+    try {
+      _exit(count());
+    } catch (...) {
+      _exit(0);
+    }
+  }
+  Children child;
+  child.add(0, pid);
+  const int status = child.wait(60s) ? child.endings().front().status : 0;
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
+}
 
 Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankBody& body) {
   make_fork_safe();
@@ -176,7 +198,8 @@ Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankB
     if (pid < 0) throw_errno("fork a rank");
     if (pid == 0) {
       follow_parent(caller, local_rank == 0 ? "fulmen: error: the caller of ddp_spawn died\n" : nullptr);
-      run_rank(sibling(first, local_rank), settings, std::move(door), body, result, reports.all[static_cast<std::size_t>(local_rank)]);
+      run_rank(sibling(first, local_rank), settings, std::move(door), body, result,
+               reports.all[static_cast<std::size_t>(local_rank)]);
     }
     children.add(first.rank + local_rank, pid);
     door = Descriptor();
@@ -187,6 +210,7 @@ Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankB
     if (const auto cause = find_cause(children, reports.all, first.rank)) throw JobError(*cause);
   } catch (const JobError& error) {
     report(MessageLevel::error, error.what());
+    note_reported(error.what());
     throw;
   }
   return result;

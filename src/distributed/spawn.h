@@ -14,4 +14,7 @@ using RankBody = std::function<void(Group& group, const Descriptor& result)>;
 /// Returns what the first wrote, or throws a `JobError` with the cause of their failure.
 Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankBody& body);
 
+/// Runs `count`, which gives a number below 256, in a process of its own. It is 0 if that fails.
+int count_in_fork(const std::function<int()>& count);
+
 }  // namespace fulmen::detail

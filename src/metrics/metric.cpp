@@ -12,16 +12,18 @@ using detail::tensor_text;
 
 /// Returns the number of classes.
 std::int64_t check_classes(const char* name, const at::Tensor& scores, const at::Tensor& target) {
-  if (!scores.defined() || !target.defined() || !scores.is_floating_point() || target.dim() != 1 || scores.dim() < 1 ||
-      scores.dim() > 2 || scores.size(0) != target.size(0) || (scores.dim() == 2 && scores.size(1) < 2)) {
+  if (!scores.defined() || !target.defined() || !scores.is_floating_point() || target.dim() != 1 ||
+      scores.dim() < 1 || scores.dim() > 2 || scores.size(0) != target.size(0) ||
+      (scores.dim() == 2 && scores.size(1) < 2)) {
     throw Error(name, ": the scores are ", tensor_text(scores), " and the target is ", tensor_text(target),
                 "; they must be floating-point [samples, classes] or [samples], and [samples]");
   }
   const std::int64_t classes = scores.dim() == 1 ? 2 : scores.size(1);
   // On a device, looking would make the step wait.
-  if (target.is_cpu() && target.numel() > 0 && (target.min().item<double>() < 0 || target.max().item<std::int64_t>() >= classes)) {
-    throw Error(name, ": the target runs from ", target.min().item<double>(), " to ", target.max().item<double>(),
-                "; it must be from 0 to ", classes - 1);
+  if (target.is_cpu() && target.numel() > 0 &&
+      (target.min().item<double>() < 0 || target.max().item<std::int64_t>() >= classes)) {
+    throw Error(name, ": the target runs from ", target.min().item<double>(), " to ",
+                target.max().item<double>(), "; it must be from 0 to ", classes - 1);
   }
   return classes;
 }
@@ -43,36 +45,43 @@ at::Tensor ratio(const at::Tensor& part, const at::Tensor& whole) {
 }
 
 /// Hits over a blend of the samples predicted as a class and those truly of it.
-Metric class_score(const char* name, const at::Tensor& scores, const at::Tensor& target, Average average, double predicted_share) {
+Metric class_score(const char* name, const at::Tensor& scores, const at::Tensor& target, Average average,
+                   double predicted_share) {
   const std::int64_t classes = check_classes(name, scores, target);
   const at::Tensor guess = predicted_class(scores);
   const at::Tensor truth = target.to(at::kLong);
   const at::Tensor ones = torch::ones_like(truth);
-  const auto compute = [binary = scores.dim() == 1, average, predicted_share](const Tensors& sums, const Tensors&) {
+  const auto compute = [binary = scores.dim() == 1, average, predicted_share](const Tensors& sums,
+                                                                              const Tensors&) {
     const at::Tensor actual = sums[2].to(at::kDouble);
     const at::Tensor blend = (sums[1].to(at::kDouble) * predicted_share) + (actual * (1 - predicted_share));
     const at::Tensor each = ratio(sums[0], blend);
     if (binary) return each[1];
     if (average == Average::micro) return ratio(sums[0].sum(), blend.sum());
-    const at::Tensor weights = average == Average::weighted ? actual : (sums[1] + sums[2]).gt(0).to(at::kDouble);
+    const at::Tensor weights =
+        average == Average::weighted ? actual : (sums[1] + sums[2]).gt(0).to(at::kDouble);
     return ratio((each * weights).sum(), weights.sum());
   };
   return {.compute = compute,
-          .sums = {count_each(truth, classes, guess.eq(truth)), count_each(guess, classes, ones), count_each(truth, classes, ones)}};
+          .sums = {count_each(truth, classes, guess.eq(truth)), count_each(guess, classes, ones),
+                   count_each(truth, classes, ones)}};
 }
 
 /// The chance that a positive sample outscores a negative one, with ties as halves.
 at::Tensor area_under_curve(const at::Tensor& scores, const at::Tensor& positive) {
   const at::Tensor negatives = std::get<0>(scores.masked_select(positive.logical_not()).sort());
   const at::Tensor positives = scores.masked_select(positive);
-  const at::Tensor doubled = at::searchsorted(negatives, positives) + at::searchsorted(negatives, positives, false, /*right=*/true);
-  return doubled.sum().to(at::kDouble) / (2.0 * static_cast<double>(positives.numel()) * static_cast<double>(negatives.numel()));
+  const at::Tensor doubled =
+      at::searchsorted(negatives, positives) + at::searchsorted(negatives, positives, false, /*right=*/true);
+  return doubled.sum().to(at::kDouble) /
+         (2.0 * static_cast<double>(positives.numel()) * static_cast<double>(negatives.numel()));
 }
 
 at::Tensor errors(const char* name, const at::Tensor& prediction, const at::Tensor& target) {
-  if (!prediction.defined() || !target.defined() || prediction.sizes() != target.sizes() || prediction.dim() == 0) {
-    throw Error(name, ": the prediction is ", tensor_text(prediction), " and the target is ", tensor_text(target),
-                "; they must have one shape, with a row for each sample");
+  if (!prediction.defined() || !target.defined() || prediction.sizes() != target.sizes() ||
+      prediction.dim() == 0) {
+    throw Error(name, ": the prediction is ", tensor_text(prediction), " and the target is ",
+                tensor_text(target), "; they must have one shape, with a row for each sample");
   }
   return prediction.detach().to(at::kDouble) - target.detach().to(at::kDouble);
 }
@@ -86,9 +95,13 @@ at::Tensor mean_of(const Tensors& sums, const Tensors& /*samples*/) {
 Metric accuracy(const at::Tensor& scores, const at::Tensor& target, const AccuracyOptions& options) {
   const std::int64_t classes = check_classes("accuracy", scores, target);
   const std::int64_t most = scores.dim() == 1 ? 1 : classes;
-  detail::OptionCheck("accuracy").that(options.top_k >= 1 && options.top_k <= most, "top_k", options.top_k, detail::concat("from 1 to ", most));
-  const at::Tensor guesses = options.top_k == 1 ? predicted_class(scores).unsqueeze(1) : std::get<1>(scores.topk(options.top_k, 1));
-  return {.compute = mean_of, .sums = {guesses.eq(target.unsqueeze(1)).sum(), count_of(target, target.numel())}};
+  detail::OptionCheck("accuracy")
+      .that(options.top_k >= 1 && options.top_k <= most, "top_k", options.top_k,
+            detail::concat("from 1 to ", most));
+  const at::Tensor guesses =
+      options.top_k == 1 ? predicted_class(scores).unsqueeze(1) : std::get<1>(scores.topk(options.top_k, 1));
+  return {.compute = mean_of,
+          .sums = {guesses.eq(target.unsqueeze(1)).sum(), count_of(target, target.numel())}};
 }
 
 Metric precision(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options) {
@@ -115,7 +128,8 @@ Metric auroc(const at::Tensor& scores, const at::Tensor& target) {
   const auto compute = [](const Tensors&, const Tensors& samples) {
     if (samples[0].dim() == 1) return area_under_curve(samples[0], samples[1].eq(1));
     Tensors each;
-    for (std::int64_t k = 0; k < samples[0].size(1); ++k) each.push_back(area_under_curve(samples[0].select(1, k), samples[1].eq(k)));
+    for (std::int64_t k = 0; k < samples[0].size(1); ++k)
+      each.push_back(area_under_curve(samples[0].select(1, k), samples[1].eq(k)));
     return torch::stack(each).nanmean();  // A class without samples has no curve.
   };
   return {.compute = compute, .samples = {scores.detach(), target}};
@@ -140,7 +154,9 @@ Metric r2_score(const at::Tensor& prediction, const at::Tensor& target) {
     // A constant target scores 1 if it is met, and 0 if not.
     return torch::where(spread.gt(0), 1 - (sums[0] / spread), sums[0].eq(0).to(at::kDouble)).mean();
   };
-  return {.compute = compute, .sums = {error.square().sum(0), truth.sum(0), truth.square().sum(0), count_of(error, error.size(0))}};
+  return {
+      .compute = compute,
+      .sums = {error.square().sum(0), truth.sum(0), truth.square().sum(0), count_of(error, error.size(0))}};
 }
 
 }  // namespace fulmen

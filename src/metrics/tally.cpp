@@ -29,7 +29,8 @@ void Tally::add(const at::Tensor& value, double weight) {
     add(value.item<double>(), weight);
     return;
   }
-  at::Tensor part = value.detach().reshape({}).to(value.is_mps() ? at::kFloat : at::kDouble, false, /*copy=*/true);
+  at::Tensor part =
+      value.detach().reshape({}).to(value.is_mps() ? at::kFloat : at::kDouble, false, /*copy=*/true);
   if (route_.reduce == Reduce::mean) part = part * weight;
   if (!on_device_.defined()) {
     on_device_ = part;
@@ -60,6 +61,12 @@ double Tally::value() const {
   return value_;
 }
 
+at::Tensor Tally::value_on(const at::Device& device) const {
+  const auto options = at::TensorOptions(device).dtype(device.is_mps() ? at::kFloat : at::kDouble);
+  if (weight_ > 0 || !on_device_.defined()) return torch::full({}, value(), options);
+  return (route_.reduce == Reduce::mean ? on_device_ / weight_on_device_ : on_device_).to(options);
+}
+
 double Tally::weight() const {
   return weight_ + weight_on_device_;
 }
@@ -67,21 +74,27 @@ double Tally::weight() const {
 Tally& Tallies::open(const std::string& name, const MetricRoute& route) {
   Tally& tally = tallies_.try_emplace(name, route).first->second;
   if (tally.route().reduce != route.reduce) {
-    throw Error("log: ", std::quoted(name), " is logged with two different reduce_fx; give each its own name");
+    throw Error("log: ", std::quoted(name),
+                " is logged with two different reduce_fx; give each its own name");
   }
   return tally;
+}
+
+const Tally* Tallies::find(const std::string& name) const {
+  const auto found = tallies_.find(name);
+  return found == tallies_.end() ? nullptr : &found->second;
 }
 
 void Tallies::merge(const Tallies& other) {
   for (const auto& [name, tally] : other) open(name, tally.route()).add(tally.value(), tally.weight());
 }
 
-Value Tallies::save() const {
+Value Tallies::save(bool values) const {
   Value::Dict saved;
   for (const auto& [name, tally] : tallies_) {
     const MetricRoute& route = tally.route();
-    saved.emplace_back(name, to_value(std::tuple(tally.value(), tally.weight(), route.alias, route.logger,
-                                                 route.prog_bar, route.reduce)));
+    saved.emplace_back(name, to_value(std::tuple(values ? tally.value() : 0, tally.weight(), route.alias,
+                                                 route.logger, route.prog_bar, route.reduce)));
   }
   return saved;
 }

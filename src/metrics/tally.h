@@ -27,6 +27,8 @@ class Tally {
   void add(const at::Tensor& value, double weight);
 
   double value() const;
+  /// The value as a scalar on `device`, without waiting for it.
+  at::Tensor value_on(const at::Device& device) const;
   double weight() const;
   const MetricRoute& route() const { return route_; }
 
@@ -46,12 +48,13 @@ class Tallies {
   /// The tally called `name`, which starts here if it is new. Throws if it has another reduction.
   Tally& open(const std::string& name, const MetricRoute& route);
   void put(const std::string& name, const Tally& tally) { tallies_.insert_or_assign(name, tally); }
-  void erase(const std::string& name) { tallies_.erase(name); }
+  const Tally* find(const std::string& name) const;
 
   /// Adds another rank's tallies to these.
   void merge(const Tallies& other);
 
-  Value save() const;
+  /// Without `values`, every value is given as 0 and none is waited for.
+  Value save(bool values = true) const;
   static Tallies load(const Value& saved);
 
   Metrics values() const;

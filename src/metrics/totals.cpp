@@ -15,7 +15,8 @@ void MetricTotals::add(const std::string& name, Metric metric, const MetricRoute
   totals_[name].route = route;
 }
 
-void MetricTotals::add_parts(const std::string& name, const Metric::Tensors& sums, const Metric::Tensors& samples) {
+void MetricTotals::add_parts(const std::string& name, const Metric::Tensors& sums,
+                             const Metric::Tensors& samples) {
   const auto [entry, is_new] = totals_.try_emplace(name);
   Total& total = entry->second;
   if (is_new) {
@@ -24,15 +25,18 @@ void MetricTotals::add_parts(const std::string& name, const Metric::Tensors& sum
   }
   const auto same_shape = [](const at::Tensor& a, const at::Tensor& b) { return a.sizes() == b.sizes(); };
   if (!std::ranges::equal(sums, total.sums, same_shape) || samples.size() != total.samples.size()) {
-    throw Error("log: ", std::quoted(name), " is given two different kinds of Metric; give each its own name");
+    throw Error("log: ", std::quoted(name),
+                " is given two different kinds of Metric; give each its own name");
   }
-  for (std::size_t i = 0; i < sums.size(); ++i) total.sums[i] = total.sums[i].to(sums[i].device()) + sums[i].detach();
+  for (std::size_t i = 0; i < sums.size(); ++i)
+    total.sums[i] = total.sums[i].to(sums[i].device()) + sums[i].detach();
   for (std::size_t i = 0; i < samples.size(); ++i) total.samples[i].push_back(samples[i].detach().clone());
 }
 
 void MetricTotals::add_saved(const Value& saved) {
   for (const auto& [name, parts] : saved.as_dict()) {
-    add_parts(name.as_string(), from_value<Metric::Tensors>(parts.at("sums")), from_value<Metric::Tensors>(parts.at("samples")));
+    add_parts(name.as_string(), from_value<Metric::Tensors>(parts.at("sums")),
+              from_value<Metric::Tensors>(parts.at("samples")));
   }
 }
 
@@ -48,7 +52,8 @@ Metric::Tensors MetricTotals::joined_samples(const Total& total) {
 Value MetricTotals::save() const {
   Value::Dict saved;
   for (const auto& [name, total] : totals_) {
-    saved.emplace_back(name, Value::Dict{{"sums", to_value(total.sums)}, {"samples", to_value(joined_samples(total))}});
+    saved.emplace_back(
+        name, Value::Dict{{"sums", to_value(total.sums)}, {"samples", to_value(joined_samples(total))}});
   }
   return saved;
 }

@@ -41,7 +41,8 @@ Value to_data(const c10::IValue& item) {
   if (item.isTensor()) return item.toTensor();
   if (!item.isList() && !item.isTuple()) throw Error("cannot save an optimizer's ", item.tagKind());
   Value::List items;
-  for (const c10::IValue& part : item.isList() ? item.toListRef() : item.toTupleRef().elements().asArrayRef()) {
+  for (const c10::IValue& part :
+       item.isList() ? item.toListRef() : item.toTupleRef().elements().asArrayRef()) {
     items.push_back(to_data(part));
   }
   return item.isList() ? Value(items) : Value(Value::Tuple{items});
@@ -69,7 +70,8 @@ c10::IValue to_item(const Value& value) {
   std::vector<c10::IValue> items;
   for (const Value& part : value.as_list()) items.push_back(to_item(part));
   if (value.is<Value::Tuple>()) return c10::ivalue::Tuple::create(items);
-  c10::impl::GenericList list(items.empty() ? c10::TensorType::get() : c10::unshapedType(items.front().type()));
+  c10::impl::GenericList list(items.empty() ? c10::TensorType::get()
+                                            : c10::unshapedType(items.front().type()));
   for (const c10::IValue& item : items) list.push_back(item);
   return list;
 }
@@ -78,8 +80,11 @@ void fill(OutputArchive& archive, const Value& data) {
   for (const auto& [name, value] : data.as_dict()) {
     const std::string& key = name.as_string();
     // Keys become part of TorchScript source.
-    const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '/' || c == '-' || c == ' '; };
-    if (!std::ranges::all_of(key, plain)) throw Error("its key ", name, " may hold letters, digits, spaces and _/- only");
+    const auto plain = [](unsigned char c) {
+      return std::isalnum(c) != 0 || c == '_' || c == '/' || c == '-' || c == ' ';
+    };
+    if (!std::ranges::all_of(key, plain))
+      throw Error("its key ", name, " may hold letters, digits, spaces and _/- only");
     if (value.is<Value::Dict>()) {
       OutputArchive nested(archive.compilation_unit());
       fill(nested, value);
@@ -105,7 +110,8 @@ Value save_custom_state(const optim::Optimizer& optimizer, bool covered) {
   Value data = to_data(archive);
   if (!data.as_dict().empty()) return Value::Dict{{"archive", std::move(data)}};
   if (!covered && !optimizer.state().empty()) {
-    throw Error(class_name(typeid(optimizer)), " has state that no checkpoint would hold; override its save and load, "
+    throw Error(class_name(typeid(optimizer)),
+                " has state that no checkpoint would hold; override its save and load, "
                 "or derive it from fulmen::Stateful as well");
   }
   return {};

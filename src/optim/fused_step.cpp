@@ -15,7 +15,9 @@ using Tensors = std::vector<at::Tensor>;
 // The kernels walk a parameter, its gradient and its state as flat arrays.
 bool same_layout(const at::Tensor& parameter, const at::Tensor& other) {
   if (!other.defined()) return true;
-  if (other.layout() != at::kStrided || other.dtype() != parameter.dtype() || other.sizes() != parameter.sizes()) return false;
+  if (other.layout() != at::kStrided || other.dtype() != parameter.dtype() ||
+      other.sizes() != parameter.sizes())
+    return false;
   return other.strides() == parameter.strides() || (other.is_contiguous() && parameter.is_contiguous());
 }
 
@@ -36,14 +38,18 @@ bool can_fuse(optim::Optimizer& optimizer) {
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
       if (first == nullptr) first = &parameter;
-      const bool full_precision = parameter.scalar_type() == at::kFloat || parameter.scalar_type() == at::kDouble;
-      if (!(parameter.is_cuda() || (parameter.is_cpu() && full_precision)) || !parameter.is_floating_point() ||
-          parameter.device() != first->device() || parameter.dtype() != first->dtype() ||
-          !parameter.is_non_overlapping_and_dense() || !same_layout(parameter, parameter.grad())) {
+      const bool full_precision =
+          parameter.scalar_type() == at::kFloat || parameter.scalar_type() == at::kDouble;
+      if (!(parameter.is_cuda() || (parameter.is_cpu() && full_precision)) ||
+          !parameter.is_floating_point() || parameter.device() != first->device() ||
+          parameter.dtype() != first->dtype() || !parameter.is_non_overlapping_and_dense() ||
+          !same_layout(parameter, parameter.grad())) {
         return false;
       }
       const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());
-      if (state != optimizer.state().end() && !same_layout(parameter, static_cast<const State&>(*state->second))) return false;
+      if (state != optimizer.state().end() &&
+          !same_layout(parameter, static_cast<const State&>(*state->second)))
+        return false;
     }
   }
   return true;
@@ -81,8 +87,9 @@ void step_sgd(optim::Optimizer& optimizer, const optim::OptimizerParamGroup& gro
   }
   for (const Call* call : {&starting, &running}) {
     if (call->parameters.empty()) continue;
-    at::_fused_sgd_(call->parameters, call->gradients, call->buffers, options.weight_decay(), options.momentum(),
-                    options.lr(), options.dampening(), options.nesterov(), /*maximize=*/false,
+    at::_fused_sgd_(call->parameters, call->gradients, call->buffers, options.weight_decay(),
+                    options.momentum(), options.lr(), options.dampening(), options.nesterov(),
+                    /*maximize=*/false,
                     /*is_first_step=*/call == &starting);
   }
 }
@@ -138,8 +145,10 @@ bool try_step(optim::Optimizer& optimizer, const Step& step) {
 }  // namespace
 
 bool try_fused_step(optim::Optimizer& optimizer) {
-  return try_step<optim::Adam, optim::AdamParamState>(optimizer, step_adam<optim::AdamOptions, optim::AdamParamState>) ||
-         try_step<optim::AdamW, optim::AdamWParamState>(optimizer, step_adam<optim::AdamWOptions, optim::AdamWParamState>) ||
+  return try_step<optim::Adam, optim::AdamParamState>(optimizer,
+                                                      step_adam<optim::AdamOptions, optim::AdamParamState>) ||
+         try_step<optim::AdamW, optim::AdamWParamState>(
+             optimizer, step_adam<optim::AdamWOptions, optim::AdamWParamState>) ||
          try_step<optim::SGD, optim::SGDParamState>(optimizer, step_sgd);
 }
 

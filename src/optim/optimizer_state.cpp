@@ -32,7 +32,9 @@ struct Adam {
   static void fields(Options& of, auto visit) {
     FIELD(lr), FIELD(betas), FIELD(eps), FIELD(weight_decay), FIELD(amsgrad);
   }
-  static void fields(State& of, auto visit) { FIELD(step), FIELD(exp_avg), FIELD(exp_avg_sq), FIELD(max_exp_avg_sq); }
+  static void fields(State& of, auto visit) {
+    FIELD(step), FIELD(exp_avg), FIELD(exp_avg_sq), FIELD(max_exp_avg_sq);
+  }
 };
 
 struct RmsProp {
@@ -41,7 +43,9 @@ struct RmsProp {
   static void fields(Options& of, auto visit) {
     FIELD(lr), FIELD(alpha), FIELD(eps), FIELD(weight_decay), FIELD(momentum), FIELD(centered);
   }
-  static void fields(State& of, auto visit) { FIELD(step), FIELD(square_avg), FIELD(momentum_buffer), FIELD(grad_avg); }
+  static void fields(State& of, auto visit) {
+    FIELD(step), FIELD(square_avg), FIELD(momentum_buffer), FIELD(grad_avg);
+  }
 };
 
 struct Adagrad {
@@ -61,7 +65,8 @@ struct Lbfgs {
     FIELD(history_size), FIELD(line_search_fn);
   }
   static void fields(State& of, auto visit) {
-    FIELD(func_evals), FIELD(n_iter), FIELD(t), FIELD(prev_loss), FIELD(d), FIELD(H_diag), FIELD(prev_flat_grad);
+    FIELD(func_evals), FIELD(n_iter), FIELD(t), FIELD(prev_loss), FIELD(d), FIELD(H_diag),
+        FIELD(prev_flat_grad);
     FIELD(old_dirs), FIELD(old_stps), FIELD(ro);
   }
 };
@@ -82,8 +87,8 @@ bool with_kind(const optim::Optimizer& optimizer, const Use& use) {
     return true;
   };
   return attempt(Sgd()) || attempt(Adam<optim::AdamOptions, optim::AdamParamState>()) ||
-         attempt(Adam<optim::AdamWOptions, optim::AdamWParamState>()) || attempt(RmsProp()) || attempt(Adagrad()) ||
-         attempt(Lbfgs());
+         attempt(Adam<optim::AdamWOptions, optim::AdamWParamState>()) || attempt(RmsProp()) ||
+         attempt(Adagrad()) || attempt(Lbfgs());
 }
 
 template <class Kind>
@@ -97,9 +102,10 @@ void save_known(optim::Optimizer& optimizer, Value::List& groups, Value::Dict& s
     const auto found = optimizer.state().find(parameters[i].unsafeGetTensorImpl());
     if (found == optimizer.state().end()) continue;
     Value& state = states.emplace_back(i, Value::Dict()).second;
-    Kind::fields(static_cast<typename Kind::State&>(*found->second), [&](const char* name, const auto& field) {
-      if (Value value = to_value(field); !value.is_none()) state[name] = std::move(value);
-    });
+    Kind::fields(static_cast<typename Kind::State&>(*found->second),
+                 [&](const char* name, const auto& field) {
+                   if (Value value = to_value(field); !value.is_none()) state[name] = std::move(value);
+                 });
   }
 }
 
@@ -142,7 +148,8 @@ void load_known(optim::Optimizer& optimizer, const Value& saved) {
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
   for (const auto& [position, state] : saved.at("state").as_dict()) {
     const auto index = static_cast<std::size_t>(position.as_int());
-    if (index >= parameters.size()) throw Error("it has state for a parameter ", position, " of ", parameters.size());
+    if (index >= parameters.size())
+      throw Error("it has state for a parameter ", position, " of ", parameters.size());
     optimizer.state()[parameters[index].unsafeGetTensorImpl()] = load_state<Kind>(state, parameters[index]);
   }
 }
@@ -150,12 +157,14 @@ void load_known(optim::Optimizer& optimizer, const Value& saved) {
 void expect_same_shape(const optim::Optimizer& optimizer, const Value& saved) {
   const Value* kind = saved.find("class");
   if (kind != nullptr && kind->as_string() != class_name(typeid(optimizer))) {
-    throw Error("it was saved from ", kind->as_string(), ", and configure_optimizers gives ", class_name(typeid(optimizer)));
+    throw Error("it was saved from ", kind->as_string(), ", and configure_optimizers gives ",
+                class_name(typeid(optimizer)));
   }
   std::vector<std::size_t> sizes;
   std::vector<std::size_t> saved_sizes;
   for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
-  for (const Value& group : saved.at("param_groups").as_list()) saved_sizes.push_back(group.at("params").as_list().size());
+  for (const Value& group : saved.at("param_groups").as_list())
+    saved_sizes.push_back(group.at("params").as_list().size());
   if (sizes != saved_sizes) {
     throw Error("it was saved with groups of ", join(saved_sizes), " parameters, and now has ", join(sizes));
   }
@@ -185,10 +194,13 @@ Value save_optimizer(const ScheduledOptimizer& entry) {
     }
   }
   Value::Dict states;
-  const bool known = with_kind(optimizer, [&]<class Kind>(Kind) { save_known<Kind>(optimizer, groups, states); });
-  Value saved = Value::Dict{{"state", states}, {"param_groups", groups}, {"class", class_name(typeid(optimizer))}};
+  const bool known =
+      with_kind(optimizer, [&]<class Kind>(Kind) { save_known<Kind>(optimizer, groups, states); });
+  Value saved =
+      Value::Dict{{"state", states}, {"param_groups", groups}, {"class", class_name(typeid(optimizer))}};
   if (!known) saved["opaque"] = true;
-  if (Value custom = save_custom_state(optimizer, known); !custom.is_none()) saved["custom"] = std::move(custom);
+  if (Value custom = save_custom_state(optimizer, known); !custom.is_none())
+    saved["custom"] = std::move(custom);
   return saved;
 }
 
@@ -200,7 +212,29 @@ void load_optimizer(optim::Optimizer& optimizer, const Value& saved) {
   for (auto& group : optimizer.param_groups()) {
     if (const Value* rate = (saved_group++)->find("lr")) group.options().set_lr(rate->as_double());
   }
-  if (saved.find("opaque") == nullptr) with_kind(optimizer, [&]<class Kind>(Kind) { load_known<Kind>(optimizer, saved); });
+  if (saved.find("opaque") == nullptr)
+    with_kind(optimizer, [&]<class Kind>(Kind) { load_known<Kind>(optimizer, saved); });
+}
+
+void reshape_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
+                   const std::function<at::Tensor(const at::Tensor&)>& convert) {
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  if (found == optimizer.state().end()) return;
+  bool reshaped = false;
+  with_kind(optimizer, [&]<class Kind>(Kind) {
+    if constexpr (!std::same_as<Kind, Lbfgs>) {
+      Kind::fields(static_cast<typename Kind::State&>(*found->second),
+                   [&]<class Field>(const char*, Field& field) {
+                     if constexpr (std::same_as<Field, at::Tensor>)
+                       field = field.defined() ? convert(field) : field;
+                   });
+      reshaped = true;
+    }
+  });
+  if (!reshaped) {
+    throw Error("replace_parameter cannot reshape the state of ", class_name(typeid(optimizer)),
+                "; erase the parameter's entry from optimizer.state() first");
+  }
 }
 
 }  // namespace fulmen::detail

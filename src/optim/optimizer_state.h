@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include <fulmen/core/value.h>
@@ -13,5 +14,9 @@ std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
 /// The optimizer's `state_dict()` as PyTorch has it: by position, sharing the live tensors.
 Value save_optimizer(const ScheduledOptimizer& entry);
 void load_optimizer(torch::optim::Optimizer& optimizer, const Value& saved);
+
+/// Replaces each tensor of the parameter's state by `convert` of it.
+void reshape_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+                   const std::function<at::Tensor(const at::Tensor&)>& convert);
 
 }  // namespace fulmen::detail

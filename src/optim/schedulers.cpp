@@ -29,11 +29,6 @@ double& momentum_of(OptimizerOptions& group) {
   throw Error("OneCycleLR: this optimizer has no momentum; set cycle_momentum to false");
 }
 
-Monitor required_monitor(const std::optional<Monitor>& monitor) {
-  if (!monitor) throw Error("ReduceLROnPlateau: monitor is not set; give it minimize(name) or maximize(name)");
-  return *monitor;
-}
-
 }  // namespace
 
 void Scheduler::attach(torch::optim::Optimizer& optimizer) {
@@ -44,8 +39,10 @@ void Scheduler::attach(torch::optim::Optimizer& optimizer) {
 }
 
 void Scheduler::step(const Metrics& metrics) {
-  if (optimizer_ == nullptr) throw Error("this scheduler has no optimizer; return it from configure_optimizers");
-  if (const Monitor* followed = monitor()) observe(metrics.at(followed->name(), "the learning-rate scheduler"));
+  if (optimizer_ == nullptr)
+    throw Error("this scheduler has no optimizer; return it from configure_optimizers");
+  if (const Monitor* followed = monitor())
+    observe(metrics.at(followed->name(), "the learning-rate scheduler"));
   ++steps_;
   apply_to_groups();
 }
@@ -63,8 +60,10 @@ Value Scheduler::save_state() const {
   if (optimizer_ != nullptr) {
     for (const auto& group : optimizer_->param_groups()) rates.emplace_back(group.options().get_lr());
   }
-  return Value::Dict{
-      {"base_lrs", to_value(initial_rates_)}, {"last_epoch", steps_}, {"_step_count", steps_ + 1}, {"_last_lr", rates}};
+  return Value::Dict{{"base_lrs", to_value(initial_rates_)},
+                     {"last_epoch", steps_},
+                     {"_step_count", steps_ + 1},
+                     {"_last_lr", rates}};
 }
 
 void Scheduler::load_state(const Value& state) {
@@ -91,7 +90,9 @@ Value LambdaLR::save_state() const {
 }
 
 StepLR::StepLR(const Options& options)
-    : LambdaLR([options](std::int64_t step) { return std::pow(options.gamma, std::floor(ratio(step, options.step_size))); }) {
+    : LambdaLR([options](std::int64_t step) {
+        return std::pow(options.gamma, std::floor(ratio(step, options.step_size)));
+      }) {
   const OptionCheck check("StepLR");
   check.above_zero("gamma", options.gamma);
   check.at_least(1, "step_size", options.step_size);
@@ -114,7 +115,8 @@ ExponentialLR::ExponentialLR(const Options& options)
 
 LinearLR::LinearLR(const Options& options)
     : LambdaLR([options](std::int64_t step) {
-        return std::lerp(options.start_factor, options.end_factor, std::min(ratio(step, options.total_iters), 1.0));
+        return std::lerp(options.start_factor, options.end_factor,
+                         std::min(ratio(step, options.total_iters), 1.0));
       }) {
   const OptionCheck check("LinearLR");
   check.within_unit("end_factor", options.end_factor);
@@ -173,7 +175,9 @@ void OneCycleLR::save_group(Value& group, std::size_t /*index*/) const {
 }
 
 ReduceLROnPlateau::ReduceLROnPlateau(Options options)
-    : options_(std::move(options)), monitor_(required_monitor(options_.monitor)), best_(monitor_.worst()) {
+    : options_(std::move(options)),
+      monitor_(detail::required_monitor("ReduceLROnPlateau", options_.monitor)),
+      best_(monitor_.worst()) {
   const OptionCheck check("ReduceLROnPlateau");
   check.at_least(0, "cooldown", options_.cooldown);
   check.that(options_.factor > 0 && options_.factor < 1, "factor", options_.factor, "between 0 and 1");
@@ -202,7 +206,8 @@ void ReduceLROnPlateau::observe(double score) {
 
 void ReduceLROnPlateau::apply(OptimizerOptions& group, double /*initial_lr*/, std::int64_t step) const {
   const double rate = group.get_lr();
-  if (step > 0 && reducing_ && rate > options_.min_lr) group.set_lr(std::max(rate * options_.factor, options_.min_lr));
+  if (step > 0 && reducing_ && rate > options_.min_lr)
+    group.set_lr(std::max(rate * options_.factor, options_.min_lr));
 }
 
 Value ReduceLROnPlateau::save_state() const {
@@ -220,7 +225,8 @@ void ReduceLROnPlateau::load_state(const Value& state) {
   cooldown_left_ = state.at("cooldown_counter").as_int();
 }
 
-Warmup::Warmup(const Options& options, std::shared_ptr<Scheduler> then) : options_(options), then_(std::move(then)) {
+Warmup::Warmup(const Options& options, std::shared_ptr<Scheduler> then)
+    : options_(options), then_(std::move(then)) {
   const OptionCheck check("Warmup");
   check.within_unit("start_factor", options.start_factor);
   check.at_least(1, "steps", options.steps);

@@ -23,6 +23,9 @@ StateDict state_dict(const torch::nn::Module& module);
 /// Python objects of other kinds come back as nothing.
 Value read_checkpoint(const std::filesystem::path& path);
 
+/// Writes a value as `torch.save` would. The file appears whole or not at all.
+void write_checkpoint(const Value& value, const std::filesystem::path& path);
+
 /// The weights in such a file: those under `key`, or else under a usual key such as "state_dict" or "model",
 /// or else all its tensors. Nested dictionaries give dotted names.
 StateDict read_state_dict(const std::filesystem::path& path, const std::string& key = {});
@@ -53,7 +56,8 @@ struct LoadReport {
 };
 
 /// Copies a file's weights into the module's parameters and buffers, which keep their type and device.
-LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path, const LoadOptions& options = {});
+LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
+                        const LoadOptions& options = {});
 
 /// Writes the parameters and buffers: as safetensors if the name ends in ".safetensors", else as `torch.save`
 /// would. The file appears whole or not at all.

@@ -3,6 +3,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace fulmen {
 
@@ -23,7 +24,7 @@ std::string concat(const Parts&... parts) {
 class Error : public std::runtime_error {
  public:
   template <class... Parts>
-  explicit Error(const std::string& start, const Parts&... rest)
+  explicit Error(std::string_view start, const Parts&... rest)
       : std::runtime_error(detail::concat(start, rest...)) {}
 };
 

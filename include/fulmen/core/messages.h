@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <string_view>
 
@@ -21,5 +22,10 @@ MessageSink set_message_sink(MessageSink sink);
 void rank_zero_debug(std::string_view message);
 void rank_zero_info(std::string_view message);
 void rank_zero_warn(std::string_view message);
+
+namespace detail {
+/// Reports the exception that ends a program, unless the job has reported its cause already.
+void report_once(const std::exception_ptr& exception);
+}  // namespace detail
 
 }  // namespace fulmen

@@ -4,6 +4,7 @@
 #include <functional>
 #include <iomanip>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -30,8 +31,8 @@ class Named {
     std::string known;
     for (const auto& entry : values_) known += (known.empty() ? "" : ", ") + entry.first;
     const char* verb = std::is_arithmetic_v<T> ? "logged" : "collected";
-    throw Error(std::string(asker), asker.empty() ? "" : ": ", "nothing ", verb, ' ', std::quoted(name), "; ",
-                verb, " so far: ", known.empty() ? "nothing" : known);
+    throw Error(asker, asker.empty() ? "" : ": ", "nothing ", verb, ' ', std::quoted(name), "; ", verb,
+                " so far: ", known.empty() ? "nothing" : known);
   }
 
   T& operator[](const std::string& name) { return values_[name]; }
@@ -78,5 +79,9 @@ class Monitor {
 
 Monitor minimize(std::string name);
 Monitor maximize(std::string name);
+
+namespace detail {
+Monitor required_monitor(const std::string& owner, const std::optional<Monitor>& monitor);
+}
 
 }  // namespace fulmen

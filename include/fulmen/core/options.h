@@ -65,7 +65,8 @@ class OptionCheck {
   }
 
   template <class Bound>
-  void at_least(Bound least, std::string_view field, std::type_identity_t<std::optional<double>> value) const {
+  void at_least(Bound least, std::string_view field,
+                std::type_identity_t<std::optional<double>> value) const {
     if (value) that(*value >= least, field, *value, concat("at least ", least));
   }
 

@@ -16,7 +16,8 @@
 namespace fulmen::detail {
 
 template <class T>
-concept ExampleLike = requires(T& example) { torch::data::Example<typename T::DataType, typename T::TargetType>(example); };
+concept ExampleLike =
+    requires(T& example) { torch::data::Example<typename T::DataType, typename T::TargetType>(example); };
 
 template <class T>
 concept Record = HasFields<T> || ExampleLike<T> || TupleLike<T>;
@@ -63,7 +64,9 @@ class AnyBatch {
     AnyBatch any;
     any.batch_ = std::make_shared<Batch>(std::move(batch));
     any.type_ = &typeid(Batch);
-    any.visit_ = [](void* held, const Visit& visit) { detail::for_each_tensor(*static_cast<Batch*>(held), visit); };
+    any.visit_ = [](void* held, const Visit& visit) {
+      detail::for_each_tensor(*static_cast<Batch*>(held), visit);
+    };
     return any;
   }
 

@@ -30,13 +30,22 @@ struct LoaderOptions {
   bool shuffle = false;
 };
 
+struct SamplingOptions {
+  /// The samples in an epoch; by default, as many as the loader has.
+  std::optional<Count> num_samples = std::nullopt;
+  /// Whether an epoch may have a sample more than once.
+  bool replacement = true;
+};
+
 namespace detail {
 
 /// Makes the batch of the samples `indices`; `seed` is that of the epoch.
 using Fetch = std::function<AnyBatch(const at::Tensor& indices, std::uint64_t seed)>;
 
 SourcePtr indexed_source(const char* name, std::int64_t size, Fetch fetch, const LoaderOptions& options);
-std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions, std::uint64_t seed);
+std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions,
+                                    std::uint64_t seed);
+SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const SamplingOptions& options);
 std::int64_t common_length(const AnyBatch& data);
 void seed_sample(at::Generator& generator, std::uint64_t seed, std::int64_t index);
 
@@ -62,13 +71,15 @@ Loader<Batch> tensor_loader(Batch data, const LoaderOptions& options = {}) {
   const std::int64_t size = detail::common_length(detail::AnyBatch::of(data));
   auto gather = [data = std::move(data)](const at::Tensor& indices, std::uint64_t) {
     Batch batch = data;
-    detail::for_each_tensor(batch, [&](at::Tensor& all) { all = all.index_select(0, indices.to(all.device())); });
+    detail::for_each_tensor(batch,
+                            [&](at::Tensor& all) { all = all.index_select(0, indices.to(all.device())); });
     return detail::AnyBatch::of(std::move(batch));
   };
   return Loader<Batch>(detail::indexed_source("tensor_loader", size, std::move(gather), options));
 }
 
-Loader<torch::data::Example<>> tensor_loader(at::Tensor data, at::Tensor target, const LoaderOptions& options = {});
+Loader<torch::data::Example<>> tensor_loader(at::Tensor data, at::Tensor target,
+                                             const LoaderOptions& options = {});
 
 /// Batches of `size` samples, each from `get(index)` or `get(index, generator)`, put together by
 /// `combine(std::vector<Sample>)`. Workers call both at the same time. Draw randomness from the generator
@@ -76,11 +87,13 @@ Loader<torch::data::Example<>> tensor_loader(at::Tensor data, at::Tensor target,
 template <class Get, std::invocable<std::vector<detail::SampleOf<Get>>> Combine>
 auto dataset_loader(Count size, Get get, Combine combine, const LoaderOptions& options = {}) {
   using Samples = std::vector<detail::SampleOf<Get>>;
-  auto fetch = [get = std::move(get), combine = std::move(combine)](const at::Tensor& indices, std::uint64_t seed) {
+  auto fetch = [get = std::move(get), combine = std::move(combine)](const at::Tensor& indices,
+                                                                    std::uint64_t seed) {
     at::Generator generator;
     Samples samples;
     samples.reserve(static_cast<std::size_t>(indices.numel()));
-    for (const std::int64_t index : std::span(indices.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(indices.numel()))) {
+    for (const std::int64_t index :
+         std::span(indices.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(indices.numel()))) {
       samples.push_back(detail::get_sample(get, index, generator, seed));
     }
     return detail::AnyBatch::of(combine(std::move(samples)));
@@ -96,14 +109,22 @@ auto dataset_loader(Count size, Get get, const LoaderOptions& options = {}) {
   return dataset_loader(size, std::move(get), combine, options);
 }
 
+/// Draws each training epoch from a tensor or dataset loader, with one weight for each of its samples.
+template <class Batch>
+Loader<Batch> weighted_loader(const Loader<Batch>& loader, const at::Tensor& weights,
+                              const SamplingOptions& options = {}) {
+  return Loader<Batch>(detail::weighted_source(*loader.detail_source(), weights, options));
+}
+
 /// Deals the samples of a tensor or dataset loader into loaders with the same options. The split depends on
 /// `seed` alone, so every rank and every restart gets the same one.
 ///
 ///     auto [train, val] = fulmen::random_split(all, {0.9, 0.1});
 template <class Batch, std::size_t Parts>
-std::array<Loader<Batch>, Parts> random_split(const Loader<Batch>& loader,
-                                              const double (&fractions)[Parts],  // NOLINT(*-c-arrays): deduces Parts
-                                              std::uint64_t seed = 0) {
+std::array<Loader<Batch>, Parts> random_split(
+    const Loader<Batch>& loader,
+    const double (&fractions)[Parts],  // NOLINT(*-c-arrays): deduces Parts
+    std::uint64_t seed = 0) {
   const std::vector<detail::SourcePtr> parts = detail::split_source(*loader.detail_source(), fractions, seed);
   return [&]<std::size_t... Index>(std::index_sequence<Index...>) {
     return std::array<Loader<Batch>, Parts>{Loader<Batch>(parts[Index])...};

@@ -36,6 +36,7 @@ struct Share {
   at::Tensor indices = {};
   /// Zero if the batch ran out before this rank's turn; `batch` then is a stand-in.
   std::int64_t samples = 0;
+  bool some_rank_is_empty = false;
   /// Of all ranks together, where that is known without asking them.
   std::optional<std::int64_t> total_samples = std::nullopt;
 };

@@ -95,7 +95,8 @@ auto range_loader(Range&& range) {
   if constexpr (requires { range.begin(); }) {
     return detail::shared_range_loader(std::move(held));
   } else {
-    return detail::shared_range_loader(std::shared_ptr<std::remove_reference_t<decltype(**held)>>(held, &**held));
+    return detail::shared_range_loader(
+        std::shared_ptr<std::remove_reference_t<decltype(**held)>>(held, &**held));
   }
 }
 

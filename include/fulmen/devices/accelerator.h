@@ -42,7 +42,8 @@ class Accelerator {
   virtual void end_of_step(const at::Device& /*device*/) {}
 
   /// The c10d backend for tensors on the device. With none, they are reduced by way of the CPU.
-  virtual c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int world_size);
+  virtual c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store,
+                                                               int rank, int world_size);
 
   /// The generator that dropout on the device draws from, if it is not the CPU's. Checkpoints hold its state.
   virtual std::optional<at::Generator> generator(const at::Device& device);

@@ -33,7 +33,8 @@ class Scheduler {
   /// Sets the options of one group for `step`, which counts from 0.
   virtual void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const = 0;
 
-  /// The metric that the schedule follows, if any. `observe` gets its value before each `apply` but the first.
+  /// The metric that the schedule follows, if any. `observe` gets its value before each `apply` but the
+  /// first.
   virtual const Monitor* monitor() const { return nullptr; }
   virtual void observe(double /*score*/) {}
 

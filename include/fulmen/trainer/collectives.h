@@ -34,7 +34,8 @@ class Collectives {
     return value;
   }
 
-  /// Every rank's `value`, by rank. Tensors may differ in shape; they come back on the CPU, without gradients.
+  /// Every rank's `value`, by rank. Tensors may differ in shape; they come back on the CPU, without
+  /// gradients.
   template <class T>
   std::vector<T> all_gather(const T& value) {
     return from_value<std::vector<T>>(gather_values(to_value(value)));

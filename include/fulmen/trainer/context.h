@@ -28,7 +28,8 @@ struct Run;
 enum class Stage : std::uint8_t { fit, validate, test, predict };
 
 struct LogOptions {
-  /// With several evaluation loaders, whether the name gets "/dataloader_idx_N". If not, they share one value.
+  /// With several evaluation loaders, whether the name gets "/dataloader_idx_N". If not, they share one
+  /// value.
   bool add_dataloader_idx = true;
   /// The value's weight in a mean. By default, the samples in this rank's batch.
   std::optional<Count> batch_size = std::nullopt;
@@ -43,14 +44,21 @@ struct LogOptions {
   Reduce reduce_fx = Reduce::mean;
 };
 
+enum class SaveTiming : std::uint8_t {
+  /// The file is on the disk when the call returns.
+  now,
+  /// It is written when the current hook has run for all callbacks and the model.
+  after_hook,
+  /// The state is copied at that moment, and a thread writes it while training goes on.
+  background,
+};
+
 struct SaveOptions {
-  /// Returns at once. The state is copied when the current hook has run for all callbacks and the model, and a
-  /// thread writes it.
-  bool background = false;
   /// If false, a name that is taken gets "-v1", "-v2" and so on, unless its file is among `replaces`.
   bool overwrite = true;
   /// Files to delete once the new one is safe.
   std::vector<std::filesystem::path> replaces = {};
+  SaveTiming timing = SaveTiming::now;
   /// Leaves out what only a resume needs.
   bool weights_only = false;
 };
@@ -70,8 +78,9 @@ class Context final : public Collectives {
 
   // Metrics and outputs
 
-  /// Records a number, or a tensor of one element. It is reduced across ranks by name, so ranks may log different
-  /// names. A step's values are in `callback_metrics` from `on_train_batch_end` on, an epoch's from its end on.
+  /// Records a number, or a tensor of one element. It is reduced across ranks by name, so ranks may log
+  /// different names. A step's values are in `callback_metrics` from `on_train_batch_end` on, an epoch's from
+  /// its end on.
   void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
   void log(const std::string& name, double value, const LogOptions& options = {});
   /// A `Metric` is logged on epoch.
@@ -103,7 +112,8 @@ class Context final : public Collectives {
   std::int64_t global_step() const;
   std::int64_t batch_idx() const;
   std::int64_t dataloader_idx() const;
-  /// The batches that this rank has in the current epoch, or in the current evaluation loader, if that is known.
+  /// The batches that this rank has in the current epoch, or in the current evaluation loader, if that is
+  /// known.
   std::optional<std::int64_t> num_batches() const;
   /// The optimizer steps of the whole fit. Throws if no limit makes them finite.
   std::int64_t estimated_stepping_batches() const;
@@ -123,7 +133,8 @@ class Context final : public Collectives {
   Batch& batch() const {
     return any_batch().as<Batch>();
   }
-  /// This rank's samples in it. It is 0, and the batch a stand-in, if the epoch ran out before this rank's turn.
+  /// This rank's samples in it. It is 0, and the batch a stand-in, if the epoch ran out before this rank's
+  /// turn.
   std::int64_t batch_size() const;
   /// Their places in the dataset, for a tensor or dataset loader; otherwise undefined.
   at::Tensor batch_indices() const;
@@ -138,8 +149,8 @@ class Context final : public Collectives {
   /// The run's folder on rank 0's machine. If it has no logger and no checkpoints, the root.
   const std::filesystem::path& log_dir() const;
 
-  /// In `on_save_checkpoint` and `on_load_checkpoint`. When saving, its tensors are the live ones: replace them,
-  /// and do not write to them.
+  /// In `on_save_checkpoint` and `on_load_checkpoint`. When saving, its tensors are the live ones: replace
+  /// them, and do not write to them.
   Value& checkpoint() const;
   /// As the caller gave it.
   const std::filesystem::path& ckpt_path() const;
@@ -156,23 +167,25 @@ class Context final : public Collectives {
   void set_accumulate_grad_batches(Count count);
 
   /// Collective. Rank 0 writes to its `path`, and every rank gets the absolute name that it used. A resume is
-  /// exact from `on_train_batch_end`, `on_validation_end` and `on_train_epoch_end`, if no later hook of that name
-  /// changes state, which `background` ensures.
+  /// exact from `on_train_batch_end`, `on_validation_end` and `on_train_epoch_end`, if no later hook of that
+  /// name changes state, which any `timing` but `now` ensures.
   std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& options = {});
 
-  /// Collective. Rank 0 runs `work`, in which collectives throw, and the others wait however long it takes. Then
-  /// all get its exception, or its parameters and buffers.
+  /// Collective. Rank 0 runs `work`, in which collectives throw, and the others wait however long it takes.
+  /// Then all get its exception, or its parameters and buffers.
   void on_rank_zero(std::string_view name, const std::function<void()>& work);
 
-  /// Gives a parameter new contents of any shape. Row i of its optimizer state becomes the old row `source[i]`,
-  /// or zero where that is -1; with no `source`, all of it is zero. Every rank must do it alike.
-  void replace_parameter(const at::Tensor& parameter, const at::Tensor& contents, const at::Tensor& source = {});
+  /// Gives a parameter new contents of any shape. Row i of its optimizer state becomes the old row
+  /// `source[i]`, or zero where that is -1; with no `source`, all of it is zero. Every rank must do it alike.
+  void replace_parameter(const at::Tensor& parameter, const at::Tensor& contents,
+                         const at::Tensor& source = {});
 
   // Manual optimization
 
   /// Collective. Runs backward, with this rank's weight, and averages the gradients.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
-  void clip_gradients(torch::optim::Optimizer& optimizer, double limit, ClipAlgorithm algorithm = ClipAlgorithm::norm);
+  void clip_gradients(torch::optim::Optimizer& optimizer, double limit,
+                      ClipAlgorithm algorithm = ClipAlgorithm::norm);
   /// `closure`, which LBFGS needs, zeroes the gradients, calls `backward` and returns the loss.
   void step(torch::optim::Optimizer& optimizer, const std::function<at::Tensor()>& closure = {});
 

@@ -28,8 +28,8 @@ class Loaders {
   std::vector<detail::SourcePtr> sources_;
 };
 
-/// A dataset's loaders in one place, with hooks and registered state like a callback's. The loaders are asked for
-/// on every rank, after `prepare_data` and `setup`.
+/// A dataset's loaders in one place, with hooks and registered state like a callback's. The loaders are asked
+/// for on every rank, after `prepare_data` and `setup`.
 template <class TrainBatch = torch::data::Example<>, class EvalBatch = TrainBatch>
 class DataModule : public Hooks {
  public:
@@ -63,9 +63,9 @@ DataPlan plan_data(DataModule<TrainBatch, EvalBatch>& data) {
     if (ctx.stage() == Stage::predict) return data.predict_dataloader(ctx).detail_sources();
     return data.val_dataloader(ctx).detail_sources();
   };
-  return {.evaluation = evaluation,
-          .module = &data,
-          .training = [&data](Context& ctx) { return data.train_dataloader(ctx).detail_source(); }};
+  return {.evaluation = evaluation, .module = &data, .training = [&data](Context& ctx) {
+            return data.train_dataloader(ctx).detail_source();
+          }};
 }
 
 }  // namespace detail

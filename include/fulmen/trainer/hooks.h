@@ -34,6 +34,7 @@ class Hooks : public Stateful {
   virtual void on_before_backward(Context&) {}
   virtual void on_after_backward(Context&) {}
   virtual void on_before_optimizer_step(Context&) {}
+  virtual void on_after_optimizer_step(Context&) {}
   virtual void on_train_batch_end(Context&) {}
   virtual void on_train_epoch_end(Context&) {}
   virtual void on_train_end(Context&) {}

@@ -35,7 +35,8 @@ class Logger : public Stateful {
   virtual void log_hyperparams(const Value& /*hyperparameters*/) {}
   /// One row, which includes "epoch". `step` counts optimizer steps from 0.
   virtual void log_metrics(const Metrics& metrics, std::int64_t step) = 0;
-  virtual void log_histogram(const std::string& /*name*/, const at::Tensor& /*values*/, std::int64_t /*step*/) {}
+  virtual void log_histogram(const std::string& /*name*/, const at::Tensor& /*values*/,
+                             std::int64_t /*step*/) {}
   /// `image` holds bytes, as height, width and 1, 3 or 4 channels.
   virtual void log_image(const std::string& /*name*/, const at::Tensor& /*image*/, std::int64_t /*step*/) {}
   virtual void log_text(const std::string& /*name*/, const std::string& /*text*/, std::int64_t /*step*/) {}

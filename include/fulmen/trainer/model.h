@@ -28,7 +28,8 @@ class ModelBase : public torch::nn::Module, public Hooks {
   }
   const Value& hyperparameters() const { return hyperparameters_; }
 
-  /// Set it to false in the constructor to call `ctx.backward` and `ctx.step` yourself, and to step schedulers.
+  /// Set it to false in the constructor to call `ctx.backward` and `ctx.step` yourself, and to step
+  /// schedulers.
   bool automatic_optimization = true;
 
  protected:

@@ -23,7 +23,8 @@ enum class ClipAlgorithm : std::uint8_t {
 };
 
 struct TrainerOptions {
-  /// "auto" is the best kind of device that is present. The model moves there for the call, and back after it.
+  /// "auto" is the best kind of device that is present. The model moves there for the call, and back after
+  /// it.
   AcceleratorChoice accelerator = {};
   /// The optimizer steps every this many batches, and at the end of the epoch. Each loss is divided by it.
   Count accumulate_grad_batches = 1;
@@ -31,7 +32,8 @@ struct TrainerOptions {
   std::optional<bool> benchmark = std::nullopt;
   /// Whether every rank gets rank 0's buffers after each optimizer step. Constant buffers do not need it.
   bool broadcast_buffers = true;
-  /// Stores parameters and batches of four dimensions channels-last. Convolutions get faster; `view` may fail.
+  /// Stores parameters and batches of four dimensions channels-last. Convolutions get faster; `view` may
+  /// fail.
   bool channels_last = false;
   /// Validates in every n-th epoch. If it is empty, `val_check_interval` counts batches across epochs.
   std::optional<Count> check_val_every_n_epoch = 1;
@@ -103,9 +105,9 @@ struct TrainerOptions {
 };
 
 struct RunOptions {
-  /// A checkpoint's path, "best" or "last". `fit` continues from it; evaluation loads its weights into the model.
-  /// "last" is the newest sound checkpoint of the newest run under the root, or of the one that `run_name` names.
-  /// If there is none, `fit` starts afresh.
+  /// A checkpoint's path, "best" or "last". `fit` continues from it; evaluation loads its weights into the
+  /// model. "last" is the newest sound checkpoint of the newest run under the root, or of the one that
+  /// `run_name` names. If there is none, `fit` starts afresh.
   std::filesystem::path ckpt_path = {};
 };
 

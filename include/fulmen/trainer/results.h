@@ -52,7 +52,8 @@ struct FitResult {
   Metrics profile = {};
   std::string stop_message = {};
   StopReason stop_reason = StopReason::max_epochs;
-  FULMEN_FIELDS(best, current_epoch, global_step, log_dir, metrics, outputs, profile, stop_message, stop_reason)
+  FULMEN_FIELDS(best, current_epoch, global_step, log_dir, metrics, outputs, profile, stop_message,
+                stop_reason)
 };
 
 /// With several loaders, names end in "/dataloader_idx_N".

@@ -58,7 +58,8 @@ class Stepper : public StepperBase {
 
  private:
   friend class Trainer;
-  Stepper(detail::TrainerState& trainer, ModelBase& model, const RunOptions& options) : StepperBase(trainer, model, options) {}
+  Stepper(detail::TrainerState& trainer, ModelBase& model, const RunOptions& options)
+      : StepperBase(trainer, model, options) {}
 };
 
 }  // namespace fulmen

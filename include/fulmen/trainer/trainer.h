@@ -56,33 +56,40 @@ class Trainer final : public Collectives {
     return fit(model, train, Loaders<EvalBatch>(), options);
   }
   template <class Batch, class EvalBatch>
-  FitResult fit(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data, const RunOptions& options = {}) {
+  FitResult fit(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data,
+                const RunOptions& options = {}) {
     return run(Stage::fit, model, detail::plan_data(data), options);
   }
 
   /// These evaluate each sample once, whatever the number of ranks. They log to the folder of the last fit.
   template <class Batch, class EvalBatch>
-  EvalResult validate(Model<Batch, EvalBatch>& model, const EvalLoaders<EvalBatch>& loaders, const RunOptions& options = {}) {
+  EvalResult validate(Model<Batch, EvalBatch>& model, const EvalLoaders<EvalBatch>& loaders,
+                      const RunOptions& options = {}) {
     return evaluate(Stage::validate, model, detail::plan_data(loaders), options);
   }
   template <class Batch, class EvalBatch>
-  EvalResult test(Model<Batch, EvalBatch>& model, const EvalLoaders<EvalBatch>& loaders, const RunOptions& options = {}) {
+  EvalResult test(Model<Batch, EvalBatch>& model, const EvalLoaders<EvalBatch>& loaders,
+                  const RunOptions& options = {}) {
     return evaluate(Stage::test, model, detail::plan_data(loaders), options);
   }
   template <class Batch, class EvalBatch>
-  EvalResult predict(Model<Batch, EvalBatch>& model, const EvalLoaders<EvalBatch>& loaders, const RunOptions& options = {}) {
+  EvalResult predict(Model<Batch, EvalBatch>& model, const EvalLoaders<EvalBatch>& loaders,
+                     const RunOptions& options = {}) {
     return evaluate(Stage::predict, model, detail::plan_data(loaders), options);
   }
   template <class Batch, class EvalBatch>
-  EvalResult validate(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data, const RunOptions& options = {}) {
+  EvalResult validate(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data,
+                      const RunOptions& options = {}) {
     return evaluate(Stage::validate, model, detail::plan_data(data), options);
   }
   template <class Batch, class EvalBatch>
-  EvalResult test(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data, const RunOptions& options = {}) {
+  EvalResult test(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data,
+                  const RunOptions& options = {}) {
     return evaluate(Stage::test, model, detail::plan_data(data), options);
   }
   template <class Batch, class EvalBatch>
-  EvalResult predict(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data, const RunOptions& options = {}) {
+  EvalResult predict(Model<Batch, EvalBatch>& model, DataModule<Batch, EvalBatch>& data,
+                     const RunOptions& options = {}) {
     return evaluate(Stage::predict, model, detail::plan_data(data), options);
   }
 

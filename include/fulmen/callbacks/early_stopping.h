@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <fulmen/trainer/callback.h>
+#include <fulmen/trainer/context.h>
+
+namespace fulmen {
+
+struct EarlyStoppingOptions {
+  /// Whether NaN or an infinity stops the fit.
+  bool check_finite = true;
+  /// By default it checks at the end of the epoch if that has one validation, and else after each.
+  std::optional<bool> check_on_train_epoch_end = std::nullopt;
+  /// A score worse than this stops the fit.
+  std::optional<double> divergence_threshold = std::nullopt;
+  /// A gain of this much or less is no improvement.
+  double min_delta = 0;
+  /// Required.
+  std::optional<Monitor> monitor = std::nullopt;
+  /// The checks without improvement after which it stops.
+  Count patience = 3;
+  /// A score better than this stops the fit.
+  std::optional<double> stopping_threshold = std::nullopt;
+  /// Whether a metric that has not been logged is an error. If not, the check is left out.
+  bool strict = true;
+};
+
+/// The numbers are those of Lightning's checkpoints.
+enum class EarlyStoppingReason : std::uint8_t {
+  not_stopped = 0,
+  stopping_threshold = 1,
+  divergence_threshold = 2,
+  patience_exhausted = 3,
+  non_finite_metric = 4,
+};
+
+/// Stops a fit whose metric no longer improves. If the metric recovers while `min_epochs` or `min_steps`
+/// holds the request back, it withdraws it.
+class EarlyStopping : public Callback {
+ public:
+  using Options = EarlyStoppingOptions;
+  explicit EarlyStopping(Options options);
+
+  double best_score() const { return state_.best_score; }
+  std::int64_t wait_count() const { return state_.wait_count; }
+  /// The last epoch in which it asked to stop, or 0.
+  std::int64_t stopped_epoch() const { return state_.stopped_epoch; }
+  EarlyStoppingReason stopping_reason() const { return state_.stopping_reason; }
+
+  CallbackOrder order() const override { return CallbackOrder::monitor; }
+  std::string state_key() const override;
+  Value save_state() const override;
+  void load_state(const Value& state) override;
+
+  void setup(Context& ctx) override;
+  void on_train_start(Context& ctx) override;
+  void on_validation_end(Context& ctx) override;
+  void on_train_epoch_end(Context& ctx) override;
+
+ private:
+  bool checks_at_epoch_end(const Context& ctx) const;
+  void check(Context& ctx);
+
+  Options options_;
+  Monitor monitor_;
+
+  struct State {
+    std::int64_t wait_count = 0;
+    std::int64_t stopped_epoch = 0;
+    double best_score = 0;
+    EarlyStoppingReason stopping_reason = EarlyStoppingReason::not_stopped;
+    std::optional<std::string> stopping_reason_message = std::nullopt;
+    FULMEN_FIELDS(wait_count, stopped_epoch, best_score, stopping_reason, stopping_reason_message)
+  } state_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <fulmen/trainer/callback.h>
+#include <fulmen/trainer/context.h>
+
+namespace fulmen {
+
+struct ModelCheckpointOptions {
+  /// Whether "{epoch}" gives "epoch=3" or "3".
+  bool auto_insert_metric_name = true;
+  /// Whether a thread writes the files, from a copy of the state. If not, there is no copy, and training
+  /// waits.
+  bool background = true;
+  /// By default "checkpoints" in the run's folder.
+  std::filesystem::path dirpath = {};
+  /// Whether a name that is taken gets "-v1". If not, that file is overwritten, whoever wrote it.
+  bool enable_version_counter = true;
+  /// Set at most one of these two and `train_time_interval`. With none it saves every epoch; 0 means never.
+  std::optional<Count> every_n_epochs = std::nullopt;
+  std::optional<Count> every_n_train_steps = std::nullopt;
+  /// Takes `epoch`, `step` and logged metrics, with Python's format specifications: "{step}-{val_loss:.2f}".
+  std::string filename = "{epoch}-{step}";
+  /// What ranks the files. With none, the latest is the best.
+  std::optional<Monitor> monitor = std::nullopt;
+  /// Whether "last.ckpt" holds the latest state: that of each chance to save, and of the end of training.
+  bool save_last = false;
+  /// By default it saves at the end of the epoch if that has one validation, and else after each.
+  std::optional<bool> save_on_train_epoch_end = std::nullopt;
+  /// The files to keep; -1 is all. More than 1 needs a monitor.
+  Count save_top_k = 1;
+  bool save_weights_only = false;
+  std::optional<std::chrono::duration<double>> train_time_interval = std::nullopt;
+};
+
+/// Saves checkpoints and keeps the best. It deletes only files that its run wrote, and never one that was
+/// given as `ckpt_path`. Paths are those of rank 0's machine, and the same on every rank.
+class ModelCheckpoint : public Callback {
+ public:
+  using Options = ModelCheckpointOptions;
+  explicit ModelCheckpoint(Options options = {});
+
+  /// Empty until something is saved.
+  std::filesystem::path best_model_path() const;
+  const std::filesystem::path& last_model_path() const { return state_.last_model_path; }
+  /// These two are empty without a monitor. NaN counts as the worst score.
+  std::optional<double> best_model_score() const;
+  std::map<std::filesystem::path, double> best_k_models() const;
+
+  CallbackOrder order() const override { return CallbackOrder::checkpoint; }
+  std::optional<CheckpointInfo> best_checkpoint() const override;
+  std::string state_key() const override;
+  Value save_state() const override;
+  void load_state(const Value& state) override;
+
+  void setup(Context& ctx) override;
+  void on_train_start(Context& ctx) override;
+  void on_train_batch_end(Context& ctx) override;
+  void on_validation_end(Context& ctx) override;
+  void on_train_epoch_end(Context& ctx) override;
+  void on_train_end(Context& ctx) override;
+
+ private:
+  std::int64_t every_n_epochs() const;
+  bool saves_at_epoch_end(const Context& ctx) const;
+  void save_for_epoch(Context& ctx);
+  void save_if_good(Context& ctx);
+  void save_last(Context& ctx);
+  bool may_delete(const Context& ctx, const std::filesystem::path& file) const;
+
+  Options options_;
+
+  struct State {
+    std::filesystem::path dirpath = {};
+    std::filesystem::path last_model_path = {};
+    /// Oldest first.
+    std::vector<CheckpointInfo> kept = {};
+    /// What the newest file replaces. A kill may have come before it was deleted.
+    std::vector<std::filesystem::path> replaced = {};
+    std::int64_t saved_step = -1;
+    std::int64_t last_step = -1;
+    double saved_seconds = 0;
+    /// Whether every metric has had its chance to be logged.
+    bool metrics_due = false;
+    FULMEN_FIELDS(dirpath, last_model_path, kept, replaced, saved_step, last_step, saved_seconds, metrics_due)
+  } state_;
+  std::filesystem::path folder_;
+  std::int64_t seen_step_ = 0;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/options/batchnorm.h>
+#include <torch/nn/pimpl.h>
+
+namespace fulmen {
+
+/// Batch norm whose statistics are those of all ranks' samples, for inputs of two or more dimensions. It has
+/// the parameters and buffers of `torch::nn::BatchNorm2d` and its kin, and is one of those outside
+/// `training_step`.
+class SyncBatchNormImpl : public torch::nn::Module {
+ public:
+  explicit SyncBatchNormImpl(const torch::nn::BatchNormOptions& given);
+
+  at::Tensor forward(const at::Tensor& input);
+
+  torch::nn::BatchNormOptions options;
+  at::Tensor weight, bias, running_mean, running_var, num_batches_tracked;
+};
+
+TORCH_MODULE(SyncBatchNorm);
+
+}  // namespace fulmen

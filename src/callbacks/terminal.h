@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+// Text for standard output, whether that is a terminal of any width or a file.
+namespace fulmen::detail {
+
+bool stdout_is_terminal();
+/// 80 if it is not a terminal.
+int terminal_columns();
+bool terminal_has_unicode();
+
+/// Wraps `text` in an ANSI style, unless standard output is no terminal or NO_COLOR is set.
+std::string styled(std::string_view style, const std::string& text);
+
+/// The columns that UTF-8 text takes.
+int display_width(std::string_view text);
+/// Shortens text to that width, with a mark where it is cut.
+std::string shorten(std::string text, int width);
+
+/// The first row is the heading. The first `text_columns` are set left and shrink to fit; the others are
+/// numbers.
+std::string table(std::vector<std::vector<std::string>> rows, std::size_t text_columns = 1);
+
+/// With thousands separated: "1,234,567".
+std::string count_text(std::int64_t count);
+
+void print(std::string_view text);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,58 @@
+#include "cli/arguments.h"
+
+#include <filesystem>
+#include <iomanip>
+
+#include <CLI/CLI.hpp>
+
+#include <fulmen/core/error.h>
+
+namespace fulmen::detail {
+
+Arguments parse_arguments(int argc, const char* const* argv, const std::string& description,
+                          const std::string& footer) {
+  Arguments arguments;
+  const std::string program = argc > 0 ? std::filesystem::path(argv[0]).filename() : "program";
+  CLI::App app(description, program);
+  app.usage("Usage: " + program + " [fit | validate | test | predict] [--config FILE]... [--NAME=VALUE]...");
+  app.allow_extras();  // The names are known only to the config, which can also say which was meant.
+  app.add_option("-c,--config", arguments.configs, "A YAML file. Later files and flags win.")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
+  app.add_flag("--print_config,--print-config", arguments.print_config, "Print the resolved config and exit");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    arguments.help = app.help() + footer;
+    return arguments;
+  } catch (const CLI::ParseError& error) {
+    throw Error(error.what());
+  }
+
+  const std::vector<std::string> rest = app.remaining();
+  const auto is_command = [](const std::string& word) {
+    return word == "fit" || word == "validate" || word == "test" || word == "predict";
+  };
+  for (auto word = rest.begin(); word != rest.end(); ++word) {
+    if (!word->starts_with("--")) {
+      if (word->starts_with('-') || !arguments.command.empty())
+        throw Error("cannot place ", std::quoted(*word), "; options look like --trainer.max_epochs=5");
+      arguments.command = *word;
+      continue;
+    }
+    const std::size_t equals = word->find('=');
+    const std::string name = word->substr(2, equals - 2);
+    const auto next = std::next(word);
+    if (equals != std::string::npos) {
+      arguments.settings.emplace_back(name, word->substr(equals + 1));
+    } else if (next == rest.end() || next->starts_with("--") ||
+               (arguments.command.empty() && is_command(*next))) {
+      arguments.settings.emplace_back(name, "");
+    } else {
+      arguments.settings.emplace_back(name, *++word);
+    }
+  }
+  return arguments;
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <fulmen/cli/binding.h>
+#include <fulmen/trainer/trainer.h>
+
+// The parts of a config that are the same for every program.
+namespace fulmen::detail {
+
+Binding bind_trainer(TrainerOptions& options);
+
+/// A built-in callback or logger, with its options.
+struct Addition {
+  std::string key;
+  std::vector<Binding> options;
+  std::function<void(Trainer&)> add;
+};
+
+struct Kind {
+  std::string name;
+  std::function<Addition()> make;
+};
+std::vector<Kind> callback_kinds();
+std::vector<Kind> logger_kinds();
+/// Empty if fulmen::mlflow is not built. CMake picks the source file.
+std::vector<Kind> mlflow_kinds();
+
+/// A section whose keys name kinds. "ModelCheckpoint#2" is a second one, and `false` takes one out again.
+Binding bind_additions(const std::string& name, std::vector<Kind> kinds, std::vector<Addition>& chosen);
+
+/// `fields` binds the members of a `T::Options`.
+template <class T, class Fields>
+Kind kind(const char* name, Fields fields) {
+  return {name, [fields] {
+            const auto options = std::make_shared<typename T::Options>();
+            return Addition{"", fields(*options), [options](Trainer& trainer) { trainer.add<T>(*options); }};
+          }};
+}
+#define FULMEN_OPTION(name) ::fulmen::detail::bind(#name, o.name)
+#define FULMEN_KIND(T, ...) \
+  ::fulmen::detail::kind<T>(#T, [](T::Options& o) { return std::vector<Binding>{__VA_ARGS__}; })
+
+/// The place of `given` among `names`, whatever its letter case. Throws with the nearest name if it has none.
+std::size_t find_name(const std::string& given, const std::vector<std::string>& names,
+                      const std::string& path);
+
+/// "a.b" and 1 give "a" and {"b": 1}.
+std::pair<std::string, Value> split_key(const std::string& key, const Value& value);
+
+}  // namespace fulmen::detail

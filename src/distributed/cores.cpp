@@ -1,0 +1,22 @@
+#include "distributed/cores.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <fstream>
+#include <sched.h>
+#include <unistd.h>
+
+namespace fulmen::detail {
+
+int usable_cores() {
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) || period <= 0) return cores;
+  return std::clamp(static_cast<int>((quota + period - 1) / period), 1, cores);
+}
+
+}  // namespace fulmen::detail

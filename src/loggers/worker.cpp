@@ -1,0 +1,71 @@
+#include "loggers/worker.h"
+
+#include <cerrno>
+#include <sstream>
+#include <utility>
+
+#include <fulmen/core/error.h>
+
+namespace fulmen::detail {
+
+Worker::Worker() : thread_([this] { work(); }) {}
+
+Worker::~Worker() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+}
+
+void Worker::post(std::function<void()> task) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return tasks_.size() < 10'000; });
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  tasks_.push_back(std::move(task));
+  changed_.notify_all();
+}
+
+void Worker::drain() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return tasks_.empty(); });
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void Worker::work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
+    if (tasks_.empty()) return;
+    const std::function<void()> task = std::move(tasks_.front());  // Its place stays taken until it is done.
+    lock.unlock();
+    std::exception_ptr thrown;
+    try {
+      task();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    lock.lock();
+    if (thrown) failure_ = thrown;
+    tasks_.pop_front();
+    changed_.notify_all();
+  }
+}
+
+void GrowingFile::append(std::string bytes) {
+  worker.post([this, bytes = std::move(bytes)] {
+    if (!stream.is_open()) stream.open(path, std::ios::app | std::ios::binary);
+    if (stream << bytes << std::flush) return;
+    const std::string cause = std::generic_category().message(errno);
+    stream.close();
+    throw Error("cannot write ", path, ": ", cause);
+  });
+}
+
+std::string contents_of(const std::filesystem::path& path) {
+  std::ostringstream contents;
+  contents << std::ifstream(path, std::ios::binary).rdbuf();
+  return std::move(contents).str();
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+namespace fulmen::detail {
+
+/// Runs tasks in order on a thread of its own, so that a slow disk does not hold training up. What a task
+/// throws comes out of the next call.
+class Worker {
+ public:
+  Worker();
+  /// Finishes the tasks first.
+  ~Worker();
+
+  /// Waits only if thousands of tasks are queued.
+  void post(std::function<void()> task);
+  void drain();
+
+ private:
+  void work();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> tasks_;
+  std::exception_ptr failure_;
+  bool closing_ = false;
+  std::jthread thread_;
+};
+
+/// A file that grows at its end, by way of a worker.
+struct GrowingFile {
+  explicit GrowingFile(std::filesystem::path name) : path(std::move(name)) {}
+  void append(std::string bytes);
+
+  std::filesystem::path path;
+  /// The worker's own. Closing it makes the next `append` open the path again.
+  std::ofstream stream;
+  Worker worker;
+};
+
+/// All of a file, or nothing if it does not exist.
+std::string contents_of(const std::filesystem::path& path);
+
+}  // namespace fulmen::detail

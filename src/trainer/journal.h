@@ -1,0 +1,21 @@
+#pragma once
+
+#include "trainer/run.h"
+
+// The way of logged and collected values: from a step, across ranks, to the board and the loggers.
+namespace fulmen::detail {
+
+/// Reduces what the book holds, empties it, and posts the results. Collective.
+void publish(Run& run, EpochBook& book);
+
+/// The results so far of the `Metric`s in a book, with those that are not scalars in `others`. Collective.
+Tallies compute_metrics(Run& run, const EpochBook& book, Outputs& others);
+
+/// Joins what the ranks have collected, and logs the evaluation's on-step values. Collective.
+void publish_evaluation(Run& run);
+
+/// Gives a row to the loggers, if there is anything in it, and empties it.
+void write_row(Run& run, Tallies& row, std::int64_t step);
+void write_row(Run& run, Tallies& row);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,57 @@
+#include "trainer/process_settings.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+
+#include "distributed/cores.h"
+#include "distributed/launchers.h"
+#include "distributed/slurm.h"
+
+namespace fulmen::detail {
+
+ProcessSettings::ProcessSettings(const TrainerOptions& options, Group& group) {
+  group.engage(true);
+  undo_.emplace_back([&group] { group.engage(false); });
+
+  const int ranks_here = group.place().local_size;
+  if (options.manage_threads && ranks_here > 1 && !variable("OMP_NUM_THREADS")) {
+    const int threads = at::get_num_threads();
+    undo_.emplace_back([threads] { at::set_num_threads(threads); });
+    // SLURM may have given each task cores of its own already.
+    const int share =
+        number_variable("SLURM_CPUS_PER_TASK") && slurm_step() ? usable_cores() : usable_cores() / ranks_here;
+    at::set_num_threads(std::clamp(share, 1, threads));
+  }
+  if (options.detect_anomaly) {
+    using torch::autograd::AnomalyMode;
+    undo_.emplace_back([was = AnomalyMode::is_enabled()] { AnomalyMode::set_enabled(was); });
+    AnomalyMode::set_enabled(true);
+  }
+  at::Context& context = at::globalContext();
+  if (options.deterministic) {
+    undo_.emplace_back([&context, was = context.deterministicAlgorithms(),
+                        warn = context.deterministicAlgorithmsWarnOnly()] {
+      context.setDeterministicAlgorithms(was, warn);
+    });
+    setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8",
+           /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): cuBLAS has no other switch
+    context.setDeterministicAlgorithms(true, false);
+  }
+  if (options.benchmark || options.deterministic) {
+    undo_.emplace_back([&context, was = context.benchmarkCuDNN()] { context.setBenchmarkCuDNN(was); });
+    context.setBenchmarkCuDNN(options.benchmark.value_or(false));
+  }
+}
+
+ProcessSettings::~ProcessSettings() {
+  for (const auto& undo : undo_) undo();
+}
+
+std::vector<int> signals_to_catch(const TrainerOptions& options) {
+  if (!options.handle_signals) return {};
+  if (options.requeue_signal != 0 && slurm_job()) return {SIGINT, SIGTERM, options.requeue_signal};
+  return {SIGINT, SIGTERM};
+}
+
+}  // namespace fulmen::detail

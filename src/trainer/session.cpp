@@ -1,0 +1,167 @@
+#include "trainer/session.h"
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <fulmen/checkpoint/weights.h>
+
+#include "checkpoint/pickler.h"
+#include "core/messages.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "distributed/slurm.h"
+#include "trainer/exchange.h"
+#include "trainer/run_choice.h"
+#include "trainer/saving.h"
+#include "trainer/snapshot.h"
+#include "trainer/stop_rule.h"
+
+namespace fulmen::detail {
+namespace {
+
+void prepare_data(Run& run) {
+  run.group.exchange("prepare_data");
+  if (run.group.place().local_rank == 0) {
+    const Moment alone(run, Scope::none);
+    alone->alone_on_rank_zero = true;
+    call(run, FULMEN_HOOK(prepare_data));
+  }
+  run.group.exchange("the end of prepare_data", {}, Patience::while_rank_zero_works);
+}
+
+void align_ranks(Run& run) {
+  if (run.group.size() == 1) return;
+  std::vector<std::string> structure;
+  std::vector<at::Tensor> tensors;
+  for (const auto& item : state_dict(run.cast.model)) {
+    const bool frozen = !item->requires_grad() && item->is_floating_point();
+    structure.push_back(
+        concat(item.key(), " (", tensor_text(item.value()), frozen ? ", without gradient)" : ")"));
+    tensors.push_back(item.value());
+  }
+  expect_agreement(run.group, "models", structure, "build the same model on every rank");
+  broadcast_tensors(run.group, "the broadcast of weights", tensors);
+
+  // Rank 0 draws as one process would. The others draw differently, but as a function of its generator.
+  const Value seed = from_rank_zero(run.group, "the broadcast of the seed",
+                                    [] { return hash_of(bytes_of(global_random_state())); });
+  const auto rank = static_cast<std::uint64_t>(run.group.rank());
+  if (rank != 0) run.residence.seed_generators(mix({static_cast<std::uint64_t>(seed.as_int()), rank}));
+}
+
+void open_loggers(Run& run, const LogTarget& target) {
+  if (run.group.rank() != 0 || run.stage == Stage::predict) return;
+  for (Logger* logger : run.cast.loggers) {
+    logger->open(target);
+    run.open_loggers.push_back(logger);
+    if (run.stage == Stage::fit) logger->log_hyperparams(run.cast.model.hyperparameters());
+  }
+}
+
+void close_loggers(Run& run, RunStatus status) {
+  while (!run.open_loggers.empty()) {
+    Logger* logger = run.open_loggers.back();
+    run.open_loggers.pop_back();
+    logger->close(status);
+  }
+}
+
+/// What goes wrong while a failure is being handled must not hide it.
+template <class Work>
+void despite_failure(const Work& work) noexcept {
+  try {
+    work();
+  } catch (...) {
+    report(MessageLevel::warning, "while handling that failure: " + describe(std::current_exception()));
+  }
+}
+
+}  // namespace
+
+Start open_session(Run& run, const FitResult& last_fit) {
+  const bool fitting = run.stage == Stage::fit;
+  const bool needs_folder =
+      (!run.cast.loggers.empty() && run.stage != Stage::predict) || (fitting && saves_checkpoints(run));
+  LogTarget logs;
+  Value chosen = from_rank_zero(run.group, "the start of a Trainer call", [&] {
+    RunChoice choice =
+        fitting ? choose_for_fit(run.options, run.request.ckpt_path, needs_folder)
+                : choose_for_evaluation(run.options, run.request.ckpt_path, needs_folder, last_fit);
+    run.folder = std::move(choice.folder);
+    logs = choice.logs;
+    if (!fitting && !choice.checkpoint.is_none()) drop_resume_state(choice.checkpoint);
+    return Value::Dict{{"log_dir", to_value(logs.log_dir)},
+                       {"file", to_value(choice.file)},
+                       {"seed", global_seed()},
+                       {"checkpoint", std::move(choice.checkpoint)}};
+  });
+  Start start{.checkpoint = std::move(chosen["checkpoint"]), .file = chosen.at("file").as_string()};
+  run.log_dir = chosen.at("log_dir").as_string();
+  run.progress = {.epoch = fitting ? 0 : last_fit.current_epoch,
+                  .global_step = fitting ? 0 : last_fit.global_step,
+                  .accumulate = run.options.accumulate_grad_batches,
+                  .seed = from_value<std::uint64_t>(chosen.at("seed"))};
+
+  prepare_data(run);
+  call(run, FULMEN_HOOK(setup));
+  run.residence.move_in(run.cast.model, run.options.precision, run.options.channels_last);
+  run.group.connect_device(run.residence.device(), [&](const auto& store) {
+    return run.residence.accelerator().collective_backend(store, run.group.rank(), run.group.size());
+  });
+  if (start.resumed()) restore_model(run, start);
+  align_ranks(run);
+  open_loggers(run, logs);
+  return start;
+}
+
+FitResult close_session(Run& run) {
+  wait_for_saves(run);
+  call(run, FULMEN_HOOK(teardown));
+  wait_for_saves(run);
+  const std::optional<CheckpointInfo> best = run.stage == Stage::fit ? best_checkpoint(run) : std::nullopt;
+  settle(run);
+
+  const Value shared = from_rank_zero(run.group, "the end of a Trainer call", [&] {
+    close_loggers(run,
+                  run.stop.reason == StopReason::interrupted ? RunStatus::interrupted : RunStatus::finished);
+    if (run.options.profiler && run.stage == Stage::fit)
+      rank_zero_info(run.profiler.report(run.progress.total_batches));
+    run.folder.reset();
+    const bool warned = run.stop.signal != 0 && run.stop.signal == run.options.requeue_signal;
+    if (warned && run.stop.reason == StopReason::interrupted && slurm_job()) slurm_requeue();
+    return Value::List{to_value(run.profiler.seconds()), global_random_state()};
+  });
+  // So that what the program draws next is the same on every rank.
+  set_global_random_state(shared.as_list()[1].as_tensor());
+
+  const StopReason reason = run.stop.reason.value_or(StopReason::skipped);
+  return {.best = best,
+          .current_epoch = run.progress.epoch,
+          .global_step = run.progress.global_step,
+          .log_dir = run.log_dir,
+          .metrics = run.journal.board.callback_metrics(),
+          .outputs = run.journal.outputs,
+          .profile = from_value<Metrics>(shared.as_list()[0]),
+          .stop_message = stop_message(run, reason),
+          .stop_reason = reason};
+}
+
+void fail_session(Run& run, const std::exception_ptr& exception) noexcept {
+  despite_failure([&] {
+    try {
+      std::rethrow_exception(exception);
+    } catch (const JobError&) {  // NOLINT(bugprone-empty-catch): the others know already.
+    } catch (...) {
+      run.group.announce_failure(concat("failed in ", run.where, ": ", describe(exception)));
+    }
+  });
+  run.now = {.exception = exception};
+  run.saves.requested.clear();
+  despite_failure([&] { call(run, FULMEN_HOOK(on_exception)); });
+  despite_failure([&] {
+    if (run.saves.writing.valid()) run.saves.writing.get();
+  });
+  while (!run.open_loggers.empty()) despite_failure([&] { close_loggers(run, RunStatus::failed); });
+  run.folder.reset();
+}
+
+}  // namespace fulmen::detail
