@@ -18,4 +18,6 @@ dependencies:
   - yaml-cpp
   - ruff
   - mypy
+  - pytest
+  - pytest-timeout
   - shellcheck

@@ -1,0 +1,20 @@
+find_package(ZLIB REQUIRED)
+
+add_library(fashion_data STATIC fashion_mnist/dataset.cpp)
+fulmen_compile(fashion_data)
+target_link_libraries(fashion_data PUBLIC fulmen::fulmen PRIVATE ZLIB::ZLIB)
+target_include_directories(fashion_data PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(fashion_data PRIVATE BUNDLED_DATA="${CMAKE_CURRENT_SOURCE_DIR}/fashion_mnist/data")
+
+function(add_example name source)
+  fulmen_add_program(${name} ${source})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()
+
+if(FULMEN_BUILD_CLI)
+  add_example(fashion_mnist fashion_mnist/main.cpp fashion_data fulmen::cli)
+endif()
+add_example(pruning pruning/main.cpp fashion_data)
+foreach(story periodic_work search_score top_k grow_and_refit)
+  add_example(${story} stories/${story}.cpp)
+endforeach()

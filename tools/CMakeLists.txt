@@ -1,0 +1,2 @@
+fulmen_add_program(fulmen-inspect inspect.cpp)
+install(TARGETS fulmen-inspect)

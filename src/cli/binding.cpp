@@ -198,7 +198,7 @@ std::pair<std::string, Value> split_key(const std::string& key, const Value& val
   return {key.substr(0, dot), Value::Dict{{key.substr(dot + 1), value}}};
 }
 
-void apply(const std::vector<Binding>& members, const Value& given, const std::string& path) {
+void apply_options(const std::vector<Binding>& members, const Value& given, const std::string& path) {
   std::vector<std::string> names;
   for (const Binding& member : members) names.push_back(member.name);
   for (const auto& entry : given.as_dict()) {
@@ -217,7 +217,7 @@ void apply(const std::vector<Binding>& members, const Value& given, const std::s
       if (message.find(path + member.name + ".") != std::string_view::npos) throw;
       throw Error(path + member.name, ": ", message);
     }
-    apply(member.members, inner, path + member.name + ".");
+    apply_options(member.members, inner, path + member.name + ".");
   }
 }
 

@@ -17,15 +17,15 @@ namespace {
 /// Everything that files and flags can set.
 struct Config {
   explicit Config(const Program& program)
-      : members{bind("seed", seed),
-                bind("ckpt_path", run.ckpt_path),
+      : members{bind_option("seed", seed),
+                bind_option("ckpt_path", run.ckpt_path),
                 bind_trainer(trainer),
                 program.model,
                 program.data,
                 bind_additions("callbacks", callback_kinds(), callbacks),
                 bind_additions("loggers", logger_kinds(), loggers)} {}
 
-  void set(const Value& given) const { apply(members, parse_map(given), ""); }
+  void set(const Value& given) const { apply_options(members, parse_map(given), ""); }
   std::string text() const { return yaml_text(show_members(members)); }
 
   std::optional<std::int64_t> seed;

@@ -49,7 +49,7 @@ Binding bind_amount(PruneAmount& amount) {
 }
 
 Binding bind_fast_dev_run(int& count) {
-  Binding binding = bind("fast_dev_run", count);
+  Binding binding = bind_option("fast_dev_run", count);
   binding.set = [&count](const Value& value) {
     const std::string text = parse_text(value);
     count = text.find_first_of("0123456789") == std::string::npos ? static_cast<int>(parse_bool(value))
@@ -167,8 +167,8 @@ Binding bind_additions(const std::string& name, std::vector<Kind> kinds, std::ve
       }
       if (std::ranges::count(chosen, key, &Addition::key) == 0) chosen.emplace_back(wanted.make()).key = key;
       if (!is_switch)
-        apply(std::ranges::find(chosen, key, &Addition::key)->options, parse_map(value),
-              concat(name, '.', key, '.'));
+        apply_options(std::ranges::find(chosen, key, &Addition::key)->options, parse_map(value),
+                      concat(name, '.', key, '.'));
     }
   };
   return {.name = name, .get = get, .set = set};

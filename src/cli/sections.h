@@ -40,7 +40,7 @@ Kind kind(const char* name, Fields fields) {
             return Addition{"", fields(*options), [options](Trainer& trainer) { trainer.add<T>(*options); }};
           }};
 }
-#define FULMEN_OPTION(name) ::fulmen::detail::bind(#name, o.name)
+#define FULMEN_OPTION(name) ::fulmen::detail::bind_option(#name, o.name)
 #define FULMEN_KIND(T, ...) \
   ::fulmen::detail::kind<T>(#T, [](T::Options& o) { return std::vector<Binding>{__VA_ARGS__}; })
 

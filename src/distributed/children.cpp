@@ -17,12 +17,12 @@ namespace fulmen::detail {
 namespace {
 
 std::atomic<pid_t> followed = 0;
-std::atomic<const char*> words = nullptr;
+std::atomic<const char*> parting_words = nullptr;
 std::atomic<bool> speaking = true;
 
 void on_parents_death(int /*signal*/) {
   if (getppid() == followed) return;  // Only the thread that started this process has ended.
-  if (const char* text = words; text != nullptr && speaking) {
+  if (const char* text = parting_words; text != nullptr && speaking) {
     [[maybe_unused]] const auto written = write(STDERR_FILENO, text, std::strlen(text));
   }
   _exit(1);
@@ -81,7 +81,7 @@ bool Children::wait(std::chrono::milliseconds most) {
 
 void follow_parent(pid_t parent, const char* last_words) {
   followed = parent;
-  words = last_words;
+  parting_words = last_words;
   struct sigaction action{};
   action.sa_handler = on_parents_death;
   action.sa_flags = SA_RESTART;

@@ -24,6 +24,7 @@ class AfterAccumulate final : public torch::autograd::PostAccumulateGradHook {
   std::function<void()> call_;
 };
 
+// `zero_grad` refuses a gradient that autograd knows to be a view, so callers hide that with `variable_data`.
 at::Tensor view_like(const at::Tensor& flat, std::int64_t offset, const at::Tensor& parameter) {
   return parameter.is_non_overlapping_and_dense()
              ? flat.as_strided(parameter.sizes(), parameter.strides(), offset)
@@ -70,7 +71,7 @@ void GradientSync::build(const std::vector<at::Tensor>& wanted) {
     buckets_.push_back({.flat = flat, .slots = end - first});
     for (std::int64_t offset = 0; first < end; offset += wanted[first++].numel()) {
       slots_.push_back({.parameter = wanted[first],
-                        .view = view_like(flat, offset, wanted[first]),
+                        .view = view_like(flat, offset, wanted[first]).variable_data(),
                         .bucket = buckets_.size() - 1});
     }
     total += elements;

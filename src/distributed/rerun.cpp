@@ -117,7 +117,7 @@ struct Job {
   std::atomic<bool> met = false;
   std::atomic<bool> failed = false;
 };
-Job* job = nullptr;
+Job* lasting_job = nullptr;
 
 Supervision supervise(Job& owned) {
   Supervision supervision;
@@ -147,17 +147,17 @@ Supervision supervise(Job& owned) {
 }
 
 void leave_at_exit(int status, void* /*unused*/) {
-  if (job->owner != getpid()) return;
-  if (job->group) job->group->leave();
+  if (lasting_job->owner != getpid()) return;
+  if (lasting_job->group) lasting_job->group->leave();
   std::fflush(nullptr);
-  const bool in_time = job->children.wait(status == 0 ? job->timeout : 2s);
-  job->children.kill_all();
+  const bool in_time = lasting_job->children.wait(status == 0 ? lasting_job->timeout : 2s);
+  lasting_job->children.kill_all();
   if (status != 0) return;
   if (!in_time) report(MessageLevel::error, "the other ranks did not leave main within the timeout");
-  for (const Children::Ending& ending : job->children.endings()) {
-    if (ending.status != 0 && !job->failed.exchange(true)) report(MessageLevel::error, ending.text());
+  for (const Children::Ending& ending : lasting_job->children.endings()) {
+    if (ending.status != 0 && !lasting_job->failed.exchange(true)) report(MessageLevel::error, ending.text());
   }
-  if (job->failed || !in_time) _exit(1);
+  if (lasting_job->failed || !in_time) _exit(1);
 }
 
 }  // namespace
@@ -167,42 +167,42 @@ const std::optional<Placement>& inherited_place() {
 }
 
 bool has_lasting_group() {
-  return job != nullptr;
+  return lasting_job != nullptr;
 }
 
 Group& lasting_group(const JobPlan& plan, const JobSettings& settings) {
-  if (job == nullptr) {
+  if (lasting_job == nullptr) {
     Placement place = plan.place;
     Descriptor door = place.rank == 0 ? open_door(place) : Descriptor();
     if (door && !place.agent_store) place.ports = {local_port(door)};
-    job = new Job;
+    lasting_job = new Job;
     on_exit(leave_at_exit, nullptr);
     std::fflush(nullptr);
     for (int local_rank = 1; plan.start == JobPlan::Start::rerun && local_rank < place.local_size;
          ++local_rank) {
-      job->children.add(place.rank + local_rank, run_again(sibling(place, local_rank)));
+      lasting_job->children.add(place.rank + local_rank, run_again(sibling(place, local_rank)));
     }
-    job->group = std::make_unique<Group>(place, settings, std::move(door), supervise(*job));
-    job->met = true;
-    job->group->engage(false);
+    lasting_job->group = std::make_unique<Group>(place, settings, std::move(door), supervise(*lasting_job));
+    lasting_job->met = true;
+    lasting_job->group->engage(false);
   }
-  if (!job->group) throw JobError("the ranks failed to meet earlier; start the job again");
-  if (job->group->size() != plan.place.world_size) {
+  if (!lasting_job->group) throw JobError("the ranks failed to meet earlier; start the job again");
+  if (lasting_job->group->size() != plan.place.world_size) {
     throw Error("Trainer: the options ask for ", plan.place.world_size, " ranks, but this process is one of ",
-                job->group->size(),
+                lasting_job->group->size(),
                 " already; under ddp the ranks last until exit, so use ddp_spawn to vary their number");
   }
   speak_of_parents_death(true);
-  job->timeout = settings.timeout;
-  job->group->set_timeout(settings.timeout);
-  return *job->group;
+  lasting_job->timeout = settings.timeout;
+  lasting_job->group->set_timeout(settings.timeout);
+  return *lasting_job->group;
 }
 
 void leave_lasting_group() {
-  if (job == nullptr || !job->group) return;
+  if (lasting_job == nullptr || !lasting_job->group) return;
   speak_of_parents_death(false);
-  job->group->leave();
-  job->children.wait(5s);
+  lasting_job->group->leave();
+  lasting_job->children.wait(5s);
 }
 
 }  // namespace fulmen::detail

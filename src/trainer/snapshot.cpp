@@ -4,6 +4,7 @@
 #include "checkpoint/pickler.h"
 #include "optim/optimizer_state.h"
 #include "trainer/exchange.h"
+#include "trainer/feeds.h"
 #include "trainer/journal.h"
 #include "trainer/lightning_loops.h"
 #include "trainer/saving.h"
@@ -61,9 +62,12 @@ Value resume_state(Run& run) {
   Value loggers = Value::Dict();
   for (const Logger* logger : run.open_loggers) loggers[logger->state_key()] = logger->save_state();
   Progress progress = run.progress;
-  // A batch that an exception has cut off is run again, and may not be the last any more.
-  if (progress.due == Due::batch && run.train_feed && run.train_feed->source->traits().samples)
+  // A last batch that has begun but not ended is still to come.
+  const bool within_batch = run.now.exception || run.now.scope == Scope::train_batch;
+  if (within_batch && progress.due == Due::batch && run.train_feed &&
+      length_of(run, *run.train_feed, progress.position) > progress.position.batches) {
     progress.exhausted = false;
+  }
   return Value::Dict{
       {"progress", to_value(progress)},
       {"world_size", run.group.size()},

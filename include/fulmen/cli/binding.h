@@ -36,14 +36,14 @@ Value::List parse_list(const Value& given);
 Value::Dict parse_map(const Value& given);
 bool is_null(const Value& given);
 /// Sets the members that `given` mentions. `path` starts each error.
-void apply(const std::vector<Binding>& members, const Value& given, const std::string& path);
+void apply_options(const std::vector<Binding>& members, const Value& given, const std::string& path);
 
 /// An enum goes by name if `option_names(value)` is found beside it and lists them, and by number otherwise.
 template <class T>
 concept NamedEnum = std::is_enum_v<T> && requires(T value) { option_names(value); };
 
 template <class T>
-Binding bind(std::string name, T& member);
+Binding bind_option(std::string name, T& member);
 
 template <class T>
 T parse(const Value& given) {
@@ -75,7 +75,7 @@ T parse(const Value& given) {
     return is_null(given) ? T() : T(parse<typename T::value_type>(given));
   } else if constexpr (HasFields<T>) {
     T object{};
-    apply(detail::bind("", object).members, parse_map(given), "");
+    apply_options(detail::bind_option("", object).members, parse_map(given), "");
     return object;
   } else if constexpr (MapLike<T>) {
     T map;
@@ -117,7 +117,7 @@ Value show(const T& member) {
     return member ? show(*member) : Value();
   } else if constexpr (HasFields<T>) {
     T copy = member;
-    return show_members(detail::bind("", copy).members);
+    return show_members(detail::bind_option("", copy).members);
   } else if constexpr (Sequence<T> && !std::same_as<T, std::filesystem::path>) {
     Value::List items;
     for (const typename T::value_type& item : member) items.push_back(show(item));
@@ -128,11 +128,11 @@ Value show(const T& member) {
 }
 
 template <class T>
-Binding bind(std::string name, T& member) {
+Binding bind_option(std::string name, T& member) {
   Binding binding{.name = std::move(name)};
   if constexpr (HasFields<T>) {
     for_each_field(member, [&](auto field, auto& inner) {
-      binding.members.push_back(detail::bind(std::string(field), inner));
+      binding.members.push_back(detail::bind_option(std::string(field), inner));
     });
   } else {
     binding.get = [&member] { return show(member); };

@@ -69,8 +69,8 @@ int run(int argc, const char* const* argv, const Options& options = {}) {
     if (stage == Stage::predict) results.evaluation = trainer.predict(*model, *data, from);
   };
   return detail::run_cli(argc, argv,
-                         {.data = detail::bind("data", data_options),
-                          .model = detail::bind("model", model_options),
+                         {.data = detail::bind_option("data", data_options),
+                          .model = detail::bind_option("model", model_options),
                           .build = build,
                           .run = run_stage},
                          options);

@@ -1,0 +1,121 @@
+"""The same program under real srun, torchrun and mpirun, on the two nodes of slurm-testbed."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import ROOT, SCENARIO, Job, flags, reported, scenario, wait_until
+
+TESTBED = Path(__file__).with_name("slurm-testbed")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
+FOUR_TASKS = ["srun", "--nodes=2", "--ntasks-per-node=2"]
+
+
+@pytest.fixture(scope="module")
+def on_head(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("testbed")
+    subprocess.run([TESTBED, "up", folder], check=True, timeout=120)
+    yield lambda *command: Job(TESTBED, "run", folder, "env", "OMP_NUM_THREADS=1", *command)
+    subprocess.run([TESTBED, "down", folder], check=True, timeout=60)
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    """What four ranks give on one machine, through shared memory and through Gloo, which add in different orders."""
+    results = {}
+    for transport in ("auto", "gloo"):
+        env = {"FULMEN_TRANSPORT": transport, "OMP_NUM_THREADS": 1}
+        results[transport] = outcome(scenario(env=env, cwd=tmp_path_factory.mktemp("local"), trainer__devices=4).succeed().out)
+    return results
+
+
+def outcome(text):
+    return reported(text, "WEIGHTS"), reported(text, "RESULT")
+
+
+def test_srun_with_a_disk_for_each_node(on_head, local):
+    Path("node1").mkdir()
+    Path("node2").mkdir()
+    command = [*FOUR_TASKS, "--gres=gpu:2", "sh", "-c", 'cd "$SLURMD_NODENAME" && exec "$@"', "sh", SCENARIO, "--ckpt_path=last"]
+    on_head(*command, *flags(trainer__max_steps=4, trainer__run_name="shared")).succeed()
+    job = on_head(*command, *flags(trainer__network_interface="eth0", trainer__run_name="shared")).succeed()
+    assert "found SLURM (SLURM_STEP_NUM_TASKS is set): 4 ranks on 2 nodes" in job.err and "at step 4" in job.err
+    assert job.lines("WEIGHTS") == local["gloo"][0]
+    assert job.lines("PREPARED") == [["0"], ["0"], ["1"], ["1"]] and not any(Path("node2").iterdir())
+
+
+def test_two_jobs_at_once_give_the_local_result(on_head, local):
+    jobs = [on_head(*FOUR_TASKS, how, SCENARIO) for how in ("--distribution=block", "--distribution=cyclic")]
+    assert [outcome(job.succeed().out) for job in jobs] == [local["gloo"]] * 2
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_one_task_for_each_node(on_head, local, strategy):
+    settings = flags(trainer__devices=2, trainer__num_nodes=2, trainer__strategy=strategy)
+    job = on_head("srun", "--nodes=2", "--ntasks-per-node=1", SCENARIO, *settings).succeed()
+    assert outcome(job.out) == (local["gloo"][0], local["gloo"][1] * (2 if strategy == "ddp_spawn" else 1))
+
+
+def test_an_allocation_without_srun_starts_its_own_ranks(on_head, local):
+    assert outcome(on_head("salloc", "--ntasks=4", SCENARIO, "--trainer.devices=4").succeed().out) == local["auto"]
+
+
+def test_a_conflict_gives_the_right_lines(on_head):
+    job = on_head(*FOUR_TASKS, SCENARIO, "--trainer.devices=4")
+    assert job.finish(30) != 0
+    assert "started 4 ranks on 2 nodes, 2 on this one" in job.err and "#SBATCH --ntasks-per-node=4" in job.err
+
+
+def test_mpirun(on_head, local):
+    job = on_head("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 4, SCENARIO).succeed()
+    assert outcome(job.out) == local["auto"] and "found Open MPI" in job.err
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_torchrun(on_head, local, nodes, restart):
+    fault = [f"--model.fault={{hook: training_step, kind: kill, once: struck, rank: 3, step: {4 if restart else 99}}}"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400", "--rdzv-id=7", "--max-restarts=3"]
+    torchrun = [*TORCHRUN, f"--nnodes={nodes}", f"--nproc-per-node={4 // nodes}", *rendezvous]
+    job = on_head("srun", f"--nodes={nodes}", "--ntasks-per-node=1", "--nodelist=node1", *torchrun, SCENARIO, *fault)
+    weights, result = local["auto" if nodes == 1 else "gloo"]
+    job.succeed(240)
+    assert "found torchrun" in job.err and ("resuming from" in job.err) == restart
+    assert all(line in job.lines("WEIGHTS") for line in weights)  # Ranks that were stopped print theirs too.
+    assert job.lines("RESULT") == result and len(list(Path("runs").iterdir())) == 1
+
+
+@pytest.mark.parametrize("array", [False, True])
+def test_the_documented_script_is_requeued_once(on_head, local, array):
+    Path("train.sbatch").write_text(re.search(r"```bash\n(#!.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1])
+    Path("train").symlink_to(SCENARIO)
+    # An array task gets the signal at one rank only, and the other job at all ranks, as SLURM sends it.
+    slow = "--model.fault={hook: training_step, kind: usr1, once: struck, rank: 3, step: 4}" if array else "--model.pause=0.5"
+    submit = on_head("sbatch", "--parsable", "--output=log", *(["--array=3"] if array else []), "train.sbatch", slow)
+    job = submit.succeed().out.strip() + ("_3" if array else "")
+
+    def log():
+        return Path("log").read_text() if Path("log").exists() else ""
+
+    if not array:
+        wait_until(lambda: len(reported(log(), "TRAINING")) == 4)
+        on_head("scancel", "--signal=USR1", job).succeed()
+    wait_until(lambda: reported(log(), "RESULT"), 240)
+    assert log().count(f"requeueing job {job}\n") == 1 and log().count("resuming from") == 1
+    weights, result = outcome(log())
+    assert all(line in weights for line in local["gloo"][0]) and result == local["gloo"][1]
+    assert [path.name for path in Path("runs").iterdir()] == [f"slurm_{job}"]
+
+
+def test_a_node_that_is_cut_off_is_named(on_head):
+    job = on_head(*FOUR_TASKS, SCENARIO, *flags(model__pause=0.1, trainer__max_epochs=1000, trainer__timeout=8))
+    job.await_lines("TRAINING", 4)
+    on_head("ip", "link", "set", "node2", "nomaster").succeed()
+    try:
+        wait_until(lambda: "past the timeout" in job.err, 20)
+    finally:
+        on_head("ip", "link", "set", "node2", "master", "br0").succeed()
+    assert job.finish() != 0
+    assert "for ranks 2, 3 (stopped or cut off), which is past the timeout" in job.err

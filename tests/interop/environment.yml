@@ -1,0 +1,18 @@
+# The programs that read what Fulmen writes, and the trainer that it is measured against.
+name: fulmen-peers
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch-cpu=2.14.1
+  - lightning=2.6.6
+  - torchmetrics
+  - safetensors
+  - numpy
+  - pytest
+  - pytest-timeout
+  - pip
+  - pip:
+      - mlflow>=3,<4
+      - tensorboard>=2.20,<3

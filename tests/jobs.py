@@ -1,0 +1,114 @@
+"""Starts programs as real jobs, and watches what they print and which processes they leave."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+BUILD = Path(os.environ.get("FULMEN_BUILD", ROOT / "build"))
+SCENARIO = BUILD / "tests/scenario"
+STRATEGIES = ["ddp", "ddp_spawn"]
+
+
+def wait_until(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "timed out"
+        time.sleep(0.005)
+
+
+def flags(**settings):
+    """trainer__devices=2 becomes --trainer.devices=2."""
+    return [f"--{name.replace('__', '.')}={value}" for name, value in settings.items()]
+
+
+def prepare_process():
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background job would ignore it.
+
+
+def reported(text, word):
+    return sorted(line.split()[1:] for line in text.splitlines() if line.startswith(word + " "))
+
+
+class Job:
+    started = []
+
+    def __init__(self, *command, env=None, cwd=None):
+        self.files = [tempfile.TemporaryFile("a+"), tempfile.TemporaryFile("a+")]  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [str(word) for word in command],
+            cwd=cwd,
+            env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+            preexec_fn=prepare_process,
+            stdin=subprocess.DEVNULL,
+            stdout=self.files[0],
+            stderr=self.files[1],
+        )
+        Job.started.append(self)
+
+    @property
+    def out(self):
+        return os.pread(self.files[0].fileno(), 1 << 24, 0).decode(errors="replace")
+
+    @property
+    def err(self):
+        return os.pread(self.files[1].fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def lines(self, word):
+        return reported(self.out, word)
+
+    def await_lines(self, word, count=1):
+        wait_until(lambda: len(self.lines(word)) >= count or self.process.poll() is not None)
+        assert len(self.lines(word)) >= count, self.err
+        return self.lines(word)
+
+    def processes(self):
+        """The live processes of the job's session."""
+        found = []
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError, IndexError):
+                fields = stat.read_text().rpartition(") ")[2].split()
+                if int(fields[3]) == self.process.pid and fields[0] != "Z":
+                    found.append(int(stat.parent.name))
+        return found
+
+    def finish(self, seconds=120):
+        """Waits for every process of the job, and returns the first one's status."""
+        end = time.monotonic() + seconds
+        status = self.process.wait(seconds)
+        wait_until(lambda: not self.processes(), end - time.monotonic())
+        return status
+
+    def succeed(self, seconds=120):
+        assert self.finish(seconds) == 0, self.err
+        return self
+
+    def weights(self):
+        """The digest of the final weights, which all ranks must share."""
+        digests = {line[1] for line in self.lines("WEIGHTS")}
+        assert len(digests) == 1, self.out + self.err
+        return digests.pop()
+
+    def kill(self):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+        for file in self.files:
+            file.close()
+
+
+def scenario(*words, env=None, cwd=None, **settings):
+    return Job(SCENARIO, *words, *flags(**settings), env=env, cwd=cwd)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

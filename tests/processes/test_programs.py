@@ -1,0 +1,167 @@
+"""The command line, the terminal, the examples and the installed package, as a user meets them."""
+
+import csv
+import fcntl
+import gzip
+import os
+import pty
+import re
+import shutil
+import struct
+import subprocess
+import termios
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from jobs import BUILD, ROOT, SCENARIO, Job, scenario
+
+FASHION = BUILD / "examples/fashion_mnist"
+DATA = ROOT / "examples/fashion_mnist/data"
+
+
+def test_the_quickstart():
+    job = Job(FASHION).succeed()
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", job.out)[1]) >= 80
+    folder = Path(re.search(r"Run folder: (.*)", job.out)[1])
+    assert {"checkpoints", "config.yaml", "hparams.yaml", "metrics.csv", "metrics.svg"} <= set(os.listdir(folder))
+    assert "\033" not in job.out and "\r" not in job.out and job.out.count("Epoch ") >= 3
+    again = Job(FASHION, "test", "--ckpt_path=best").succeed()
+    assert re.search(r"Test accuracy.*", again.out)[0] in job.out
+    listing = Job(BUILD / "tools/fulmen-inspect", folder / "checkpoints/last.ckpt").succeed().out
+    assert "features.0.weight: float32[16, 1, 3, 3]" in listing
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_truncated_data_is_named(packed):
+    shutil.copytree(DATA, "data")
+    images = Path("data/train-images-idx3-ubyte.gz")
+    if not packed:
+        images.with_suffix("").write_bytes(gzip.decompress(images.read_bytes()))
+        images.unlink()
+        images = images.with_suffix("")
+        Job(FASHION, "fit", "--data.dir=data", "--trainer.devices=1", "--trainer.fast_dev_run").succeed()
+    images.write_bytes(images.read_bytes()[:-5])
+    job = Job(FASHION, "--data.dir", "data")
+    assert job.finish() == 1 and job.err.count(f'{images}" is truncated') == 1
+
+
+def test_the_pruning_example():
+    rows = re.findall(r"\d+ +([\d.]+)% +([\d.]+)%", Job(BUILD / "examples/pruning").succeed().out)
+    assert rows[0][0] == "0.0" and rows[-1][0] == "90.0" and float(rows[-1][1]) > 75
+
+
+def test_the_saved_config_reproduces_the_run():
+    first = scenario("--seed=null", "--callbacks.EMAWeightAveraging.decay", "0.5", model__lr="3e-2").succeed()
+    second = scenario("--config", "runs/version_0/config.yaml").succeed()
+    assert first.weights() == second.weights()
+    assert Path("runs/version_0/config.yaml").read_text() == Path("runs/version_1/config.yaml").read_text()
+
+
+def test_configs_stack_as_people_save_them():
+    Path("a.yaml").write_bytes(
+        b"\xef\xbb\xbf# mine\r\n\r\ndata:\r\nTrainer:\r\n  max_epochs: 1e1  # ten\r\n  detect_anomaly: True\r\n"
+        b"  limit_val_batches: 1.0\r\n  max_time: 00:01:30\r\nmodel: {lr: 1e-5, width: 3}\r\n"
+    )
+    Path("b.yaml").write_text("---\nmodel.width: 5\ncallbacks:\n  ModelCheckpoint: false\n  ThroughputMonitor:\n", "utf-16")
+    Path("empty.yaml").touch()
+    words = ["--trainer.limit_test_batches=1", "-c", "a.yaml", "--config=b.yaml", "-c", "empty.yaml", "--print_config"]
+    printed = scenario(*words).succeed().out
+    for line in (
+        "max_epochs: 10",
+        "detect_anomaly: true",
+        "limit_val_batches: 1.0",
+        "limit_test_batches: 1",
+        "max_time: 90.0",
+        "lr: 1.0e-05",
+        "width: 5",
+        "callbacks:\n  ThroughputMonitor: {}",
+    ):
+        assert line + "\n" in printed
+    assert "--model.fault.rank=0" in scenario("--help").succeed().out
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(28))
+MISTAKES = {
+    "--trainer.max_epoch=3": 'did you mean "trainer.max_epochs"?',
+    "--callbacks.EarlyStoping": 'did you mean "callbacks.EarlyStopping"?',
+    "--callbacks.EarlyStopping": "monitor is not set",
+    "--callbacks.ModelCheckpoint.monitor=x": "minimize(NAME) or maximize(NAME)",
+    "--trainer.max_epochs=2.5": 'trainer.max_epochs is "2.5"; it must be a whole number',
+    "--trainer.max_epochs": "it must be a whole number",
+    "--trainer.max_epochs=-2": "max_epochs is -2",
+    "--trainer.precision=8": "one of fp32, fp64",
+    "--config=absent.yaml": "No such file",
+    "--config=/dev/zero": "past the limit of 1 MiB",
+    "fitt": 'did you mean "fit"?',
+    "trainer:\n\tmax_epochs: 3\n": "line 2 is indented with a tab",
+    "seed: 1\nseed: 2\n": "a second time",
+    "seed: [1\n": "not valid YAML",
+    "seed: " + "[" * 500_000 + "\n": "nested past the limit",
+    "- " * 100_000 + "\n": "nested past the limit",
+    "seed: &a [*a]\n": "nested past the limit",
+    LAUGHS: "unfolds past the limit",
+}
+
+
+@pytest.mark.parametrize(("given", "message"), MISTAKES.items(), ids=range(len(MISTAKES)))
+def test_a_mistake_gets_one_message(given, message):
+    Path("bad.yaml").write_text(given)
+    job = scenario("--config=bad.yaml" if "\n" in given else given)
+    assert job.finish(20) == 2 and message in job.err and len(job.err.splitlines()) == 1
+
+
+def test_names_stay_text():
+    names = ["a,b", 'say "x"', "x/y", "<b>&", "=SUM(1)", "損失"]
+    scenario(
+        callbacks__ModelCheckpoint__filename="{x/y:.0f}",
+        model__names="[" + ", ".join(f"'{name}'" for name in names) + "]",
+    ).succeed()
+    with open("runs/version_0/metrics.csv", encoding="utf-8") as file:
+        assert {"'=SUM(1)", *names} - set(next(csv.reader(file))) == {"=SUM(1)"}
+    assert set(names) <= set(ElementTree.parse("runs/version_0/metrics.svg").getroot().itertext())
+    assert os.listdir("runs/version_0/checkpoints") == ["x_y=35.ckpt"]
+
+
+def on_terminal(columns, **env):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
+    shown = ["--trainer.enable_progress_bar", "--trainer.enable_model_summary", "--model.pause=0.04"]
+    env = os.environ | {"LC_ALL": "C.UTF-8", "TERM": "xterm", "NO_COLOR": ""} | env
+    process = subprocess.Popen([SCENARIO, *shown], env=env, stdout=theirs)
+    os.close(theirs)
+    output = b""
+    try:
+        while chunk := os.read(ours, 65536):
+            output += chunk
+    except OSError:  # That is how a terminal ends.
+        os.close(ours)
+    assert process.wait() == 0
+    return output.decode()
+
+
+@pytest.mark.parametrize("columns", [80, 36])
+def test_the_terminal_is_never_overrun(columns):
+    output = on_terminal(columns)
+    lines = re.split(r"[\r\n]", re.sub(r"\033\[[\d;]*[mK]", "", output))
+    assert max(len(line) for line in lines if not line.startswith("RESULT")) <= columns
+    assert "\033[1m" in output and sum("left" in line for line in lines) > 3
+    assert any("━" in line and "train_loss" in line for line in lines) == (columns == 80)
+
+
+def test_no_color_and_colab():
+    output = on_terminal(80, NO_COLOR="1", COLAB_GPU="1")
+    assert not re.search(r"\033\[[\d;]*m", output)
+    assert set(re.findall(r"Epoch.*?(\d+)/12", output)) == {"12"}  # No batch before the 20th, or the last.
+
+
+@pytest.mark.timeout(900)
+def test_the_readmes_program_builds_against_a_moved_install():
+    readme = (ROOT / "README.md").read_text()
+    Path("main.cpp").write_text(re.search(r"```cpp\n(.*?)```", readme, re.S)[1])
+    Path("CMakeLists.txt").write_text(re.search(r"```cmake\n(.*?)```", readme, re.S)[1])
+    Job("cmake", "--install", BUILD, "--prefix", "first").succeed()
+    os.rename("first", "moved")
+    Job("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={Path.cwd() / 'moved'}").succeed()
+    Job("cmake", "--build", "build").succeed(600)
+    assert float(Job("build/train").succeed().out.split()[-1]) > 0.9
