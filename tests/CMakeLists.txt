@@ -33,3 +33,16 @@ endforeach()
 
 # For scripts/test-interop.
 fulmen_add_program(convert interop/convert.cpp)
+
+# For scripts/fuzz. The readers are compiled again with instrumentation, which rules the precompiled header out.
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/checkpoint/*.cpp ${PROJECT_SOURCE_DIR}/src/core/*.cpp)
+  add_library(instrumented_readers OBJECT EXCLUDE_FROM_ALL ${readers})
+  set_target_properties(instrumented_readers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+  target_include_directories(instrumented_readers PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(instrumented_readers PUBLIC torch PRIVATE nlohmann_json::nlohmann_json)
+  target_compile_options(instrumented_readers PUBLIC -O1 -gline-tables-only -fsanitize=address,fuzzer-no-link)
+  add_executable(fuzz_readers EXCLUDE_FROM_ALL fuzz/readers.cpp)
+  target_link_libraries(fuzz_readers PRIVATE instrumented_readers)
+  target_link_options(fuzz_readers PRIVATE -fsanitize=address,fuzzer)
+endif()

@@ -34,13 +34,12 @@ fs::path find_file(const fs::path& folder, const std::string& name) {
 torch::Tensor read_idx(const fs::path& path, std::vector<std::int64_t> shape) {
   const std::unique_ptr<gzFile_s, decltype(&gzclose)> file(gzopen(path.c_str(), "rb"), gzclose);
   if (!file) throw Error("cannot open ", path);
-  const auto read = [&](void* into, std::size_t size) {
-    if (gzfread(into, 1, size, file.get()) != size)
-      throw Error("the file ", path, " is truncated or damaged; download it again");
+  const auto truncated = [&] {
+    return Error("the file ", path, " is truncated or damaged; download it again");
   };
   const auto number = [&] {
     std::array<std::uint8_t, 4> bytes{};
-    read(bytes.data(), bytes.size());
+    if (gzfread(bytes.data(), bytes.size(), 1, file.get()) != 1) throw truncated();
     std::int64_t value = 0;
     for (const std::uint8_t byte : bytes) value = (value * 256) + byte;
     return value;
@@ -55,14 +54,14 @@ torch::Tensor read_idx(const fs::path& path, std::vector<std::int64_t> shape) {
     if (number() != size) throw Error("the file ", path, " does not hold images of 28 by 28");
   }
   shape.insert(shape.begin(), count);
-  torch::Tensor items = torch::empty(shape, torch::kByte);
-  read(items.data_ptr(), items.nbytes());
+  // Asking for a byte more makes zlib go on to its checksum.
+  const std::int64_t size = c10::multiply_integers(shape);
+  const torch::Tensor bytes = torch::empty({size + 1}, torch::kByte);
+  const std::size_t got = gzfread(bytes.data_ptr(), 1, bytes.nbytes(), file.get());
   int status = Z_OK;
-  const bool at_end = gzgetc(file.get()) < 0;  // Only now does zlib compare its checksum.
   gzerror(file.get(), &status);
-  if (!at_end || status != Z_OK)
-    throw Error("the file ", path, " is truncated or damaged; download it again");
-  return items;
+  if (std::cmp_not_equal(got, size) || status != Z_OK) throw truncated();
+  return bytes.narrow(0, 0, size).view(shape);
 }
 
 }  // namespace

@@ -147,7 +147,7 @@ class Guest {
       }
     }
     throw JobError("rank 0 did not join within the timeout of ", seconds_text(timeout_), ": rank ",
-                   place_.rank, " found nobody of its job at ", host_of_rank_zero(place_), ", port ",
+                   place_.rank, " found nobody of its job at ", place_.address, ", port ",
                    detail::join(place_.ports));
   }
 

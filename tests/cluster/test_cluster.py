@@ -23,11 +23,13 @@ def on_head(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
-    """What four ranks give on one machine, through shared memory and through Gloo, which add in different orders."""
+    """What four local ranks give with each transport; they add in different orders."""
     results = {}
     for transport in ("auto", "gloo"):
         env = {"FULMEN_TRANSPORT": transport, "OMP_NUM_THREADS": 1}
-        results[transport] = outcome(scenario(env=env, cwd=tmp_path_factory.mktemp("local"), trainer__devices=4).succeed().out)
+        results[transport] = outcome(
+            scenario(env=env, cwd=tmp_path_factory.mktemp("local"), trainer__devices=4).succeed().out
+        )
     return results
 
 
@@ -38,10 +40,21 @@ def outcome(text):
 def test_srun_with_a_disk_for_each_node(on_head, local):
     Path("node1").mkdir()
     Path("node2").mkdir()
-    command = [*FOUR_TASKS, "--gres=gpu:2", "sh", "-c", 'cd "$SLURMD_NODENAME" && exec "$@"', "sh", SCENARIO, "--ckpt_path=last"]
+    command = [
+        *FOUR_TASKS,
+        "--gres=gpu:2",
+        "sh",
+        "-c",
+        'cd "$SLURMD_NODENAME" && exec "$@"',
+        "sh",
+        SCENARIO,
+        "--ckpt_path=last",
+    ]
     on_head(*command, *flags(trainer__max_steps=4, trainer__run_name="shared")).succeed()
     job = on_head(*command, *flags(trainer__network_interface="eth0", trainer__run_name="shared")).succeed()
-    assert "found SLURM (SLURM_STEP_NUM_TASKS is set): 4 ranks on 2 nodes" in job.err and "at step 4" in job.err
+    assert (
+        "found SLURM (SLURM_STEP_NUM_TASKS is set): 4 ranks on 2 nodes" in job.err and "at step 4" in job.err
+    )
     assert job.lines("WEIGHTS") == local["gloo"][0]
     assert job.lines("PREPARED") == [["0"], ["0"], ["1"], ["1"]] and not any(Path("node2").iterdir())
 
@@ -59,7 +72,10 @@ def test_one_task_for_each_node(on_head, local, strategy):
 
 
 def test_an_allocation_without_srun_starts_its_own_ranks(on_head, local):
-    assert outcome(on_head("salloc", "--ntasks=4", SCENARIO, "--trainer.devices=4").succeed().out) == local["auto"]
+    assert (
+        outcome(on_head("salloc", "--ntasks=4", SCENARIO, "--trainer.devices=4").succeed().out)
+        == local["auto"]
+    )
 
 
 def test_a_conflict_gives_the_right_lines(on_head):
@@ -76,10 +92,13 @@ def test_mpirun(on_head, local):
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_torchrun(on_head, local, nodes, restart):
-    fault = [f"--model.fault={{hook: training_step, kind: kill, once: struck, rank: 3, step: {4 if restart else 99}}}"]
+    kill = "--model.fault={hook: training_step, kind: kill, once: struck, rank: 3, step: 4}"
+    fault = [kill] if restart else []
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400", "--rdzv-id=7", "--max-restarts=3"]
     torchrun = [*TORCHRUN, f"--nnodes={nodes}", f"--nproc-per-node={4 // nodes}", *rendezvous]
-    job = on_head("srun", f"--nodes={nodes}", "--ntasks-per-node=1", "--nodelist=node1", *torchrun, SCENARIO, *fault)
+    job = on_head(
+        "srun", f"--nodes={nodes}", "--ntasks-per-node=1", "--nodelist=node1", *torchrun, SCENARIO, *fault
+    )
     weights, result = local["auto" if nodes == 1 else "gloo"]
     job.succeed(240)
     assert "found torchrun" in job.err and ("resuming from" in job.err) == restart
@@ -89,11 +108,19 @@ def test_torchrun(on_head, local, nodes, restart):
 
 @pytest.mark.parametrize("array", [False, True])
 def test_the_documented_script_is_requeued_once(on_head, local, array):
-    Path("train.sbatch").write_text(re.search(r"```bash\n(#!.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1])
+    Path("train.sbatch").write_text(
+        re.search(r"```bash\n(#!.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1]
+    )
     Path("train").symlink_to(SCENARIO)
     # An array task gets the signal at one rank only, and the other job at all ranks, as SLURM sends it.
-    slow = "--model.fault={hook: training_step, kind: usr1, once: struck, rank: 3, step: 4}" if array else "--model.pause=0.5"
-    submit = on_head("sbatch", "--parsable", "--output=log", *(["--array=3"] if array else []), "train.sbatch", slow)
+    slow = (
+        "--model.fault={hook: training_step, kind: usr1, once: struck, rank: 3, step: 4}"
+        if array
+        else "--model.pause=0.5"
+    )
+    submit = on_head(
+        "sbatch", "--parsable", "--output=log", *(["--array=3"] if array else []), "train.sbatch", slow
+    )
     job = submit.succeed().out.strip() + ("_3" if array else "")
 
     def log():
@@ -110,7 +137,9 @@ def test_the_documented_script_is_requeued_once(on_head, local, array):
 
 
 def test_a_node_that_is_cut_off_is_named(on_head):
-    job = on_head(*FOUR_TASKS, SCENARIO, *flags(model__pause=0.1, trainer__max_epochs=1000, trainer__timeout=8))
+    job = on_head(
+        *FOUR_TASKS, SCENARIO, *flags(model__pause=0.1, trainer__max_epochs=1000, trainer__timeout=8)
+    )
     job.await_lines("TRAINING", 4)
     on_head("ip", "link", "set", "node2", "nomaster").succeed()
     try:

@@ -14,7 +14,11 @@ from safetensors.torch import load_file, save_file
 
 X = torch.arange(48 * 4.0).view(-1, 4).sin()
 LOADER = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, X[:, 1:].cos()), 4)
-PLAIN = {"callbacks__EarlyStopping__monitor": "minimize(val_loss)", "data__shuffle": False, "model__dropout": 0}
+PLAIN = {
+    "callbacks__EarlyStopping__monitor": "minimize(val_loss)",
+    "data__shuffle": False,
+    "model__dropout": 0,
+}
 
 
 class Subject(lightning.LightningModule):
@@ -43,8 +47,13 @@ class Subject(lightning.LightningModule):
 
 
 def make_trainer(folder):
-    callbacks = [ModelCheckpoint(folder, "{epoch}", monitor="val_loss", save_top_k=-1), EarlyStopping("val_loss")]
-    return lightning.Trainer(accelerator="cpu", callbacks=callbacks, enable_progress_bar=False, logger=False, max_epochs=3)
+    callbacks = [
+        ModelCheckpoint(folder, "{epoch}", monitor="val_loss", save_top_k=-1),
+        EarlyStopping("val_loss"),
+    ]
+    return lightning.Trainer(
+        accelerator="cpu", callbacks=callbacks, enable_progress_bar=False, logger=False, max_epochs=3
+    )
 
 
 def logged_losses():
@@ -76,7 +85,9 @@ def test_we_continue_lightnings():
 
 
 def test_the_fixture_opens():
-    assert torch.load(ROOT / "tests/data/format-1/checkpoints/last.ckpt", weights_only=True)["global_step"] == 20
+    assert (
+        torch.load(ROOT / "tests/data/format-1/checkpoints/last.ckpt", weights_only=True)["global_step"] == 20
+    )
 
 
 class Trap:
@@ -94,7 +105,9 @@ def test_weights_from_python(form, monkeypatch):
             monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
         contents = {"trap": Trap(), "args": argparse.Namespace(a=1), "state_dict": model.state_dict()}
         protocol = 5 if form == "protocol 5" else 2
-        torch.save(contents, "weights", pickle_protocol=protocol, _use_new_zipfile_serialization=form != "legacy")
+        torch.save(
+            contents, "weights", pickle_protocol=protocol, _use_new_zipfile_serialization=form != "legacy"
+        )
     Job(BUILD / "tests/convert", "weights", "copy.pt").succeed()
     Job(BUILD / "tests/convert", "weights", "copy.safetensors").succeed()
     for copy in (torch.load("copy.pt", weights_only=True), load_file("copy.safetensors")):

@@ -13,8 +13,9 @@ import urllib.request
 
 import pytest
 from jobs import Job, free_port, scenario, wait_until
-from mlflow import MlflowClient
 from PIL import Image
+
+from mlflow import MlflowClient
 
 NAMES = ["a,b", 'say "x"', "x/y", "<b>&", "=SUM(1)", "損失"]
 LOGGED = {"model__names": "[" + ", ".join(f"'{name}'" for name in NAMES) + "]", "ckpt_path": "last"}
@@ -29,14 +30,19 @@ def nothing_leaves_this_machine(monkeypatch):
 
 def fetch(port, path, **query):
     try:
-        with DIRECT.open(f"http://127.0.0.1:{port}/{path}?{urllib.parse.urlencode(query)}", timeout=20) as reply:
+        with DIRECT.open(
+            f"http://127.0.0.1:{port}/{path}?{urllib.parse.urlencode(query)}", timeout=20
+        ) as reply:
             return reply.read()
     except OSError:
         return b""
 
 
 def test_tensorboard_shows_every_kind_once():
-    assert scenario(model__fault="{hook: training_step, kind: kill, step: 20}", **LOGGED).finish() == -signal.SIGKILL
+    assert (
+        scenario(model__fault="{hook: training_step, kind: kill, step: 20}", **LOGGED).finish()
+        == -signal.SIGKILL
+    )
     scenario(**LOGGED).succeed()
     port = free_port()
     Job(sys.executable, "-m", "tensorboard.main", "--logdir=runs", "--host=127.0.0.1", f"--port={port}")
@@ -47,7 +53,9 @@ def test_tensorboard_shows_every_kind_once():
     wait_until(lambda: data("scalars/scalars", "test_loss"), 120)
     for name in NAMES:
         assert [point[1:] for point in data("scalars/scalars", name)] == [[step, step] for step in range(36)]
-    assert [sum(bucket[2] for bucket in entry[2]) for entry in data("histograms/histograms", "weights")] == [32] * 3
+    assert [sum(bucket[2] for bucket in entry[2]) for entry in data("histograms/histograms", "weights")] == [
+        32
+    ] * 3
     assert "&lt;b&gt;plain" in data("text/text", "remark")[0]["text"]
     query = dict(urllib.parse.parse_qsl(data("images/images", "picture")[0]["query"]))
     picture = Image.open(io.BytesIO(fetch(port, "data/plugin/images/individualImage", **query)))
@@ -59,7 +67,9 @@ def test_tensorboard_shows_every_kind_once():
 def start_mlflow(port):
     store = ["--backend-store-uri=sqlite:///mlflow.db", "--workers=1"]
     env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = Job(sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", *store, env=env)
+    server = Job(
+        sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", *store, env=env
+    )
     wait_until(lambda: fetch(port, "health"), 180)
     return server
 
@@ -83,12 +93,16 @@ def test_mlflow_gets_one_whole_run_through_an_outage_and_a_resume():
     assert run.info.status == "FINISHED" and run.data.params["width"] == "8"
     for name in ("a_2C_b", "x/y", "_3D_SUM_28_1_29_", "損失"):
         history = client.get_metric_history(run.info.run_id, name)
-        assert sorted({(point.step, point.value) for point in history}) == [(step, step) for step in range(36)]
+        assert sorted({(point.step, point.value) for point in history}) == [
+            (step, step) for step in range(36)
+        ]
 
 
 def test_a_silent_server_costs_only_the_close_timeout():
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        options = f"{{tracking_uri: 'http://127.0.0.1:{silent.getsockname()[1]}', close_timeout: 1, max_queue: 10}}"
+        options = (
+            f"{{tracking_uri: 'http://127.0.0.1:{silent.getsockname()[1]}', close_timeout: 1, max_queue: 10}}"
+        )
         job = scenario("fit", loggers__MLFlowLogger=options).succeed(30)
     assert "81 values and the run's status were not delivered" in job.err
 
@@ -97,7 +111,10 @@ def test_a_silent_server_costs_only_the_close_timeout():
     ("env", "header"),
     [
         ({"MLFLOW_TRACKING_TOKEN": "abc"}, "Bearer abc"),
-        ({"MLFLOW_TRACKING_USERNAME": "u", "MLFLOW_TRACKING_PASSWORD": "p"}, "Basic " + base64.b64encode(b"u:p").decode()),
+        (
+            {"MLFLOW_TRACKING_USERNAME": "u", "MLFLOW_TRACKING_PASSWORD": "p"},
+            "Basic " + base64.b64encode(b"u:p").decode(),
+        ),
     ],
 )
 def test_credentials(env, header):

@@ -86,7 +86,9 @@ def test_failure_while_rank_zero_is_busy(strategy, kind):
     expect_failure(job, CAUSES[kind].format(rank=1, hook="training_step"))
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("throw", "blew up"), ("exit", "rank 1 exited with status 0 before")])
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("throw", "blew up"), ("exit", "rank 1 exited with status 0 before")]
+)
 def test_failure_before_joining(kind, cause):
     job = scenario("special", "before_joining", kind)
     job.await_lines("FAULT")

@@ -14,7 +14,9 @@ KILLS = int(os.environ.get("FULMEN_KILLS", 24))
 
 def run_state(name):
     folder = Path("runs", name)
-    return (folder / "metrics.csv").read_text(), sorted(path.name for path in folder.glob("checkpoints/*epoch*"))
+    return (folder / "metrics.csv").read_text(), sorted(
+        path.name for path in folder.glob("checkpoints/*epoch*")
+    )
 
 
 @pytest.mark.timeout(1500)
@@ -24,7 +26,8 @@ def test_kills_at_random_moments(devices):
         # It saves at every step, so most kills fall within a save.
         return scenario(
             "fit",
-            callbacks__ModelCheckpoint="{every_n_train_steps: 1, monitor: minimize(train_loss), save_last: true, save_top_k: 2}",
+            callbacks__ModelCheckpoint="{every_n_train_steps: 1, save_last: true, save_top_k: 2}",
+            callbacks__ModelCheckpoint__monitor="minimize(train_loss)",
             ckpt_path="last",
             data__count=48 * devices,
             model__width=4096,

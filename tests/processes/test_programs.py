@@ -24,7 +24,9 @@ def test_the_quickstart():
     job = Job(FASHION).succeed()
     assert float(re.search(r"Test accuracy: ([\d.]+)%", job.out)[1]) >= 80
     folder = Path(re.search(r"Run folder: (.*)", job.out)[1])
-    assert {"checkpoints", "config.yaml", "hparams.yaml", "metrics.csv", "metrics.svg"} <= set(os.listdir(folder))
+    assert {"checkpoints", "config.yaml", "hparams.yaml", "metrics.csv", "metrics.svg"} <= set(
+        os.listdir(folder)
+    )
     assert "\033" not in job.out and "\r" not in job.out and job.out.count("Epoch ") >= 3
     again = Job(FASHION, "test", "--ckpt_path=best").succeed()
     assert re.search(r"Test accuracy.*", again.out)[0] in job.out
@@ -60,12 +62,23 @@ def test_the_saved_config_reproduces_the_run():
 
 def test_configs_stack_as_people_save_them():
     Path("a.yaml").write_bytes(
-        b"\xef\xbb\xbf# mine\r\n\r\ndata:\r\nTrainer:\r\n  max_epochs: 1e1  # ten\r\n  detect_anomaly: True\r\n"
+        b"\xef\xbb\xbf# mine\r\n\r\ndata:\r\nTrainer:\r\n"
+        b"  max_epochs: 1e1  # ten\r\n  detect_anomaly: True\r\n"
         b"  limit_val_batches: 1.0\r\n  max_time: 00:01:30\r\nmodel: {lr: 1e-5, width: 3}\r\n"
     )
-    Path("b.yaml").write_text("---\nmodel.width: 5\ncallbacks:\n  ModelCheckpoint: false\n  ThroughputMonitor:\n", "utf-16")
+    Path("b.yaml").write_text(
+        "---\nmodel.width: 5\ncallbacks:\n  ModelCheckpoint: false\n  ThroughputMonitor:\n", "utf-16"
+    )
     Path("empty.yaml").touch()
-    words = ["--trainer.limit_test_batches=1", "-c", "a.yaml", "--config=b.yaml", "-c", "empty.yaml", "--print_config"]
+    words = [
+        "--trainer.limit_test_batches=1",
+        "-c",
+        "a.yaml",
+        "--config=b.yaml",
+        "-c",
+        "empty.yaml",
+        "--print_config",
+    ]
     printed = scenario(*words).succeed().out
     for line in (
         "max_epochs: 10",

@@ -21,7 +21,11 @@ def test_one_machine_listens_on_loopback_only(transport):
     job = scenario(env={"FULMEN_TRANSPORT": transport}, model__pause="1h", trainer__devices=2)
     job.await_lines("TRAINING", 2)
     owned = {os.readlink(fd) for pid in job.processes() for fd in Path(f"/proc/{pid}/fd").iterdir()}
-    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
+    rows = [
+        line.split()
+        for table in Path("/proc/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+    ]
     listening = {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in owned}
     assert listening == {"0100007F"}
 
@@ -64,14 +68,22 @@ def test_one_launch_for_each_node_with_a_disk_each(strategy):
         door = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         settings = {"trainer__devices": 2, "trainer__max_epochs": epochs, "trainer__strategy": strategy}
         jobs = [
-            scenario(env=door | {"NODE_RANK": node}, cwd=f"disk{node}", ckpt_path="last", trainer__num_nodes=2, **settings)
+            scenario(
+                env=door | {"NODE_RANK": node},
+                cwd=f"disk{node}",
+                ckpt_path="last",
+                trainer__num_nodes=2,
+                **settings,
+            )
             for node in (0, 1)
         ]
         return [job.succeed() for job in jobs]
 
     for node in (0, 1):
         os.mkdir(f"disk{node}")
-    local = scenario(env={"FULMEN_TRANSPORT": "gloo"}, trainer__devices=4, trainer__strategy="ddp_spawn").succeed()
+    local = scenario(
+        env={"FULMEN_TRANSPORT": "gloo"}, trainer__devices=4, trainer__strategy="ddp_spawn"
+    ).succeed()
     launch(1)
     nodes = launch(3)
     assert [job.weights() for job in nodes] == [local.weights()] * 2
@@ -106,7 +118,11 @@ def test_a_rendezvous_that_times_out_lists_the_missing():
 
 @pytest.mark.parametrize(
     ("hosts", "first"),
-    [("127.0.0.[001-004,009],b", "127.0.0.001"), ("127.[0,2].0.[1-2]", "127.0.0.1"), ("localhost,n[1-2]", "localhost")],
+    [
+        ("127.0.0.[001-004,009],b", "127.0.0.001"),
+        ("127.[0,2].0.[1-2]", "127.0.0.1"),
+        ("localhost,n[1-2]", "localhost"),
+    ],
 )
 def test_slurm_host_lists(hosts, first):
     step = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2, "SLURM_PROCID": 1}
@@ -127,7 +143,10 @@ class TestStories:
     def test_search_score(self, strategy):
         scores = [float(line.split()[-1]) for line in self.tell("search_score", strategy)]
         assert scores == sorted(set(scores)) and len(scores) == 3 and scores[-1] > 0.9
-        best = max(float(row.split(",")[-1] or 0) for row in Path("runs/version_2/metrics.csv").read_text().split()[1:])
+        best = max(
+            float(row.split(",")[-1] or 0)
+            for row in Path("runs/version_2/metrics.csv").read_text().split()[1:]
+        )
         assert best == pytest.approx(scores[-1])
 
     def test_top_k(self, strategy):
@@ -138,5 +157,7 @@ class TestStories:
 
     def test_grow_and_refit(self, strategy):
         rounds = self.tell("grow_and_refit", strategy)
-        assert len(rounds) == 10 and rounds[-1].startswith("round 10: 9 layers, val_acc 0.9")
+        assert (
+            len(rounds) == 10 and float(re.match(r"round 10: 9 layers, val_acc (.*?),", rounds[-1])[1]) > 0.9
+        )
         assert rounds[-1].endswith("100 validation and 100 test guesses")

@@ -7,7 +7,7 @@
 
 #include "support/support.h"
 
-// Turns the recorded cases of tests/data/reference into Fulmen's options. Its README describes them.
+// Turns the recorded cases that tests/data/README.md describes into options.
 namespace fulmen::testing {
 
 using Json = nlohmann::json;

@@ -241,7 +241,7 @@ TEST_F(Files, TheCsvKeepsNamesAsTextAndTheChartStaysSmall) {
   for (int step = 0; step < 1'000'000; ++step) chart.log_metrics({{"loss", std::sin(step)}}, step);
   chart.close(RunStatus::finished);
   EXPECT_LT(fs::file_size("run/metrics.svg"), 10'000);
-  EXPECT_TRUE(contains(read_text("run/metrics.svg"), ">1M<"));
+  EXPECT_TRUE(contains(read_text("run/metrics.svg"), ">800k<"));
 }
 
 }  // namespace

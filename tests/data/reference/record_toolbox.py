@@ -12,7 +12,9 @@ from lightning.pytorch.callbacks import EMAWeightAveraging, WeightAveraging
 from safetensors.torch import load_file, save_file
 
 HERE = Path(__file__).parent
-INPUTS = {k: v for k, v in load_file(HERE / "training.safetensors").items() if k.startswith(("data/", "initial/"))}
+INPUTS = {
+    k: v for k, v in load_file(HERE / "training.safetensors").items() if k.startswith(("data/", "initial/"))
+}
 Tensors = dict[str, torch.Tensor]
 
 
@@ -35,7 +37,11 @@ def record_metrics() -> Tensors:
         for name in ("accuracy", "confusion_matrix", "auroc"):
             values[f"{task}/{name}"] = getattr(metrics, name)(*given, num_classes=classes)
         for average in ("macro", "micro", "weighted"):
-            for name, function in (("precision", metrics.precision), ("recall", metrics.recall), ("f1", metrics.f1_score)):
+            for name, function in (
+                ("precision", metrics.precision),
+                ("recall", metrics.recall),
+                ("f1", metrics.f1_score),
+            ):
                 values[f"{task}/{name}_{average}"] = function(*given, num_classes=classes, average=average)
     given = (inputs["multiclass_scores"], inputs["multiclass_target"], "multiclass")
     values["multiclass/top_2"] = metrics.accuracy(*given, num_classes=5, top_k=2)
@@ -70,7 +76,13 @@ def record_training(name: str, callbacks: list[lightning.Callback], precision: s
     data = torch.utils.data.TensorDataset(INPUTS["data/x"], INPUTS["data/y"])
     model = Mlp()
     trainer = lightning.Trainer(
-        accelerator="cpu", callbacks=callbacks, enable_checkpointing=False, enable_progress_bar=False, logger=False, max_epochs=4, precision=precision
+        accelerator="cpu",
+        callbacks=callbacks,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        logger=False,
+        max_epochs=4,
+        precision=precision,
     )
     trainer.fit(model, torch.utils.data.DataLoader(data, 12), torch.utils.data.DataLoader(data, 24))
     weights = {f"final/{name}/{k}": v for k, v in model.state_dict().items()}
@@ -84,7 +96,9 @@ if __name__ == "__main__":
         | record_metrics()
         | record_training("equal", [WeightAveraging()])
         | record_training("ema", [EMAWeightAveraging(decay=0.8)])
-        | record_training("ema_sparse", [EMAWeightAveraging(decay=0.5, update_every_n_steps=2, update_starting_at_step=3)])
+        | record_training(
+            "ema_sparse", [EMAWeightAveraging(decay=0.5, update_every_n_steps=2, update_starting_at_step=3)]
+        )
         | record_training("swa", [EpochAveraging()])
         | record_training("bf16_mixed", [], "bf16-mixed"),
         HERE / "toolbox.safetensors",

@@ -1,0 +1,24 @@
+// Any bytes must give either a value whose tensors can be read, or a fulmen::Error.
+#include <cstdlib>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <fulmen/checkpoint/weights.h>
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  static const int file = memfd_create("input", 0);
+  if (ftruncate(file, 0) != 0 || std::cmp_not_equal(pwrite(file, data, size, 0), size)) std::abort();
+  try {
+    fulmen::read_checkpoint("/proc/self/fd/" + std::to_string(file))
+        .for_each_tensor([](const at::Tensor& tensor) {
+          if (tensor.numel() == 0) return;
+          // LibTorch is not instrumented, so the last byte is touched here.
+          std::int64_t last = 0;
+          for (std::int64_t i = 0; i < tensor.dim(); ++i) last += (tensor.size(i) - 1) * tensor.stride(i);
+          static_cast<void>(static_cast<const volatile char*>(
+              tensor.const_data_ptr())[((last + 1) * tensor.element_size()) - 1]);
+        });
+  } catch (const fulmen::Error&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer.
+  }
+  return 0;
+}
