@@ -7,7 +7,7 @@ project(
 
 option(FULMEN_BUILD_CLI "Build fulmen::cli, which needs CLI11 and yaml-cpp" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_MLFLOW "Build fulmen::mlflow, which needs libcurl" ${PROJECT_IS_TOP_LEVEL})
-option(FULMEN_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(FULMEN_BUILD_EXAMPLES "Build the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_TOOLS "Build fulmen-inspect" ${PROJECT_IS_TOP_LEVEL})
 
@@ -24,6 +24,7 @@ if(FULMEN_BUILD_TOOLS)
 endif()
 if(FULMEN_BUILD_EXAMPLES)
   add_subdirectory(examples)
+  add_subdirectory(bench)
 endif()
 if(FULMEN_BUILD_TESTS)
   enable_testing()

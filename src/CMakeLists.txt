@@ -1,4 +1,4 @@
-# The sources of a room, in groups that are compiled together. That halves the build, as each file would
+# The sources of a room, in groups that are compiled together. That shortens the build, as each file would
 # otherwise instantiate the same parts of LibTorch.
 function(room_sources result room)
   file(GLOB files CONFIGURE_DEPENDS ${room}/*.cpp)

@@ -58,7 +58,7 @@ FileNameTemplate::FileNameTemplate(const std::string& text) {
       if (digits > 4 || format_field(added.name, added.format, 0).size() > longest_name)
         throw fmt::format_error("too long");
     } catch (const fmt::format_error&) {
-      throw refuse(std::quoted(added.format), " is not a format such as \"04d\", \".2f\" or \".1e\"");
+      throw refuse(std::quoted(added.format), " is not a format such as 04d, .2f or .1e");
     }
     at = close;
   }

@@ -17,7 +17,7 @@ using detail::concat;
 using detail::display_width;
 using detail::styled;
 
-constexpr std::size_t spark_length = 8;
+constexpr std::size_t spark_length = 6;
 
 std::string clock_text(double seconds) {
   const auto whole = std::llround(std::min(seconds, 1e9));
@@ -27,7 +27,7 @@ std::string clock_text(double seconds) {
 }
 
 std::string rate_text(double rate) {
-  return concat(std::fixed, std::setprecision(rate >= 100 ? 0 : 1), rate >= 1 ? rate : 1 / rate,
+  return concat(std::fixed, std::setprecision(rate >= 10 ? 0 : 1), rate >= 1 ? rate : 1 / rate,
                 rate >= 1 ? "/s" : " s each");
 }
 
@@ -62,8 +62,7 @@ std::string sparkline(const std::vector<double>& values) {
 }  // namespace
 
 ProgressBar::ProgressBar(const Options& options)
-    : refresh_rate_(options.refresh_rate.value_or(
-          std::getenv("COLAB_GPU") != nullptr ? 20 : 1)) {  // NOLINT(concurrency-mt-unsafe)
+    : refresh_rate_(options.refresh_rate.value_or(std::getenv("COLAB_GPU") != nullptr ? 20 : 1)) {
   detail::OptionCheck("ProgressBar").at_least(0, "refresh_rate", refresh_rate_);
 }
 
@@ -91,7 +90,7 @@ void ProgressBar::draw(const Context& ctx, const Phase& phase, bool final) {
   std::string status =
       concat(std::setw(terminal_ ? std::max(static_cast<int>(total.size()) - 1, 0) : 0), phase.done, total);
   if (seconds > 0) {
-    status += "  " + rate_text(rate) + "  ";
+    status += " " + rate_text(rate) + " ";
     status += phase.total && !final
                   ? clock_text(static_cast<double>(*phase.total - phase.done) / rate) + " left"
                   : clock_text(seconds);
@@ -99,7 +98,7 @@ void ProgressBar::draw(const Context& ctx, const Phase& phase, bool final) {
   std::string metrics;
   for (const auto& [name, value] : ctx.progress_bar_metrics()) {
     if (&phase == &training_)
-      metrics += concat("  ", detail::printable(name), ' ', std::setprecision(3), value);
+      metrics += concat("  ", detail::printable(name), ' ', std::showpoint, std::setprecision(3), value);
   }
   if (!terminal_) {
     detail::print(concat(phase.title, ": ", status, metrics, '\n'));
@@ -110,7 +109,7 @@ void ProgressBar::draw(const Context& ctx, const Phase& phase, bool final) {
   const int columns = detail::terminal_columns() - 1;
   int room = columns - display_width(phase.title) - 1 - display_width(status) - display_width(metrics);
   std::string spark = &phase == &training_ && !final ? sparkline(losses_) : "";
-  spark = spark.empty() || room < display_width(spark) + 2 + 7 ? "" : "  " + spark;
+  spark = spark.empty() || room < display_width(spark) + 1 + 7 ? "" : " " + spark;
   room -= display_width(spark);
   std::string line = detail::shorten(concat(phase.title, ' ', status, metrics), columns);
   if (room >= 7 && phase.total > 0) {

@@ -36,8 +36,8 @@ class Nodes {
   std::vector<std::int64_t> integers(Ids ids, std::size_t index) const {
     const std::vector<Id>& items = as(Kind::tuple, ids, index).items;
     expect_dimensions(items.size());
-    std::vector<std::int64_t> numbers;
-    for (std::size_t i = 0; i < items.size(); ++i) numbers.push_back(as(Kind::integer, items, i).number);
+    std::vector<std::int64_t> numbers(items.size());
+    for (std::size_t i = 0; i < items.size(); ++i) numbers[i] = as(Kind::integer, items, i).number;
     return numbers;
   }
 

@@ -121,7 +121,7 @@ std::string parse_text(const Value& given) {
 
 std::filesystem::path parse_path(const Value& given) {
   const std::string text = parse_text(given);
-  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe)
+  const char* home = std::getenv("HOME");
   // No shell expands the tilde of --data.dir=~/data.
   return home != nullptr && text.starts_with("~/") ? home + text.substr(1) : text;
 }
@@ -200,7 +200,7 @@ std::pair<std::string, Value> split_key(const std::string& key, const Value& val
 
 void apply_options(const std::vector<Binding>& members, const Value& given, const std::string& path) {
   std::vector<std::string> names;
-  for (const Binding& member : members) names.push_back(member.name);
+  std::ranges::transform(members, std::back_inserter(names), &Binding::name);
   for (const auto& entry : given.as_dict()) {
     const auto [key, value] = split_key(entry.first.as_string(), entry.second);
     const Binding& member = members[find_name(key, names, path)];

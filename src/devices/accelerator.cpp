@@ -58,7 +58,7 @@ Metrics Accelerator::device_stats(const at::Device& device) {
 
 void load_backend(const std::filesystem::path& library) {
   if (dlopen(library.c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr) {
-    throw Error("cannot load the backend ", library, ": ", dlerror());  // NOLINT(concurrency-mt-unsafe)
+    throw Error("cannot load the backend ", library, ": ", dlerror());
   }
 }
 

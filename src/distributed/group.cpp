@@ -156,8 +156,8 @@ void Group::finish_sums() {
 void Group::announce_failure(const std::string& what) noexcept {
   try {
     exchange(failure_name, what);
-  } catch (
-      ...) {  // NOLINT(bugprone-empty-catch): this is the failure itself, and the caller has the original.
+  } catch (...) {
+    return;  // This is the failure itself, and the caller has the original.
   }
 }
 

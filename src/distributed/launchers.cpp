@@ -114,7 +114,7 @@ void check_port(std::string_view owner, std::string_view name, std::int64_t port
 }  // namespace
 
 std::optional<std::string> variable(const char* name) {
-  const char* raw = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  const char* raw = std::getenv(name);
   const std::string value = raw == nullptr ? "" : raw;
   const char* blank = " \t\r\n";
   const std::size_t first = value.find_first_not_of(blank);

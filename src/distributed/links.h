@@ -11,7 +11,7 @@ namespace fulmen::detail {
 /// A group's backends, and waits on them that end when the job does.
 class Group::Links {
  public:
-  Links(const Placement& place, const JobSettings& settings, Meeting meeting, const Supervision& supervision);
+  Links(const Placement& place, const JobSettings& settings, Meeting meeting, const Supervision& given);
 
   /// Starts the clock for a collective. With a `failure`, running out of time ends the job for that cause.
   void begin(std::string_view name, Patience patience, std::optional<std::string> failure = std::nullopt);

@@ -50,8 +50,7 @@ void take_over(Origin& origin, const std::string& handover) {
       place.local_rank >> place.local_size >> place.node_rank >> place.num_nodes >> place.agent_store >>
       std::quoted(place.address) >> std::quoted(place.token);
   place.ports.assign(std::istream_iterator<int>(text), {});
-  unsetenv(
-      handover_variable);  // NOLINT(concurrency-mt-unsafe): before main. What this rank starts is not a rank.
+  unsetenv(handover_variable);  // What this rank starts is not a rank.
 
   set_process_rank(place.rank);
   std::error_code ignored;
@@ -87,6 +86,7 @@ pid_t run_again(const Placement& place) {
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
   const auto pointers = [](std::vector<std::string>& texts) {
     std::vector<char*> list;
+    list.reserve(texts.size() + 1);
     for (std::string& text : texts) list.push_back(text.data());
     list.push_back(nullptr);
     return list;

@@ -24,8 +24,8 @@ Addresses resolve(const char* host, int port) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  getaddrinfo(host, std::to_string(port).c_str(), &hints, &found);
-  return {found, freeaddrinfo};
+  const bool resolved = getaddrinfo(host, std::to_string(port).c_str(), &hints, &found) == 0;
+  return {resolved ? found : nullptr, freeaddrinfo};
 }
 
 void set_option(const Descriptor& socket, int level, int name, int value) {

@@ -23,7 +23,7 @@ int look_up(void* cancelled, curl_off_t /*unused*/, curl_off_t /*unused*/, curl_
 }  // namespace
 
 std::string environment_text(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 

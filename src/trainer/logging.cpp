@@ -33,7 +33,7 @@ bool admit(const Run& run, const std::string& name, const LogOptions& options) {
                 "; log from a step, or from the batch and epoch hooks of training, validation or testing");
   }
   detail::OptionCheck("log").at_least(1, "batch_size", options.batch_size);
-  return !run.now.muted && !(in_batch(run) && run.now.share->samples == 0);
+  return !run.now.muted && (!in_batch(run) || run.now.share->samples > 0);
 }
 
 template <class Number>

@@ -35,7 +35,7 @@ ProcessSettings::ProcessSettings(const TrainerOptions& options, Group& group) {
       context.setDeterministicAlgorithms(was, warn);
     });
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8",
-           /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): cuBLAS has no other switch
+           /*replace=*/0);  // cuBLAS has no other switch.
     context.setDeterministicAlgorithms(true, false);
   }
   if (options.benchmark || options.deterministic) {

@@ -18,6 +18,7 @@ template <class Base>
 std::vector<Base*> with_defaults(const std::vector<std::shared_ptr<Base>>& own,
                                  const std::vector<Default<Base>>& defaults) {
   std::vector<Base*> all;
+  all.reserve(own.size() + defaults.size());
   for (const auto& one : own) all.push_back(one.get());
   for (const Default<Base>& standard : defaults) {
     if (std::ranges::none_of(own, [&](const auto& one) { return standard.stands_in(*one); }))

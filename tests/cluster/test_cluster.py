@@ -49,13 +49,14 @@ def test_srun_with_a_disk_for_each_node(on_head, local):
         "sh",
         SCENARIO,
         "--ckpt_path=last",
+        "--callbacks.ModelCheckpoint.save_last",
     ]
     on_head(*command, *flags(trainer__max_steps=4, trainer__run_name="shared")).succeed()
     job = on_head(*command, *flags(trainer__network_interface="eth0", trainer__run_name="shared")).succeed()
     assert (
         "found SLURM (SLURM_STEP_NUM_TASKS is set): 4 ranks on 2 nodes" in job.err and "at step 4" in job.err
     )
-    assert job.lines("WEIGHTS") == local["gloo"][0]
+    assert job.lines("WEIGHTS") == local["gloo"][0] and job.lines("RESULT")
     assert job.lines("PREPARED") == [["0"], ["0"], ["1"], ["1"]] and not any(Path("node2").iterdir())
 
 

@@ -97,13 +97,20 @@ class Trap:
 
 @pytest.mark.parametrize("form", ["zip", "legacy", "protocol 5", "safetensors", "saved on a GPU"])
 def test_weights_from_python(form, monkeypatch):
-    model = Subject()
+    grid = torch.arange(24).view(2, 3, 4)
+    weights = dict(Subject().named_parameters()) | {
+        "empty": torch.ones(0, 2),
+        "scalar": torch.tensor(1.5, dtype=torch.bfloat16),
+        "fortran": grid.permute(2, 1, 0),
+        "slice": grid[1, :, 1::2],
+        "flags": grid > 5,
+    }
     if form == "safetensors":
-        save_file(model.state_dict(), "weights")
+        save_file({name: tensor.detach().contiguous().clone() for name, tensor in weights.items()}, "weights")
     else:
         if form == "saved on a GPU":
             monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
-        contents = {"trap": Trap(), "args": argparse.Namespace(a=1), "state_dict": model.state_dict()}
+        contents = {"trap": Trap(), "args": argparse.Namespace(a=1), "state_dict": weights}
         protocol = 5 if form == "protocol 5" else 2
         torch.save(
             contents, "weights", pickle_protocol=protocol, _use_new_zipfile_serialization=form != "legacy"
@@ -111,5 +118,5 @@ def test_weights_from_python(form, monkeypatch):
     Job(BUILD / "tests/convert", "weights", "copy.pt").succeed()
     Job(BUILD / "tests/convert", "weights", "copy.safetensors").succeed()
     for copy in (torch.load("copy.pt", weights_only=True), load_file("copy.safetensors")):
-        torch.testing.assert_close(copy, dict(model.state_dict()), atol=0, rtol=0)
+        torch.testing.assert_close(copy, weights, atol=0, rtol=0)
     assert not Path("ran").exists()

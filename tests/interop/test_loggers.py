@@ -40,10 +40,14 @@ def fetch(port, path, **query):
 
 def test_tensorboard_shows_every_kind_once():
     assert (
-        scenario(model__fault="{hook: training_step, kind: kill, step: 20}", **LOGGED).finish()
+        scenario(
+            model__fault="{hook: training_step, kind: kill, step: 20}",
+            **LOGGED,
+            callbacks__ModelCheckpoint__background=False,
+        ).finish()
         == -signal.SIGKILL
     )
-    scenario(**LOGGED).succeed()
+    assert "at step 12" in scenario(**LOGGED).succeed().err
     port = free_port()
     Job(sys.executable, "-m", "tensorboard.main", "--logdir=runs", "--host=127.0.0.1", f"--port={port}")
 

@@ -65,7 +65,7 @@ class Subject : public fulmen::Model<> {
     FULMEN_FIELDS(dropout, fault, lr, names, pause, width)
   };
 
-  explicit Subject(Options options)
+  explicit Subject(Options options)  // NOLINT(*-random-generator-seed): runs must repeat.
       : options_(std::move(options)),
         fc1_(register_module("fc1", torch::nn::Linear(4, options_.width))),
         fc2_(register_module("fc2", torch::nn::Linear(options_.width, 3))) {

@@ -52,7 +52,7 @@ Json comparable(const Json& events) {
 Json with_exact_resume(const Json& one) {
   Json events = comparable(one["events"]);
   const auto find = [&](const char* hook) {
-    return std::find_if(events.begin(), events.end(), [&](const Json& event) { return event[1] == hook; });
+    return std::ranges::find_if(events, [&](const Json& event) { return event[1] == hook; });
   };
   if (one["name"] == "save_mid_epoch")
     std::rotate(find("on_save_checkpoint"), find("on_save_checkpoint") + 2, find("on_save_checkpoint") + 3);

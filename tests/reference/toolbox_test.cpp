@@ -67,7 +67,7 @@ TEST_F(Reference, AveragingAndMixedPrecisionMatchLightning) {
     Trainer trainer(quiet({.max_epochs = 4, .precision = mixed ? Precision::bf16_mixed : Precision::fp32}));
     add(trainer);
     const FitResult fit = trainer.fit(model, model.loader(12), model.loader(24));
-    // CPUs differ in how they round bfloat16 products. Training in float32 ends 8e-4 away.
+    // CPUs differ in how they round bfloat16 products.
     model.expect_final(name, mixed ? 2e-4 : 1e-5);
     EXPECT_NEAR(fit.metrics.at("val_loss"), model.tensors["val_loss/" + name].item<double>(),
                 mixed ? 2e-4 : 1e-5);

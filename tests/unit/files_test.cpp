@@ -25,7 +25,7 @@ Value random_value(std::mt19937& random, int depth) {
   for (Value& item : items) item = random_value(random, depth - 1);
   switch (random() % 9) {
     case 0: return static_cast<std::int64_t>(random()) * (random() % 2 == 0 ? -1'000'000'007 : 1);
-    case 1: return std::array<double, 3>{0.1, -INFINITY, NAN}.at(random() % 3);
+    case 1: return std::array<double, 3>{0.1, -HUGE_VAL, std::nan("")}.at(random() % 3);
     case 2: return std::string(random() % 5, static_cast<char>(random())) + "é";
     case 3:
       return torch::randn({static_cast<std::int64_t>(random() % 4), 3})

@@ -44,7 +44,7 @@ std::shared_ptr<optim::Optimizer> optimizer_number(int kind, const std::vector<t
 
 /// A model with every kind of state.
 struct Restless : Net {
-  explicit Restless(int kind) {
+  explicit Restless(int kind) {  // NOLINT(*-random-generator-seed): runs must repeat.
     dropout = 0.2;
     register_state("noise", noise, {.per_rank = true});
     register_state("epochs", epochs);

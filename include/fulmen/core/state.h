@@ -29,9 +29,9 @@ class Stateful {
 
   /// Saves and restores `member`, which must live as long as this object. `to_value` lists the types.
   template <class T>
-  void register_state(std::string name, T& member, StateOptions options = {}) {
+  void register_state(const std::string& name, T& member, StateOptions options = {}) {
     add_state({.load = [&member](const Value& value) { from_value(value, member); },
-               .name = std::move(name),
+               .name = name,
                .per_rank = options.per_rank,
                .save = [&member] { return to_value(member); }});
   }

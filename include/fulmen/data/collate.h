@@ -41,8 +41,8 @@ auto collate_record(const std::vector<Sample>& samples) {
   auto parts = collate_members(samples, std::make_index_sequence<size>());
   if constexpr (ExampleLike<Sample>) {
     return std::apply(
-        [](auto data, auto target) {
-          return torch::data::Example<decltype(data), decltype(target)>(data, target);
+        []<class Data, class Target>(const Data& data, const Target& target) {
+          return torch::data::Example<Data, Target>(data, target);
         },
         parts);
   } else if constexpr (requires(Sample batch) { members(batch) = std::move(parts); }) {
@@ -118,6 +118,7 @@ auto collate(const std::vector<Sample>& samples) {
       return detail::collate_part(samples, [i](const Sample& one) { return one[i]; });
     };
     std::vector<decltype(part(0))> batch;
+    batch.reserve(samples.front().size());
     for (std::size_t i = 0; i < samples.front().size(); ++i) batch.push_back(part(i));
     return batch;
   }

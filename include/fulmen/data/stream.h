@@ -50,7 +50,7 @@ auto call_stream(Next& next, StreamPosition& position) {
 }
 
 template <class Range>
-auto shared_range_loader(std::shared_ptr<Range> range) {
+auto shared_range_loader(const std::shared_ptr<Range>& range) {
   using Batch = std::decay_t<decltype(*range->begin())>;
   std::optional<std::int64_t> length;
   if constexpr (requires { range->size(); }) length = static_cast<std::int64_t>(range->size());
@@ -93,7 +93,7 @@ auto range_loader(Range&& range) {
     held = std::make_shared<Held>(std::forward<Range>(range));
   }
   if constexpr (requires { range.begin(); }) {
-    return detail::shared_range_loader(std::move(held));
+    return detail::shared_range_loader(held);
   } else {
     return detail::shared_range_loader(
         std::shared_ptr<std::remove_reference_t<decltype(**held)>>(held, &**held));

@@ -40,7 +40,7 @@ class Trainer final : public Collectives {
     return add(std::make_shared<T>(std::forward<Arguments>(arguments)...));
   }
   template <class T>
-  T& add(std::shared_ptr<T> made) {
+  T& add(const std::shared_ptr<T>& made) {
     adopt(made);
     return *made;
   }
