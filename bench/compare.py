@@ -70,18 +70,13 @@ def report(samples: Samples) -> None:
             if abs(median(loop, model, 1) / median(ours, model, 1) - 1) > (
                 0.2 if loop == "lightning_2" else 0.05
             ):
-                sys.exit(
-                    f"{title} ends {model} at a loss of {median(loop, model, 1)}, and Fulmen at {median(ours, model, 1)}"
-                )
+                sys.exit(f"{title}, {model}: loss {median(loop, model, 1)}, not {median(ours, model, 1)}")
         print(f"| {title} | " + " | ".join(cells) + " |")
     print()
     for model in STEPS:
-        print(
-            f"{model}: two ranks give {2 * median('fulmen_2', model) / median('fulmen', model):.2f}× the samples of one"
-        )
-    print(
-        f"tiny: peak memory is {median('fulmen', 'tiny', 2) / median('lightning', 'tiny', 2):.2f} of Lightning's"
-    )
+        print(f"{model}: two ranks give {2 * median('fulmen_2', model) / median('fulmen', model):.2f}× one")
+    memory = median("fulmen", "tiny", 2) / median("lightning", "tiny", 2)
+    print(f"tiny: peak memory is {memory:.2f} of Lightning's")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""loops.py LOOP MODEL:STEPS...: the Python counterparts of loops.cpp, on the weights and the data that it wrote."""
+"""loops.py LOOP MODEL:STEPS...: the counterparts of loops.cpp, on the weights and data that it wrote."""
 
 import resource
 import sys

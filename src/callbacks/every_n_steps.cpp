@@ -28,4 +28,8 @@ void EveryNSteps::on_train_batch_end(Context& ctx) {
   }
 }
 
+void EveryNSteps::on_train_epoch_end(Context& ctx) {
+  on_train_batch_end(ctx);  // The end of a stream may have brought one more step.
+}
+
 }  // namespace fulmen

@@ -97,6 +97,7 @@ Value ModelCheckpoint::save_state() const {
 void ModelCheckpoint::load_state(const Value& state) {
   from_value(state, state_);
   if (state.find("kept") != nullptr) return;
+  state_.run_dir.clear();
   for (const auto& [path, score] : state.at("best_k_models").as_dict()) {  // Lightning has only these.
     state_.kept.push_back({.path = path.as_string(), .score = score.as_double()});
   }
@@ -106,7 +107,7 @@ void ModelCheckpoint::setup(Context& ctx) {
   if (ctx.stage() != Stage::fit) return;
   folder_ = ctx.broadcast(
       detail::normal_path(options_.dirpath.empty() ? ctx.log_dir() / "checkpoints" : options_.dirpath));
-  state_ = {.dirpath = folder_};
+  state_ = {.dirpath = folder_, .run_dir = ctx.log_dir()};
   if (ctx.is_global_zero() && (options_.save_top_k != 0 || options_.save_last))
     detail::expect_writable(folder_);
 }
@@ -115,6 +116,11 @@ void ModelCheckpoint::setup(Context& ctx) {
 void ModelCheckpoint::on_train_start(Context& ctx) {
   seen_step_ = ctx.global_step();
   if (ctx.is_global_zero()) {
+    if (std::exchange(state_.run_dir, ctx.log_dir()) != ctx.log_dir() && !options_.dirpath.empty()) {
+      for (const CheckpointInfo& file : state_.kept) state_.inherited.push_back(file.path);
+      state_.last_model_path.clear();
+      state_.replaced.clear();
+    }
     const bool moved = std::exchange(state_.dirpath, folder_) != folder_;
     const auto follow = [&](fs::path& file) {
       if (moved && options_.dirpath.empty() && fs::is_regular_file(folder_ / file.filename()))
@@ -145,6 +151,10 @@ bool ModelCheckpoint::saves_at_epoch_end(const Context& ctx) const {
 }
 
 void ModelCheckpoint::on_train_batch_end(Context& ctx) {
+  save_for_step(ctx);
+}
+
+void ModelCheckpoint::save_for_step(Context& ctx) {
   const std::int64_t before = std::exchange(seen_step_, ctx.global_step());
   const std::int64_t every = options_.every_n_train_steps.value_or(0);
   const auto interval = options_.train_time_interval;
@@ -168,13 +178,15 @@ void ModelCheckpoint::on_validation_end(Context& ctx) {
 }
 
 void ModelCheckpoint::on_train_epoch_end(Context& ctx) {
+  save_for_step(ctx);  // The end of a stream may have brought one more step.
   state_.metrics_due = state_.metrics_due || ctx.validates_once_per_epoch();
   if (saves_at_epoch_end(ctx)) save_for_epoch(ctx);
 }
 
 void ModelCheckpoint::on_train_end(Context& ctx) {
   if (ctx.stop_reason() == StopReason::interrupted) return;
-  if (state_.last_step != ctx.global_step()) save_last(ctx);
+  const bool saved_at_epoch_end = every_n_epochs() > 0 && saves_at_epoch_end(ctx);
+  if (state_.last_step != ctx.global_step() || !saved_at_epoch_end) save_last(ctx);
   if (options_.monitor && options_.save_top_k != 0 && ctx.global_step() > 0 &&
       !ctx.callback_metrics().contains(options_.monitor->name())) {
     if (state_.metrics_due) ctx.callback_metrics().at(options_.monitor->name(), "ModelCheckpoint");
@@ -192,7 +204,7 @@ void ModelCheckpoint::save_for_epoch(Context& ctx) {
 bool ModelCheckpoint::may_delete(const Context& ctx, const fs::path& file) const {
   std::error_code ignored;
   return file.parent_path() == folder_ && file.extension() == ".ckpt" &&
-         !fs::equivalent(file, ctx.ckpt_path(), ignored);
+         std::ranges::count(state_.inherited, file) == 0 && !fs::equivalent(file, ctx.ckpt_path(), ignored);
 }
 
 void ModelCheckpoint::save_if_good(Context& ctx) {

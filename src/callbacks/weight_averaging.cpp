@@ -21,6 +21,14 @@ void copy_into(const torch::nn::Module& model, const Tensors& weights) {
   }
 }
 
+/// The average of a parameter that has been replaced starts again.
+void forget_resized(const torch::nn::Module& model, Tensors& average) {
+  const StateDict live = state_dict(model);
+  std::erase_if(average, [&](const auto& entry) {
+    return !live.contains(entry.first) || live[entry.first].sizes() != entry.second.sizes();
+  });
+}
+
 }  // namespace
 
 WeightAveraging::WeightAveraging(const Options& options) : options_(options) {
@@ -65,11 +73,13 @@ void WeightAveraging::on_train_batch_end(Context& ctx) {
 }
 
 void WeightAveraging::on_train_epoch_end(Context& ctx) {
+  WeightAveraging::on_train_batch_end(ctx);  // The end of a stream may have brought one more step.
   if (options_.update_every_n_steps == 0) update(ctx);
 }
 
 void WeightAveraging::use_average(const Context& ctx) {
   if (ctx.stage() != Stage::fit) return;
+  forget_resized(ctx.model(), average_);
   for (const auto& item : state_dict(ctx.model())) {
     if (average_.contains(item.key())) own_[item.key()] = item->detach().clone();
   }
@@ -81,6 +91,7 @@ void WeightAveraging::use_own(const Context& ctx) {
 }
 
 void WeightAveraging::on_validation_epoch_start(Context& ctx) {
+  if (ctx.stage() == Stage::fit) WeightAveraging::on_train_batch_end(ctx);
   use_average(ctx);
 }
 
@@ -102,6 +113,7 @@ void WeightAveraging::teardown(Context& /*ctx*/) {
 
 void WeightAveraging::on_save_checkpoint(Context& ctx) {
   if (ctx.stage() != Stage::fit || average_.empty()) return;
+  forget_resized(ctx.model(), average_);
   Value::Dict averaged = ctx.checkpoint().at("state_dict").as_dict();
   Value::Dict own = averaged;
   for (std::size_t i = 0; i < own.size(); ++i) {

@@ -32,6 +32,34 @@ Value module_state(const torch::nn::Module& module) {
   return state;
 }
 
+NameSet evaluating_modules(const torch::nn::Module& module) {
+  NameSet names;
+  for (const auto& part : module.named_modules()) {
+    if (!part.value()->is_training()) names.insert(part.key());
+  }
+  return names;
+}
+
+NameSet frozen_parameters(const torch::nn::Module& module) {
+  NameSet names;
+  for (const auto& parameter : module.named_parameters()) {
+    if (!parameter->requires_grad()) names.insert(parameter.key());
+  }
+  return names;
+}
+
+void set_evaluating_modules(torch::nn::Module& module, const NameSet& names) {
+  for (const auto& part : module.named_modules()) {  // Parents come first, as each sets its children too.
+    if (part.value()->is_training() == names.contains(part.key()))
+      part.value()->train(!names.contains(part.key()));
+  }
+}
+
+void set_frozen_parameters(torch::nn::Module& module, const NameSet& names) {
+  for (const auto& parameter : module.named_parameters())
+    parameter->set_requires_grad(!names.contains(parameter.key()));
+}
+
 StateDict flatten_tensors(const Value& value) {
   StateDict tensors;
   gather_tensors(value, "", tensors);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 #include <fulmen/checkpoint/weights.h>
@@ -10,6 +11,13 @@ namespace fulmen::detail {
 
 /// The module's live parameters and buffers by name, in the order of PyTorch's `state_dict()`.
 Value module_state(const torch::nn::Module& module);
+
+/// The names of the submodules that are in evaluation mode, and of the parameters that want no gradient.
+using NameSet = std::set<std::string>;
+NameSet evaluating_modules(const torch::nn::Module& module);
+NameSet frozen_parameters(const torch::nn::Module& module);
+void set_evaluating_modules(torch::nn::Module& module, const NameSet& names);
+void set_frozen_parameters(torch::nn::Module& module, const NameSet& names);
 
 /// The tensors within `value`, with dotted names.
 StateDict flatten_tensors(const Value& value);

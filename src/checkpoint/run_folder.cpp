@@ -106,8 +106,14 @@ std::vector<fs::path> RunFolder::checkpoints(const fs::path& folder) {
   return found;
 }
 
-void RunFolder::record(const fs::path& checkpoint) const {
+void RunFolder::begin_run() {
+  lists_earlier_run_ = has_index(path_);
+  if (!lists_earlier_run_) write_index({});
+}
+
+void RunFolder::record(const fs::path& checkpoint) {
   std::vector<fs::path> listed = checkpoints(path_);
+  if (std::exchange(lists_earlier_run_, false)) listed.clear();
   std::erase(listed, checkpoint);
   listed.insert(listed.begin(), checkpoint);
   write_index(listed);

@@ -28,15 +28,16 @@ class RunFolder {
 
   const std::filesystem::path& path() const { return path_; }
 
-  /// Marks the start of a new run here.
-  void clear_index() const { write_index({}); }
-  void record(const std::filesystem::path& checkpoint) const;
+  /// Marks the start of a new run here. An earlier run's checkpoints stay listed until this one has its own.
+  void begin_run();
+  void record(const std::filesystem::path& checkpoint);
 
  private:
   void write_index(const std::vector<std::filesystem::path>& newest_first) const;
 
   std::filesystem::path path_;
   Descriptor lock_;
+  bool lists_earlier_run_ = false;
 };
 
 }  // namespace fulmen::detail

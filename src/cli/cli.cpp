@@ -40,7 +40,7 @@ class SaveConfig : public Callback {
  public:
   explicit SaveConfig(std::string text) : text_(std::move(text)) {}
 
-  void on_fit_start(Context& ctx) override {
+  void on_train_start(Context& ctx) override {
     const bool has_folder = ctx.log_dir() != normal_path(ctx.options().default_root_dir);
     if (!ctx.is_global_zero() || !has_folder) return;
     const std::filesystem::path path = ctx.log_dir() / "config.yaml";

@@ -79,6 +79,7 @@ void GradientSync::build(const std::vector<at::Tensor>& wanted) {
   for (Slot& slot : slots_) {
     torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter,
                                                    std::make_unique<AfterAccumulate>([this, &slot] {
+                                                     outdated_ = true;
                                                      if (armed_) pack(slot);
                                                    }));
   }
@@ -112,7 +113,7 @@ void GradientSync::pack(Slot& slot) {
 }
 
 std::optional<GradientSync::Unused> GradientSync::finish() {
-  armed_ = false;
+  armed_ = outdated_ = false;
   std::string has_gradient;
   for (Slot& slot : slots_) {
     has_gradient += slot.parameter.grad().defined() ? 'y' : 'n';

@@ -30,6 +30,9 @@ class GradientSync {
   /// undefined.
   std::optional<Unused> finish();
 
+  /// Whether a backward pass has added to the gradients since they were last averaged.
+  bool outdated() const { return outdated_; }
+
  private:
   struct Slot {
     at::Tensor parameter;
@@ -54,6 +57,7 @@ class GradientSync {
   std::string name_;
   std::size_t launched_ = 0;
   bool armed_ = false;
+  bool outdated_ = false;
 };
 
 }  // namespace fulmen::detail

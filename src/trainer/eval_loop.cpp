@@ -1,7 +1,9 @@
 #include "trainer/eval_loop.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
+#include "checkpoint/module_state.h"
 #include "core/random.h"
 #include "trainer/exchange.h"
 #include "trainer/feeds.h"
@@ -26,26 +28,6 @@ EvalHooks hooks_of(Stage stage) {
   if (stage == Stage::predict) return FULMEN_EVAL_HOOKS(predict);
   return FULMEN_EVAL_HOOKS(validation);
 }
-
-/// Puts a model in evaluation mode, and each of its modules back in the mode that it had.
-class EvalMode {
- public:
-  explicit EvalMode(ModelBase& model) {
-    for (auto& module : model.modules()) modes_.emplace_back(module, module->is_training());
-    model.eval();
-  }
-  EvalMode(const EvalMode&) = delete;
-  EvalMode& operator=(const EvalMode&) = delete;
-  ~EvalMode() {
-    for (const auto& [module, training] : modes_) {  // Parents come first, as each sets its children too.
-      if (module->is_training() != training) module->train(training);
-    }
-  }
-
- private:
-  std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes_;
-  torch::NoGradGuard no_grad_;
-};
 
 /// Returns this rank's number of batches.
 std::int64_t run_batches(Run& run, const EvalHooks& hooks, const Feed& feed) {
@@ -76,10 +58,14 @@ std::int64_t run_batches(Run& run, const EvalHooks& hooks, const Feed& feed) {
 Metrics evaluate(Run& run) {
   const Profiler::Part part(run.profiler, "evaluation");
   const EvalHooks hooks = hooks_of(run.stage);
-  const EvalMode mode(run.cast.model);
+  const NameSet modes = evaluating_modules(run.cast.model);
+  const auto leave = c10::make_scope_exit([&] { set_evaluating_modules(run.cast.model, modes); });
+  run.cast.model.eval();
+  const torch::NoGradGuard no_grad;
   EpochBook& book = run.journal.evaluation;
   const Moment pass(run, Scope::eval_epoch);
   pass->evaluating = true;
+  pass->evaluating_before = &modes;
   run.journal.outputs = {};
 
   call(run, hooks.start);

@@ -13,7 +13,22 @@ struct Limit {
   const char* option;
   BatchAmount amount;
   const char* loader;
+  bool training = false;
 };
+
+/// Ranges may differ in length, and schedules that follow from it must not.
+std::optional<std::int64_t> shortest_length(Run& run, std::optional<std::int64_t> own) {
+  const auto all = from_value<std::vector<std::optional<std::int64_t>>>(
+      share_values(run.group, "the comparison of lengths", to_value(own)));
+  const auto [shortest, longest] = std::ranges::minmax(all);
+  if (shortest.has_value() != longest.has_value())
+    throw Error("Trainer: the training loader has a length on some ranks only; use one kind on all");
+  if (shortest != longest) {
+    rank_zero_warn(concat("the ranks have from ", shortest.value_or(0), " to ", longest.value_or(0),
+                          " training batches, so each epoch ends with the shortest"));
+  }
+  return shortest;
+}
 
 Feed open_feed(Run& run, const SourcePtr& source, const Limit& limit) {
   const SourceTraits traits = source->traits();
@@ -26,9 +41,13 @@ Feed open_feed(Run& run, const SourcePtr& source, const Limit& limit) {
                           " loader is a range_loader, which cannot be sharded: each rank goes through "
                           "all of its own range; use dataset_loader, or give each rank its own part"));
   }
+  std::optional<std::int64_t> length = source->length(run.group.size(), {});
   std::optional<std::int64_t> batches = limit.amount.count();
+  if (limit.training && !traits.samples) {
+    length = shortest_length(run, length);
+    if (length) batches = std::min(batches.value_or(*length), *length);
+  }
   if (const double share = limit.amount.share().value_or(1); share < 1) {
-    const std::optional<std::int64_t> length = source->length(run.group.size(), {});
     if (!length && share > 0) {
       throw Error("Trainer: ", limit.option, " is ", limit.amount, ", but the ", limit.loader,
                   " loader has no length; use batches(n)");
@@ -97,7 +116,7 @@ void open_feeds(Run& run) {
   if (!training) return;
   run.train_feed.reset();
   run.train_feed =
-      open_feed(run, training, {"limit_train_batches", run.options.limit_train_batches, "training"});
+      open_feed(run, training, {"limit_train_batches", run.options.limit_train_batches, "training", true});
   run.validation_interval = validation_interval(run, *run.train_feed);
 }
 

@@ -80,8 +80,9 @@ void fit(Run& run, Start start) {
   if (!start.resumed()) sanity_check(run);
 
   std::optional<StopReason> reason = start.resumed() ? std::nullopt : reason_to_stop(run);
-  if (length_of(run, *run.train_feed) == 0 && run.group.size() == 1) reason = StopReason::no_batches;
-  if (run.train_feed->limit == 0) reason = StopReason::skipped;
+  if (length_of(run, *run.train_feed) == 0) reason = StopReason::no_batches;
+  if (const BatchAmount limit = run.options.limit_train_batches; limit == batches(0) || limit == fraction(0))
+    reason = StopReason::skipped;
   if (!reason) {
     const Moment training(run, Scope::train_epoch);
     begin_training(run, std::exchange(start, {}));
@@ -103,8 +104,11 @@ void fit(Run& run, Start start) {
 void begin_fit(Run& run, const Start& start) {
   open_feeds(run);
   configure_optimizers(run);
+  if (!start.resumed()) open_records(run, start);
   call(run, FULMEN_HOOK(on_fit_start));
-  if (start.resumed()) restore_optimization(run, start);
+  if (!start.resumed()) return;
+  restore_optimization(run, start);
+  open_records(run, start);
 }
 
 void begin_training(Run& run, const Start& start) {

@@ -157,7 +157,7 @@ void Context::step(torch::optim::Optimizer& optimizer, const std::function<at::T
   detail::expect_manual(run_, "ctx.step");
   detail::user_collective(run_, "ctx.step");
   at::Tensor loss = closure ? closure() : at::Tensor();
-  if (world_size() > 1 && !run_.training.synced) {
+  if (world_size() > 1 && (!run_.training.synced || run_.gradients.outdated())) {
     throw Error(
         "ctx.step would use gradients that differ between ranks; call ctx.backward before it, with sync left "
         "on");

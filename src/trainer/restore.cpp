@@ -199,6 +199,8 @@ void restore_moment(Run& run, const Start& start) {
         journal.training.totals.add_saved(theirs.at("metric_totals"));
         run.stop.requests.merge(from_value<decltype(Stop::requests)>(theirs.at("stop_requests")));
       }
+      set_evaluating_modules(run.cast.model, from_value<NameSet>(resume->at("evaluating_modules")));
+      set_frozen_parameters(run.cast.model, from_value<NameSet>(resume->at("frozen_parameters")));
       restore_gradients(run, *resume);
       if (const Value* mine = own_rank_state(run, *resume))
         run.residence.load_generators(mine->at("generators"));

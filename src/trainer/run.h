@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -66,6 +67,8 @@ struct Now {
   bool alone_on_rank_zero = false;
   /// Whether a rank without samples is waiting to hear if this step needs it.
   bool rank_on_standby = false;
+  /// During an evaluation, the modules that were in evaluation mode before it.
+  const std::set<std::string>* evaluating_before = nullptr;
   Value* checkpoint = nullptr;
   std::exception_ptr exception = nullptr;
 };

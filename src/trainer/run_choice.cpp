@@ -121,14 +121,20 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
     // Going on from an older checkpoint in the same folder would overwrite what came after it.
     if (trace_file(choice, options) && !choice.folder) choice.folder.emplace(choice.logs.previous_dir);
   }
-  if (!choice.folder && needs_folder) choice.folder = new_folder(options, attempt);
+  if (!choice.folder && needs_folder) {
+    const bool branches =
+        !options.run_name.empty() &&
+        choice.logs.previous_dir == normal_path(options.default_root_dir / options.run_name);
+    choice.folder = branches ? RunFolder::create_free(options.default_root_dir, options.run_name)
+                             : new_folder(options, attempt);
+    if (branches)
+      rank_zero_info(
+          concat("the run has later checkpoints, so this branch of it goes to ", choice.folder->path()));
+  }
 
   choice.logs.mode = choice.checkpoint.is_none() ? LogMode::start : LogMode::resume;
   choice.logs.log_dir = choice.folder ? choice.folder->path() : normal_path(options.default_root_dir);
-  if (!choice.folder) return choice;
-  if (choice.logs.previous_dir != choice.folder->path()) choice.folder->clear_index();
-  if (!choice.file.empty()) choice.folder->record(choice.file);
-  if (attempt)
+  if (attempt && choice.folder)
     write_file(choice.folder->path() / attempt_file, concat(attempt->job, ' ', attempt->number, '\n'));
   return choice;
 }

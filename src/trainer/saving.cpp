@@ -33,7 +33,7 @@ std::optional<AtomicFile> claim(const Requests& requested, const fs::path& path,
   }
 }
 
-void write_all(Requests requests, const Value& snapshot, const RunFolder* folder) {
+void write_all(Requests requests, const Value& snapshot, RunFolder* folder) {
   Value weights = snapshot;
   drop_resume_state(weights);
   for (auto& [file, options] : requests) {
@@ -78,7 +78,7 @@ void save_requested(Run& run) {
   if (std::ranges::all_of(requests,
                           [](const Saves::Request& request) { return request.options.weights_only; }))
     drop_resume_state(snapshot);
-  const RunFolder* folder = run.folder && run.stage == Stage::fit ? &*run.folder : nullptr;
+  RunFolder* folder = run.folder && run.stage == Stage::fit ? &*run.folder : nullptr;
   if (!std::ranges::all_of(requests, [](const Saves::Request& request) {
         return request.options.timing == SaveTiming::background;
       })) {

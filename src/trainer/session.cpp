@@ -48,15 +48,6 @@ void align_ranks(Run& run) {
   if (rank != 0) run.residence.seed_generators(mix({static_cast<std::uint64_t>(seed.as_int()), rank}));
 }
 
-void open_loggers(Run& run, const LogTarget& target) {
-  if (run.group.rank() != 0 || run.stage == Stage::predict) return;
-  for (Logger* logger : run.cast.loggers) {
-    logger->open(target);
-    run.open_loggers.push_back(logger);
-    if (run.stage == Stage::fit) logger->log_hyperparams(run.cast.model.hyperparameters());
-  }
-}
-
 void close_loggers(Run& run, RunStatus status) {
   while (!run.open_loggers.empty()) {
     Logger* logger = run.open_loggers.back();
@@ -94,7 +85,8 @@ Start open_session(Run& run, const FitResult& last_fit) {
                        {"seed", global_seed()},
                        {"checkpoint", std::move(choice.checkpoint)}};
   });
-  Start start{.checkpoint = std::move(chosen["checkpoint"]), .file = chosen.at("file").as_string()};
+  Start start{
+      .checkpoint = std::move(chosen["checkpoint"]), .file = chosen.at("file").as_string(), .logs = logs};
   run.log_dir = chosen.at("log_dir").as_string();
   run.progress = {.epoch = fitting ? 0 : last_fit.current_epoch,
                   .global_step = fitting ? 0 : last_fit.global_step,
@@ -109,8 +101,20 @@ Start open_session(Run& run, const FitResult& last_fit) {
   });
   if (start.resumed()) restore_model(run, start);
   align_ranks(run);
-  open_loggers(run, logs);
   return start;
+}
+
+void open_records(Run& run, const Start& start) {
+  if (run.group.rank() != 0 || run.stage == Stage::predict) return;
+  if (run.folder && run.stage == Stage::fit) {
+    if (start.logs.previous_dir != run.folder->path()) run.folder->begin_run();
+    if (start.resumed()) run.folder->record(start.file);
+  }
+  for (Logger* logger : run.cast.loggers) {
+    logger->open(start.logs);
+    run.open_loggers.push_back(logger);
+    if (run.stage == Stage::fit) logger->log_hyperparams(run.cast.model.hyperparameters());
+  }
 }
 
 FitResult close_session(Run& run) {

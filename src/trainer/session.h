@@ -11,6 +11,8 @@ namespace fulmen::detail {
 struct Start {
   Value checkpoint = {};
   std::filesystem::path file = {};
+  /// On rank 0.
+  LogTarget logs = {};
 
   bool resumed() const { return !checkpoint.is_none(); }
 };
@@ -18,6 +20,10 @@ struct Start {
 /// Picks the folder and the checkpoint, calls `prepare_data` and `setup`, restores the model, and makes the
 /// ranks' models alike.
 Start open_session(Run& run, const FitResult& last_fit);
+
+/// Opens the loggers and enters the run in its folder. It comes after the checks, so that a call that was
+/// bound to fail leaves the folder as it was.
+void open_records(Run& run, const Start& start);
 
 /// Calls `teardown`, closes the loggers and returns the result.
 FitResult close_session(Run& run);

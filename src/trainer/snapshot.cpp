@@ -40,7 +40,7 @@ Value rank_state(const Run& run) {
     }
   }
   // A request that has had its effect does not stop the resumed run as well.
-  const bool held_back = !minimum_met(run) || run.progress.pending_batches > 0;
+  const bool held_back = !minimum_met(run) || run.progress.pending_batches > 0 || run.stop.signal != 0;
   return Value::Dict{{"generators", run.residence.save_generators()},
                      {"state", registered},
                      {"step_metrics", run.now.exception ? Tallies().save() : run.journal.step.save()},
@@ -77,6 +77,9 @@ Value resume_state(Run& run) {
       {"step_row", run.journal.step_row.save()},
       {"epoch_row", run.journal.training.row.save()},
       {"outputs", to_value(run.journal.outputs)},
+      {"evaluating_modules",
+       to_value(run.now.evaluating ? *run.now.evaluating_before : evaluating_modules(run.cast.model))},
+      {"frozen_parameters", to_value(frozen_parameters(run.cast.model))},
       {"loggers", loggers},
       {"ranks", ranks}};
 }

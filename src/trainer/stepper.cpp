@@ -39,7 +39,6 @@ struct StepperBase::State {
 
   /// Does what a resume may have left due, so that a batch or a validation can follow.
   void open_epoch() {
-    wrap_up_epoch(run);
     begin_epoch(run);
     wrap_up_step(run);
   }
@@ -62,6 +61,7 @@ StepperBase::StepperBase(detail::TrainerState& trainer, ModelBase& model, const 
     begin_fit(run, start);
     run.now.scope = detail::Scope::train_epoch;
     begin_training(run, start);
+    wrap_up_epoch(run);
   });
 }
 
@@ -140,7 +140,6 @@ std::filesystem::path StepperBase::save_checkpoint(const std::filesystem::path& 
 FitResult StepperBase::finish() {
   Run& run = state().run;
   const FitResult result = state_->guarded([&] {
-    wrap_up_epoch(run);
     settle(run);
     if (reason_to_stop(run) != StopReason::interrupted && run.progress.due != Due::epoch_start) {
       wrap_up_step(run);

@@ -82,7 +82,8 @@ bool manual_step(Run& run) {
   run.training.stepped = false;
   run_training_step(run);
   const bool stepped = run.training.stepped || weights_version(run) != version;
-  if (stepped && run.group.size() > 1 && !run.training.synced) {
+  if (stepped && !run.training.stepped && run.group.size() > 1 &&
+      (!run.training.synced || run.gradients.outdated())) {
     throw Error(
         "training_step changed the weights without ctx.backward, so the ranks would drift apart; use "
         "ctx.backward and ctx.step");

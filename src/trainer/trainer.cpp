@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <fulmen/core/messages.h>
 #include <fulmen/trainer/trainer.h>
 
@@ -23,8 +25,9 @@ FitResult run_call(Run& run, const FitResult& last_fit) {
     if (run.stage == Stage::fit) {
       fit(run, std::move(start));
     } else {
-      start = {};
+      start.checkpoint = {};
       open_feeds(run);
+      open_records(run, start);
       if (!run.eval_feeds.empty()) detail::evaluate(run);
     }
     return close_session(run);
@@ -51,6 +54,10 @@ Trainer::~Trainer() = default;
 
 void Trainer::adopt(std::shared_ptr<Callback> callback) {
   if (!callback) throw Error("Trainer::add was given a null callback");
+  if (const std::string role = callback->sole_role();
+      !role.empty() && std::ranges::count(state_->callbacks, role, &Callback::sole_role) > 0) {
+    throw Error("Trainer::add: there is a callback that ", role, " already; keep one");
+  }
   state_->callbacks.push_back(std::move(callback));
 }
 

@@ -30,7 +30,7 @@ def convert(path: Path) -> bytes:
     with zipfile.ZipFile(path) as archive:
         records = {re.sub("^[^/]*/", "", name): archive.read(name) for name in archive.namelist()}
     counts = element_counts(records["data.pkl"])
-    start = b"".join(pickle.dumps(value, 2) for value in (MAGIC, 1001, {}))
+    start = pickle.dumps(MAGIC, 2) + pickle.dumps(1001, 2) + pickle.dumps({}, 2)
     storages = b"".join(struct.pack("<q", count) + records[f"data/{key}"] for key, count in counts.items())
     return start + records["data.pkl"] + pickle.dumps(list(counts), 2) + storages
 

@@ -196,6 +196,13 @@ TEST_F(Resume, EveryCallbackSurvivesOnAnyRanks) {
                              .rank_zero_only = true,
                              .steps = 4});
        }},
+      {"modes",
+       [](Trainer& t) {
+         t.add<LambdaCallback>({.on_train_epoch_start = [](Context& ctx) {
+           ctx.model().train(ctx.current_epoch() != 1);
+           ctx.model().parameters()[0].set_requires_grad(ctx.current_epoch() != 1);
+         }});
+       }},
       {"watchers", [](Trainer& t) {
          t.add<LearningRateMonitor>();
          t.add<SpikeDetection>({.rtol = 100});

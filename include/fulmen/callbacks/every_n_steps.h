@@ -26,6 +26,7 @@ class EveryNSteps : public Callback {
   void setup(Context& ctx) override;
   void on_train_start(Context& ctx) override;
   void on_train_batch_end(Context& ctx) override;
+  void on_train_epoch_end(Context& ctx) override;
 
  private:
   Options options_;

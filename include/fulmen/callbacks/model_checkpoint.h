@@ -70,6 +70,7 @@ class ModelCheckpoint : public Callback {
  private:
   std::int64_t every_n_epochs() const;
   bool saves_at_epoch_end(const Context& ctx) const;
+  void save_for_step(Context& ctx);
   void save_for_epoch(Context& ctx);
   void save_if_good(Context& ctx);
   void save_last(Context& ctx);
@@ -79,6 +80,9 @@ class ModelCheckpoint : public Callback {
 
   struct State {
     std::filesystem::path dirpath = {};
+    std::filesystem::path run_dir = {};
+    /// The files of the run that this one has branched from, which stay that run's.
+    std::vector<std::filesystem::path> inherited = {};
     std::filesystem::path last_model_path = {};
     /// Oldest first.
     std::vector<CheckpointInfo> kept = {};
@@ -89,7 +93,8 @@ class ModelCheckpoint : public Callback {
     double saved_seconds = 0;
     /// Whether every metric has had its chance to be logged.
     bool metrics_due = false;
-    FULMEN_FIELDS(dirpath, last_model_path, kept, replaced, saved_step, last_step, saved_seconds, metrics_due)
+    FULMEN_FIELDS(dirpath, run_dir, inherited, last_model_path, kept, replaced, saved_step, last_step,
+                  saved_seconds, metrics_due)
   } state_;
   std::filesystem::path folder_;
   std::int64_t seen_step_ = 0;

@@ -33,6 +33,7 @@ class WeightAveraging : public Callback {
 
   std::int64_t updates() const { return updates_; }
 
+  std::string sole_role() const override { return "averages the weights"; }
   void setup(Context& ctx) override;
   void on_exception(Context& ctx) override;
   void on_train_batch_end(Context& ctx) override;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include <fulmen/trainer/hooks.h>
 #include <fulmen/trainer/results.h>
@@ -20,6 +21,9 @@ enum class CallbackOrder : std::uint8_t {
 class Callback : public Hooks {
  public:
   virtual CallbackOrder order() const { return CallbackOrder::ordinary; }
+
+  /// If it is not empty, a Trainer refuses a second callback with the same role.
+  virtual std::string sole_role() const { return {}; }
 
   /// For a callback that saves checkpoints: what "best" and `FitResult::best` should mean.
   virtual std::optional<CheckpointInfo> best_checkpoint() const { return std::nullopt; }

@@ -39,7 +39,8 @@ class Trainer final : public Collectives {
   T& add(Arguments&&... arguments) {
     return add(std::make_shared<T>(std::forward<Arguments>(arguments)...));
   }
-  template <class T>
+  /// Shares one that exists. The leading parameter keeps `add<T>({})` from meaning this.
+  template <int = 0, class T>
   T& add(const std::shared_ptr<T>& made) {
     adopt(made);
     return *made;
