@@ -68,6 +68,14 @@ void expect_few_open_brackets(const std::string& text) {
   }
 }
 
+const char* likely_cause(const std::string& text) {
+  if (text.find("```") != std::string::npos) return "; remove the ``` lines around it";
+  if (text.find("\u00a0") != std::string::npos) return "; it has no-break spaces, so type those again";
+  if (text.find('\r') != std::string::npos && text.find('\n') == std::string::npos)
+    return "; its lines end in CR, so save it with LF";
+  return "";
+}
+
 }  // namespace
 
 Value parse_yaml(const std::string& text) {
@@ -79,7 +87,7 @@ Value parse_yaml(const std::string& text) {
   } catch (const YAML::DeepRecursion&) {
     too_deep();
   } catch (const YAML::Exception& error) {
-    throw Error("line ", error.mark.line + 1, " is not valid YAML: ", error.msg);
+    throw Error("line ", error.mark.line + 1, " is not valid YAML: ", error.msg, likely_cause(text));
   }
 }
 

@@ -21,7 +21,7 @@ namespace fulmen::detail {
 
 enum class Patience : std::uint8_t {
   until_timeout,
-  /// For as long as rank 0 shows signs of life.
+  /// For as long as every rank shows signs of life.
   while_rank_zero_works,
 };
 

@@ -9,8 +9,8 @@
 
 #include "distributed/rendezvous.h"
 
-// The lines: "at POSITION" to rank 0, "late REPORTER NAMES" from it, and "left RANK POSITION" and "fail
-// CAUSE" both ways. Rank 0 passes those two on.
+// The lines: "at POSITION" to rank 0, "late REPORTER ANY_SILENT NAMES" from it, and "left RANK POSITION" and
+// "fail CAUSE" both ways. Rank 0 passes those two on.
 namespace fulmen::detail {
 namespace {
 
@@ -68,7 +68,7 @@ void Lifeline::hear(int rank, const std::string& line) {
   } else if (kind == "late") {
     int reporter = 0;
     laggards_ = {};
-    std::getline(words >> reporter >> std::ws, laggards_.names);
+    std::getline(words >> reporter >> laggards_.any_silent >> std::ws, laggards_.names);
     laggards_.mine_to_report = reporter == place_.rank;
   } else if (int leaver = 0; kind == "left" && words >> leaver >> left_[leaver]) {
     if (place_.rank == 0) send(line);
@@ -113,7 +113,7 @@ void Lifeline::beat() {
     }
     ++rank;
   }
-  const std::string line = concat("late ", std::max(reporter, 0), ' ',
+  const std::string line = concat("late ", std::max(reporter, 0), ' ', !silent.empty(), ' ',
                                   !silent.empty() ? ranks_text(silent) + " (stopped or cut off)"
                                                   : (behind.empty() ? "" : ranks_text(behind)));
   send(line);
@@ -180,6 +180,7 @@ Lifeline::Laggards Lifeline::laggards() const {
   if (place_.rank == 0 || !peers_.front().line.open() || Clock::now() - peers_.front().heard <= silence)
     return laggards_;
   return {.names = "rank 0 (stopped or cut off)",
+          .any_silent = true,
           .rank_zero_silent = true,
           .mine_to_report = place_.rank == 1 || place_.local_rank == 0};
 }

@@ -54,6 +54,7 @@ class Lifeline {
   struct Laggards {
     /// The ranks that are silent or behind, in words.
     std::string names;
+    bool any_silent = false;
     bool rank_zero_silent = false;
     /// Whether it falls to this rank to say so.
     bool mine_to_report = false;

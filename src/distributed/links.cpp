@@ -135,7 +135,7 @@ void Group::Links::idle() {
   const auto now = Clock::now();
   // Time in which this process was suspended does not count.
   wait_.waited += std::min<Clock::duration>(now - std::exchange(wait_.last_look, now), 1s);
-  if (wait_.patience == Patience::while_rank_zero_works && !late.rank_zero_silent) wait_.waited = {};
+  if (wait_.patience == Patience::while_rank_zero_works && !late.any_silent) wait_.waited = {};
 
   if (wait_.failure && wait_.waited > 2s) lifeline.declare(*wait_.failure);
   const auto situation = [&] {

@@ -156,6 +156,18 @@ class Samples : public fulmen::DataModule<> {
   fulmen::Loader<Example> loader_;
 };
 
+/// Claims to see some GPUs, tells which it is asked for, and computes on the CPU.
+struct Pretender : fulmen::Accelerator {
+  explicit Pretender(int count) : Accelerator(at::kCUDA), visible(count) {}
+  std::optional<std::string> why_unavailable() const override { return std::nullopt; }
+  int auto_device_count() const override { return visible; }
+  at::Device select_device(int index) override {
+    say(concat("DEVICE ", index));
+    return at::kCPU;
+  }
+  int visible;
+};
+
 /// Programs that use a Trainer in ways that no command line does.
 int run_special(std::string_view name, const std::vector<std::string>& arguments) {
   fulmen::TrainerOptions options{.accelerator = "cpu",
@@ -166,6 +178,7 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
   if (name == "rendezvous") {
     options.rendezvous = {
         .port = std::stoi(arguments.at(1)), .rank = std::stoi(arguments.at(0)), .world_size = 2};
+    if (arguments.size() > 2) options.accelerator = std::make_shared<Pretender>(std::stoi(arguments[2]));
   }
   Subject model({.dropout = 0});
   Samples data({});

@@ -109,6 +109,8 @@ MISTAKES = {
     "fitt": 'did you mean "fit"?',
     "trainer:\n\tmax_epochs: 3\n": "line 2 is indented with a tab",
     "seed: 1\nseed: 2\n": "a second time",
+    "```yaml\nseed: 1\n```\n": "remove the ```",
+    "seed:\u00a01\ntrainer:\n": "no-break spaces",
     "seed: [1\n": "not valid YAML",
     "seed: " + "[" * 500_000 + "\n": "nested past the limit",
     "- " * 100_000 + "\n": "nested past the limit",

@@ -110,6 +110,13 @@ def test_other_launchers_variables(name):
     assert "2 ranks on 1 node" in first.err
 
 
+@pytest.mark.parametrize(("visible", "chosen"), [(1, "0"), (2, "1")])
+def test_a_task_may_see_one_device_or_all(visible, chosen):
+    port = free_port()
+    jobs = [scenario("special", "rendezvous", rank, port, visible) for rank in (0, 1)]
+    assert [job.succeed().lines("DEVICE")[0] for job in jobs] == [["0"], [chosen]]
+
+
 def test_a_rendezvous_that_times_out_lists_the_missing():
     env = {"RANK": 0, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     job = scenario(env=env, trainer__timeout=1)

@@ -1,3 +1,4 @@
+#include <csignal>
 #include <sys/resource.h>
 #include <thread>
 
@@ -212,6 +213,16 @@ TEST_F(Ranks, WaitForRankZeroPastTheTimeoutAndGetItsWeightsOrItsException) {
   trainer.fit(model, loader_of(200));
   EXPECT_EQ(fired, (std::vector<std::int64_t>{2, 4}));
   EXPECT_EQ(model.fc2->bias[0].item<double>(), 7);
+}
+
+TEST_F(Ranks, DoNotWaitForeverForOneThatFreezesDuringRankZerosWork) {
+  Net model;
+  model.in_training = [](Context& ctx) {
+    const int other = ctx.broadcast(getpid(), 1);
+    ctx.on_rank_zero("freeze", [other] { kill(other, SIGSTOP); });
+  };
+  EXPECT_ERROR("for rank 1 (stopped or cut off)",
+               Trainer(quiet({.devices = 2, .max_steps = 1, .timeout = 3s})).fit(model, loader_of(8)));
 }
 
 TEST_F(Ranks, NameAnUnusedParameterUnlessThatIsAllowed) {
