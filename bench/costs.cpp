@@ -41,8 +41,9 @@ struct Work {
 /// Next to no arithmetic, so that what is left is overhead.
 struct Idle : fulmen::Model<torch::Tensor> {
   explicit Idle(const Work& work) {
-    for (int i = 0; i < work.tensors; ++i)
+    for (int i = 0; i < work.tensors; ++i) {
       weights.push_back(register_parameter("w" + std::to_string(i), torch::ones({1})));
+    }
     for (int i = 0; i < work.metrics; ++i) names.push_back("metric" + std::to_string(i));
   }
   torch::Tensor loss(const Batch& batch) const { return (torch::cat(weights) * batch).sum(); }

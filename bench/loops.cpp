@@ -19,11 +19,13 @@ constexpr std::int64_t warm_up = 10;
 
 nn::Sequential make_layers(std::string_view name) {
   // NOLINTBEGIN(*-return-braced-init-list): the constructor is explicit.
-  if (name == "tiny")
+  if (name == "tiny") {
     return nn::Sequential(nn::Flatten(), nn::Linear(784, 32), nn::ReLU(), nn::Linear(32, 10));
-  if (name == "mlp")
+  }
+  if (name == "mlp") {
     return nn::Sequential(nn::Flatten(), nn::Linear(784, 256), nn::ReLU(), nn::Linear(256, 128), nn::ReLU(),
                           nn::Linear(128, 10));
+  }
   const auto convolution = [](int from, int to) {
     return nn::Conv2d(nn::Conv2dOptions(from, to, 3).padding(1));
   };
@@ -94,8 +96,9 @@ void tuned_loop(Subject& model, const Example& all, bool channels_last) {
     const torch::NoGradGuard no_grad;
     std::vector<torch::Tensor> gradients;
     gradients.reserve(parameters.size());
-    for (const torch::Tensor& parameter : parameters)
+    for (const torch::Tensor& parameter : parameters) {
       gradients.push_back(std::move(parameter.mutable_grad()));
+    }
     counts.front().add_(1);
     at::_fused_adam_(parameters, gradients, means, squares, {}, counts, 1e-3, 0.9, 0.999, 0, 1e-8, false,
                      false);
@@ -114,8 +117,9 @@ int main(int argc, char** argv) try {
   if (!std::filesystem::exists(name + ".pt")) fulmen::save_weights(model, name + ".pt");
   fulmen::load_weights(model, name + ".pt");
   const Example whole = fashion::read_split(argv[4], "train");
-  if (!std::filesystem::exists("data.pt"))
+  if (!std::filesystem::exists("data.pt")) {
     fulmen::write_checkpoint(fulmen::Value::List{whole.data, whole.target}, "data.pt");
+  }
   const Example all(whole.data.narrow(0, 0, steps * batch_size * ranks),
                     whole.target.narrow(0, 0, steps * batch_size * ranks));
 

@@ -25,8 +25,9 @@ void print(const std::string& name, const Value& value, std::size_t indent, bool
       print(key.is<std::string>() ? key.as_string() : fulmen::detail::concat(key), item, indent + 2, all);
     }
   } else {
-    for (std::size_t i = 0; const Value& item : value.as_list())
+    for (std::size_t i = 0; const Value& item : value.as_list()) {
       print(std::to_string(i++), item, indent + 2, all);
+    }
   }
 }
 

@@ -18,8 +18,9 @@ constexpr std::int64_t most_items = 1'000'000;
 
 /// Also finds "train-images.idx3-ubyte", as some archives and browsers name it.
 fs::path find_file(const fs::path& folder, const std::string& name) {
-  if (!fs::is_directory(folder))
+  if (!fs::is_directory(folder)) {
     throw Error("the data folder ", folder, " does not exist; name one that holds ", name);
+  }
   for (const auto& entry : fs::directory_iterator(folder)) {
     std::string found = entry.path().filename();
     std::ranges::transform(found, found.begin(),
@@ -45,11 +46,13 @@ torch::Tensor read_idx(const fs::path& path, std::vector<std::int64_t> shape) {
     return value;
   };
 
-  if (number() != 0x801 + std::ssize(shape))
+  if (number() != 0x801 + std::ssize(shape)) {
     throw Error("the file ", path, " is not the kind of IDX file that its name says");
+  }
   const std::int64_t count = number();
-  if (count == 0 || count > most_items)
+  if (count == 0 || count > most_items) {
     throw Error("the file ", path, " claims ", count, " items; it must have from 1 to ", most_items);
+  }
   for (const std::int64_t size : shape) {
     if (number() != size) throw Error("the file ", path, " does not hold images of 28 by 28");
   }
@@ -74,11 +77,13 @@ torch::data::Example<> read_split(const fs::path& folder, const std::string& spl
   const torch::Tensor images = read_idx(find_file(folder, split + "-images-idx3-ubyte"), {28, 28});
   const fs::path label_file = find_file(folder, split + "-labels-idx1-ubyte");
   const torch::Tensor labels = read_idx(label_file, {}).to(torch::kLong);
-  if (labels.size(0) != images.size(0))
+  if (labels.size(0) != images.size(0)) {
     throw Error("the file ", label_file, " has ", labels.size(0), " labels for ", images.size(0), " images");
-  if (labels.max().item<int>() > 9)
+  }
+  if (labels.max().item<int>() > 9) {
     throw Error("the file ", label_file, " has the label ", labels.max().item<int>(),
                 "; the classes are 0 to 9");
+  }
   return {images.unsqueeze(1).to(torch::kFloat).div_(255).sub_(0.286).div_(0.353), labels};
 }
 

@@ -53,8 +53,9 @@ struct Classifier : fulmen::Model<> {
 inline int run(int argc, char** argv, void (*story)(fulmen::TrainerOptions)) {
   const std::string_view strategy = argc > 1 ? argv[1] : "ddp";
   try {
-    if (strategy != "ddp" && strategy != "ddp_spawn")
+    if (strategy != "ddp" && strategy != "ddp_spawn") {
       throw fulmen::Error("the argument is ", strategy, "; it must be ddp or ddp_spawn");
+    }
     fulmen::seed_everything(0);
     fulmen::set_message_level(fulmen::MessageLevel::warning);
     story({.accelerator = "cpu",

@@ -45,8 +45,9 @@ void EarlyStopping::on_train_start(Context& ctx) {
   if (state_.stopping_reason == Reason::patience_exhausted && state_.wait_count < options_.patience) {
     state_.stopping_reason = Reason::not_stopped;
   }
-  if (state_.stopping_reason != Reason::not_stopped)
+  if (state_.stopping_reason != Reason::not_stopped) {
     ctx.request_stop(state_.stopping_reason_message.value_or("it had stopped early"));
+  }
 }
 
 bool EarlyStopping::checks_at_epoch_end(const Context& ctx) const {

@@ -55,8 +55,9 @@ FileNameTemplate::FileNameTemplate(const std::string& text) {
     try {
       const auto digits =
           std::ranges::count_if(added.format, [](unsigned char c) { return std::isdigit(c); });
-      if (digits > 4 || format_field(added.name, added.format, 0).size() > longest_name)
+      if (digits > 4 || format_field(added.name, added.format, 0).size() > longest_name) {
         throw fmt::format_error("too long");
+      }
     } catch (const fmt::format_error&) {
       throw refuse(std::quoted(added.format), " is not a format such as 04d, .2f or .1e");
     }
@@ -81,9 +82,10 @@ std::string FileNameTemplate::fill(std::int64_t epoch, std::int64_t step, const 
   }
   name = printable(name + rest_);
   std::ranges::replace_if(name, [](char c) { return c == '/' || c == '\\' || c == '?'; }, '_');
-  if (name.size() > longest_name)
+  if (name.size() > longest_name) {
     throw Error("ModelCheckpoint: the name ", std::quoted(name), " is over ", longest_name,
                 " bytes; shorten filename");
+  }
   return name;
 }
 

@@ -82,8 +82,9 @@ void OnExceptionCheckpoint::on_train_batch_end(Context& /*ctx*/) {
 }
 
 void OnExceptionCheckpoint::on_exception(Context& ctx) {
-  if (!first_step_ || first_step_ == ctx.global_step())
+  if (!first_step_ || first_step_ == ctx.global_step()) {
     return;  // Before a step, there is nothing to lose, and a resume may be half done.
+  }
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   from_value(generator_, generator);
   const std::filesystem::path folder =

@@ -30,8 +30,9 @@ ModelCheckpoint::ModelCheckpoint(Options options) : options_(std::move(options))
   check.at_least(-1, "save_top_k", options_.save_top_k);
   check.that(options_.monitor || options_.save_top_k <= 1, "save_top_k", options_.save_top_k,
              "-1, 0 or 1 unless there is a monitor to rank the files");
-  if (options_.train_time_interval)
+  if (options_.train_time_interval) {
     check.above_zero("train_time_interval", options_.train_time_interval->count());
+  }
   const std::array triggers = {options_.every_n_epochs.value_or(0) > 0,
                                options_.every_n_train_steps.value_or(0) > 0,
                                options_.train_time_interval.has_value()};
@@ -83,8 +84,9 @@ Value ModelCheckpoint::save_state() const {
   const std::optional<double> best = best_model_score();
   saved["best_model_score"] = best ? detail::score_tensor(*best) : at::Tensor();
   Value::Dict scores;
-  for (const auto& [path, score] : best_k_models())
+  for (const auto& [path, score] : best_k_models()) {
     scores.emplace_back(path.string(), detail::score_tensor(score));
+  }
   saved["best_k_models"] = scores;
   if (options_.monitor && !state_.kept.empty()) {
     const auto worst = worst_of(state_.kept, *options_.monitor);
@@ -108,8 +110,9 @@ void ModelCheckpoint::setup(Context& ctx) {
   folder_ = ctx.broadcast(
       detail::normal_path(options_.dirpath.empty() ? ctx.log_dir() / "checkpoints" : options_.dirpath));
   state_ = {.dirpath = folder_, .run_dir = ctx.log_dir()};
-  if (ctx.is_global_zero() && (options_.save_top_k != 0 || options_.save_last))
+  if (ctx.is_global_zero() && (options_.save_top_k != 0 || options_.save_last)) {
     detail::expect_writable(folder_);
+  }
 }
 
 // After a resume, brings the state in line with what the disk holds.
@@ -123,19 +126,22 @@ void ModelCheckpoint::on_train_start(Context& ctx) {
     }
     const bool moved = std::exchange(state_.dirpath, folder_) != folder_;
     const auto follow = [&](fs::path& file) {
-      if (moved && options_.dirpath.empty() && fs::is_regular_file(folder_ / file.filename()))
+      if (moved && options_.dirpath.empty() && fs::is_regular_file(folder_ / file.filename())) {
         file = folder_ / file.filename();
+      }
     };
     follow(state_.last_model_path);
-    if (state_.last_model_path.parent_path() != folder_ || state_.last_model_path.extension() != ".ckpt")
+    if (state_.last_model_path.parent_path() != folder_ || state_.last_model_path.extension() != ".ckpt") {
       state_.last_model_path.clear();
+    }
     for (CheckpointInfo& file : state_.kept) follow(file.path);
     const bool all_there =
         std::erase_if(state_.kept, [](const CheckpointInfo& file) { return !fs::exists(file.path); }) == 0;
     for (const fs::path& old : std::exchange(state_.replaced, {})) {
       if (all_there && may_delete(ctx, old) &&
-          std::ranges::count(state_.kept, old, &CheckpointInfo::path) == 0)
+          std::ranges::count(state_.kept, old, &CheckpointInfo::path) == 0) {
         fs::remove(old);
+      }
     }
   }
   state_ = ctx.broadcast(state_);

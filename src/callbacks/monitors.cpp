@@ -38,8 +38,9 @@ void LearningRateMonitor::on_before_optimizer_step(Context& ctx) {
 void DeviceStatsMonitor::on_train_batch_end(Context& ctx) {
   if (!row_is_due(ctx)) return;
   const Metrics stats = ctx.accelerator().device_stats(ctx.device());
-  if (stats.empty() && !std::exchange(told_of_none_, true))
+  if (stats.empty() && !std::exchange(told_of_none_, true)) {
     rank_zero_debug(concat("the device ", ctx.device(), " has no statistics"));
+  }
   for (const auto& [name, value] : stats) ctx.log("device/" + name, value, {.reduce_fx = Reduce::max});
 }
 

@@ -6,8 +6,9 @@
 namespace fulmen {
 
 PredictionWriter::PredictionWriter(Options options) : options_(std::move(options)) {
-  if (options_.dirpath.empty() == !options_.write)
+  if (options_.dirpath.empty() == !options_.write) {
     throw Error("PredictionWriter: set either dirpath or write");
+  }
 }
 
 void PredictionWriter::on_predict_start(Context& ctx) {
@@ -26,8 +27,9 @@ void PredictionWriter::on_predict_batch_end(Context& ctx) {
     options_.write(ctx, rows, ctx.batch_indices());
     return;
   }
-  if (rows.contains("indices"))
+  if (rows.contains("indices")) {
     throw Error("PredictionWriter: \"indices\" is its own key; collect under another name");
+  }
   Value contents = to_value(rows);
   contents["indices"] = ctx.batch_indices();
   write_checkpoint(

@@ -53,9 +53,10 @@ std::string sparkline(const std::vector<double>& values) {
   const auto [low, high] = std::ranges::minmax(means);
   constexpr std::array<const char*, 8> blocks = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   std::string line;
-  for (const double mean : means)
+  for (const double mean : means) {
     line +=
         blocks.at(high > low ? static_cast<std::size_t>(std::lround(7 * (mean - low) / (high - low))) : 0);
+  }
   return line;
 }
 
@@ -97,8 +98,9 @@ void ProgressBar::draw(const Context& ctx, const Phase& phase, bool final) {
   }
   std::string metrics;
   for (const auto& [name, value] : ctx.progress_bar_metrics()) {
-    if (&phase == &training_)
+    if (&phase == &training_) {
       metrics += concat("  ", detail::printable(name), ' ', std::showpoint, std::setprecision(3), value);
+    }
   }
   if (!terminal_) {
     detail::print(concat(phase.title, ": ", status, metrics, '\n'));
@@ -171,15 +173,17 @@ void ProgressBar::end_evaluation(const Context& ctx) {
   if (!active_) return;
   if (ctx.stage() == Stage::fit) {
     if (terminal_) detail::print("\033[K");
-    if (training_.done != training_.total)
+    if (training_.done != training_.total) {
       training_.start += Clock::now() - evaluation_.start;  // It is no part of the rate.
+    }
     return;
   }
   draw(ctx, evaluation_, true);
   std::vector<std::vector<std::string>> rows = {
       {ctx.stage() == Stage::test ? "Test metric" : "Validation metric", "Value"}};
-  for (const auto& [name, value] : ctx.callback_metrics())
+  for (const auto& [name, value] : ctx.callback_metrics()) {
     rows.push_back({name, concat(std::setprecision(5), value)});
+  }
   if (rows.size() > 1) detail::print('\n' + detail::table(rows) + '\n');
 }
 

@@ -50,9 +50,10 @@ PruneAmount::PruneAmount(double fraction)
 
 PruneAmount::PruneAmount(Count count)
     : choose_([count](std::int64_t epoch, std::int64_t left) -> std::int64_t {
-        if (count > left)
+        if (count > left) {
           throw Error("ModelPruning: amount is ", count, ", but only ", left, " are left in epoch ", epoch,
                       "; use a fraction");
+        }
         return count;
       }) {
   detail::OptionCheck("ModelPruning").at_least(0, "amount", count);
@@ -74,8 +75,9 @@ ModelPruning::ModelPruning(Options options) : options_(std::move(options)) {
     throw Error(
         "ModelPruning: resample_parameters is part of rewinding; set use_lottery_ticket_hypothesis too");
   }
-  if (options_.parameter_names.empty())
+  if (options_.parameter_names.empty()) {
     throw Error("ModelPruning: parameter_names is empty; name one, such as \"weight\"");
+  }
   detail::OptionCheck("ModelPruning").above_zero("pruning_norm", options_.pruning_norm);
   register_state("masks", masks_);
   register_state("first_values", first_values_);
@@ -103,19 +105,22 @@ void ModelPruning::on_fit_start(Context& ctx) {
   const auto parameters = ctx.model().named_parameters();
   for (const std::string& wanted : options_.parameter_names) {
     if (by_default || std::ranges::any_of(parameters.keys(),
-                                          [&](const std::string& name) { return is_called(name, wanted); }))
+                                          [&](const std::string& name) { return is_called(name, wanted); })) {
       continue;
+    }
     throw Error("ModelPruning: no parameter is called ", std::quoted(wanted), "; the model has ",
                 to_value(parameters.keys()));
   }
   for (const auto& [name, parameter] : parameters.pairs()) {
     const auto named = [&full = name](const std::string& wanted) { return is_called(full, wanted); };
     const auto tied = [&tensor = parameter](const Target& other) { return other.parameter.is_same(tensor); };
-    if (std::ranges::none_of(options_.parameter_names, named) || std::ranges::any_of(targets_, tied))
+    if (std::ranges::none_of(options_.parameter_names, named) || std::ranges::any_of(targets_, tied)) {
       continue;
+    }
     if ((options_.select && !options_.select(name, parameter)) ||
-        (structured() && by_default && parameter.dim() < 2))
+        (structured() && by_default && parameter.dim() < 2)) {
       continue;
+    }
     if (const std::int64_t dim = options_.pruning_dim.value_or(0);
         structured() && (parameter.dim() < 2 || dim < -parameter.dim() || dim >= parameter.dim())) {
       throw Error("ModelPruning: ", name, " has the shape ", parameter.sizes(),
@@ -123,16 +128,19 @@ void ModelPruning::on_fit_start(Context& ctx) {
     }
     const at::Tensor& mask =
         masks_.try_emplace(name, torch::ones(parameter.sizes(), torch::kBool)).first->second;
-    if (mask.sizes() != parameter.sizes())
+    if (mask.sizes() != parameter.sizes()) {
       throw Error("ModelPruning: ", name, " has changed its shape since it was pruned; use a new callback");
-    if (options_.use_lottery_ticket_hypothesis)
+    }
+    if (options_.use_lottery_ticket_hypothesis) {
       first_values_.try_emplace(name, parameter.detach().cpu().clone());
+    }
     targets_.push_back(
         {.name = name, .parameter = parameter, .pruned = mask.logical_not().to(parameter.device())});
   }
-  if (targets_.empty())
+  if (targets_.empty()) {
     throw Error("ModelPruning: parameter_names and select leave nothing to prune of ",
                 to_value(parameters.keys()));
+  }
   enforce();
 }
 
@@ -168,8 +176,9 @@ void ModelPruning::on_train_end(Context& /*ctx*/) {
 void ModelPruning::on_save_checkpoint(Context& ctx) {
   for (const Target& target : targets_) {
     Value& saved = ctx.checkpoint()["state_dict"][target.name];
-    if (!saved.as_tensor().is_same(target.parameter))
+    if (!saved.as_tensor().is_same(target.parameter)) {
       saved = saved.as_tensor().to(target.pruned.device()).masked_fill(target.pruned, 0);
+    }
   }
   if (unscored_step_ == ctx.global_step() && ranks_checkpoints(ctx.checkpoint()) &&
       !std::exchange(told_of_scores_, true)) {
@@ -182,11 +191,13 @@ void ModelPruning::on_save_checkpoint(Context& ctx) {
 at::Tensor ModelPruning::scores(const Target& target, at::Generator& generator) const {
   const at::IntArrayRef shape = target.parameter.sizes();
   if (options_.pruning_fn == PruningFn::random_unstructured) return torch::rand(shape, generator);
-  if (options_.pruning_fn == PruningFn::random_structured)
+  if (options_.pruning_fn == PruningFn::random_structured) {
     return torch::rand({target.parameter.size(options_.pruning_dim.value_or(0))}, generator);
+  }
   at::Tensor each = options_.score ? options_.score(target.name, target.parameter) : target.parameter.abs();
-  if (!each.defined() || each.sizes() != shape)
+  if (!each.defined() || each.sizes() != shape) {
     throw Error("ModelPruning: score must give a tensor of the shape ", shape, " for ", target.name);
+  }
   each = each.detach().to(at::kCPU, at::kDouble);
   return structured() ? each.transpose(0, options_.pruning_dim.value_or(0))
                             .flatten(1)
@@ -243,12 +254,14 @@ void ModelPruning::prune(Context& ctx) {
     }
   });
   masks_ = ctx.broadcast(masks_);
-  for (Target& target : targets_)
+  for (Target& target : targets_) {
     target.pruned = masks_.at(target.name).logical_not().to(target.parameter.device());
+  }
   enforce();
   if (options_.use_lottery_ticket_hypothesis || sparsity() != before) unscored_step_ = ctx.global_step();
-  if (options_.verbose)
+  if (options_.verbose) {
     rank_zero_info(concat("after pruning in epoch ", ctx.current_epoch(), ":\n", report()));
+  }
 }
 
 double ModelPruning::sparsity() const {

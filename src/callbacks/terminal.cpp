@@ -35,8 +35,9 @@ int terminal_columns() {
 
 bool terminal_has_unicode() {
   for (const char* name : {"LC_ALL", "LC_CTYPE", "LANG"}) {
-    if (const std::string_view locale = environment(name); !locale.empty())
+    if (const std::string_view locale = environment(name); !locale.empty()) {
       return stdout_is_terminal() && locale.ends_with('8');
+    }
   }
   return false;
 }
@@ -69,8 +70,9 @@ std::string shorten(std::string text, int width) {
 std::string table(std::vector<std::vector<std::string>> rows, std::size_t text_columns) {
   std::vector<int> widths(rows.front().size());
   for (auto& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i)
+    for (std::size_t i = 0; i < row.size(); ++i) {
       widths[i] = std::max(widths[i], display_width(row[i] = printable(row[i])));
+    }
   }
   const auto total = [&] {
     return std::accumulate(widths.begin(), widths.end(), 2 * (static_cast<int>(widths.size()) - 1));
@@ -103,8 +105,9 @@ std::string table(std::vector<std::vector<std::string>> rows, std::size_t text_c
 
 std::string count_text(std::int64_t count) {
   std::string text = concat(count);
-  for (auto place = std::ssize(text) - 3; place > 0; place -= 3)
+  for (auto place = std::ssize(text) - 3; place > 0; place -= 3) {
     text.insert(static_cast<std::size_t>(place), ",");
+  }
   return text;
 }
 

@@ -50,8 +50,9 @@ void WeightAveraging::setup(Context& ctx) {
 
 void WeightAveraging::update(const Context& ctx) {
   if (ctx.current_epoch() < options_.update_starting_at_epoch ||
-      ctx.global_step() <= options_.update_starting_at_step)
+      ctx.global_step() <= options_.update_starting_at_step) {
     return;
+  }
   const torch::NoGradGuard no_grad;
   const double share = options_.decay ? 1 - *options_.decay : 1 / static_cast<double>(updates_ + 1);
   for (const auto& item : options_.use_buffers ? state_dict(ctx.model()) : ctx.model().named_parameters()) {
@@ -68,8 +69,9 @@ void WeightAveraging::update(const Context& ctx) {
 void WeightAveraging::on_train_batch_end(Context& ctx) {
   const bool stepped = std::exchange(seen_step_, ctx.global_step()) != ctx.global_step();
   if (stepped && options_.update_every_n_steps > 0 &&
-      (ctx.global_step() - 1) % options_.update_every_n_steps == 0)
+      (ctx.global_step() - 1) % options_.update_every_n_steps == 0) {
     update(ctx);
+  }
 }
 
 void WeightAveraging::on_train_epoch_end(Context& ctx) {
@@ -118,8 +120,9 @@ void WeightAveraging::on_save_checkpoint(Context& ctx) {
   Value::Dict own = averaged;
   for (std::size_t i = 0; i < own.size(); ++i) {
     const std::string& name = own[i].first.as_string();
-    if (average_.contains(name))
+    if (average_.contains(name)) {
       averaged[i].second = average_.at(name).to(own[i].second.as_tensor().scalar_type());
+    }
     if (own_.contains(name)) own[i].second = own_.at(name);
   }
   ctx.checkpoint()["state_dict"] = averaged;
@@ -127,8 +130,9 @@ void WeightAveraging::on_save_checkpoint(Context& ctx) {
 }
 
 void WeightAveraging::on_load_checkpoint(Context& ctx) {
-  if (const Value* own = ctx.checkpoint().find(own_weights_key))
+  if (const Value* own = ctx.checkpoint().find(own_weights_key)) {
     copy_into(ctx.model(), from_value<Tensors>(*own));
+  }
 }
 
 EMAWeightAveraging::EMAWeightAveraging(const Options& options)

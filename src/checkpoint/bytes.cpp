@@ -12,8 +12,9 @@ Cursor::Cursor(const InputFile& file, std::uint64_t offset, std::uint64_t length
 }
 
 std::string_view Cursor::take(std::uint64_t length) {
-  if (length > left())
+  if (length > left()) {
     throw Error("it is cut short or damaged: ", length, " bytes are needed where ", left(), " are left");
+  }
   if (const std::uint64_t ready = buffer_.size() - used_; length > ready) {
     constexpr std::uint64_t chunk = 1U << 16U;
     const std::uint64_t more = std::min(unread_, std::max(length - ready, chunk));

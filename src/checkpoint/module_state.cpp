@@ -11,8 +11,9 @@ void gather_state(const torch::nn::Module& module, const std::string& prefix, Va
   for (const auto& own : {module.named_parameters(false), module.named_buffers(false)}) {
     for (const auto& item : own) state.emplace_back(prefix + item.key(), item.value());
   }
-  for (const auto& child : module.named_children())
+  for (const auto& child : module.named_children()) {
     gather_state(*child.value(), prefix + child.key() + ".", state);
+  }
 }
 
 void gather_tensors(const Value& value, const std::string& name, StateDict& tensors) {
@@ -50,14 +51,16 @@ NameSet frozen_parameters(const torch::nn::Module& module) {
 
 void set_evaluating_modules(torch::nn::Module& module, const NameSet& names) {
   for (const auto& part : module.named_modules()) {  // Parents come first, as each sets its children too.
-    if (part.value()->is_training() == names.contains(part.key()))
+    if (part.value()->is_training() == names.contains(part.key())) {
       part.value()->train(!names.contains(part.key()));
+    }
   }
 }
 
 void set_frozen_parameters(torch::nn::Module& module, const NameSet& names) {
-  for (const auto& parameter : module.named_parameters())
+  for (const auto& parameter : module.named_parameters()) {
     parameter->set_requires_grad(!names.contains(parameter.key()));
+  }
 }
 
 StateDict flatten_tensors(const Value& value) {

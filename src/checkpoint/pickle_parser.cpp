@@ -163,8 +163,9 @@ class Parser {
     Node& node = graph_.nodes[top()];
     if (node.kind == Kind::call && node.container == Kind::none) node.container = container;
     if ((node.kind != container && node.container != container) ||
-        (container == Kind::dict && items.size() % 2 != 0))
+        (container == Kind::dict && items.size() % 2 != 0)) {
       damaged();
+    }
     expect_few(node.items.size(), limits::objects);
     node.items.insert(node.items.end(), items.begin(), items.end());
     return true;

@@ -83,8 +83,9 @@ class Pickler {
 
   void write_text(std::string_view text) {
     if (is_utf8(text)) {
-      if (!std::in_range<std::uint32_t>(text.size()))
+      if (!std::in_range<std::uint32_t>(text.size())) {
         throw Error("cannot save text of ", text.size(), " bytes");
+      }
       emit(Op::unicode4, static_cast<std::uint32_t>(text.size()));
       out_.bytes += text;
       return;

@@ -28,8 +28,9 @@ fs::directory_iterator entries_of(const fs::path& folder) {
 std::int64_t version_of(const fs::path& folder) {
   const std::string name = folder.filename().string();
   int version = -1;
-  if (name.starts_with(version_prefix))
+  if (name.starts_with(version_prefix)) {
     std::from_chars(name.data() + version_prefix.size(), name.data() + name.size(), version);
+  }
   return version;
 }
 
@@ -37,8 +38,9 @@ std::int64_t version_of(const fs::path& folder) {
 bool claim(const fs::path& folder) {
   std::error_code error;
   const bool created = fs::create_directory(folder, error);
-  if (error && error != std::errc::file_exists)
+  if (error && error != std::errc::file_exists) {
     throw Error("cannot create the run folder ", folder, ": ", error.message());
+  }
   return created;
 }
 
@@ -94,8 +96,9 @@ std::vector<fs::path> RunFolder::checkpoints(const fs::path& folder) {
   std::ifstream index(folder / index_name);
   if (!index) {  // Someone has copied the checkpoints alone.
     for (const auto& entry : entries_of(folder / "checkpoints")) {
-      if (entry.path().extension() == ".ckpt" && entry.is_regular_file())
+      if (entry.path().extension() == ".ckpt" && entry.is_regular_file()) {
         found.push_back(normal_path(entry.path()));
+      }
     }
     std::ranges::sort(found, std::greater(), [](const fs::path& file) { return fs::last_write_time(file); });
   }

@@ -44,8 +44,9 @@ void expect_shallow(std::string_view json) {
 }
 
 std::int64_t whole_number(const Json& number) {
-  if (!number.is_number_unsigned())
+  if (!number.is_number_unsigned()) {
     throw Error("it is damaged: its header has a size that is not a whole number");
+  }
   return number.get<std::int64_t>();
 }
 
@@ -58,8 +59,9 @@ std::vector<Entry> parse_header(const std::string& text) {
       if (name == "__metadata__") continue;
       const auto type = fields.at("dtype").get<std::string>();
       const DtypeNames* dtype = find_dtype(&DtypeNames::safetensors, type);
-      if (dtype == nullptr)
+      if (dtype == nullptr) {
         throw Error("its tensor ", std::quoted(name), " has the unknown type ", std::quoted(type));
+      }
       std::vector<std::int64_t> shape;
       for (const Json& size : fields.at("shape")) shape.push_back(whole_number(size));
       const auto offset = [&at = fields.at("data_offsets")](int i) {

@@ -11,8 +11,9 @@
 namespace fulmen::detail {
 
 void expect_dimensions(std::size_t count) {
-  if (count > limits::dimensions)
+  if (count > limits::dimensions) {
     throw Error("a tensor is past the limit of ", limits::dimensions, " dimensions");
+  }
 }
 
 std::uint64_t byte_size(const std::vector<std::int64_t>& sizes, at::ScalarType type) {

@@ -213,8 +213,9 @@ std::map<std::string, StorageSize> storages_of(const PickleGraph& graph) {
     if (node.kind != Kind::storage) continue;
     // The older format names Python modules in the same way.
     if (nodes.as(Kind::text, nodes.as(Kind::tuple, node.items, 0).items, 0).text != "storage") continue;
-    if (const auto id = identify(nodes, node))
+    if (const auto id = identify(nodes, node)) {
       sizes.try_emplace(id->key, StorageSize{id->bytes, c10::elementSize(id->type)});
+    }
   }
   return sizes;
 }

@@ -55,8 +55,9 @@ StateDict read_state_dict(const std::filesystem::path& path, const std::string& 
       const Value* inner = weights->find(usual);
       const bool done = weights != &contents && std::string_view(usual) != "state_dict";
       if (!done && inner != nullptr && inner->is<Value::Dict>() &&
-          !detail::flatten_tensors(*inner).is_empty())
+          !detail::flatten_tensors(*inner).is_empty()) {
         weights = inner;
+      }
     }
   } else {
     try {
@@ -79,8 +80,9 @@ LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& 
   for (const auto& item : read_state_dict(path, options.key)) {
     const std::string name = options.rename ? options.rename(item.key()) : item.key();
     if (options.rename && name.empty()) continue;
-    if (weights.contains(name))
+    if (weights.contains(name)) {
       throw Error("load_weights: rename gives two tensors the name ", std::quoted(name));
+    }
     weights.insert(name, item.value());
   }
   try {

@@ -19,8 +19,9 @@ constexpr std::uint64_t header_size = 30;
 constexpr std::uint32_t see_zip64 = 0xffffffffU;
 
 void expect_signature(Cursor& cursor, std::string_view signature) {
-  if (cursor.take(signature.size()) != signature)
+  if (cursor.take(signature.size()) != signature) {
     throw Error("it is damaged: its zip directory makes no sense");
+  }
 }
 
 /// Replaces the fields that did not fit 32 bits, which the extra data holds in this order.
@@ -51,8 +52,9 @@ std::uint64_t ZipReader::find_end() {
       tail_size < end_size ? std::string::npos : tail.rfind("PK\5\6", tail_size - end_size);
   if (found == std::string::npos) throw Error("it is cut short or damaged: its zip directory is missing");
   const auto comment_size = Cursor(tail.substr(found + end_size - 2, 2)).number<std::uint16_t>();
-  if (found + end_size + comment_size != tail_size)
+  if (found + end_size + comment_size != tail_size) {
     throw Error("it is cut short or damaged: it ends in the wrong place");
+  }
 
   sealed_ = comment_size == seal_size;
   if (sealed_) {
@@ -99,8 +101,9 @@ void ZipReader::read_directory(std::uint64_t end) {
 
 at::Tensor ZipReader::read(const std::string& name) {
   const auto found = records_.find(name);
-  if (found == records_.end())
+  if (found == records_.end()) {
     throw Error("it is a zip file, but lacks the record ", std::quoted(name), " of torch.save");
+  }
   const Record& record = found->second;
   if (record.compressed) throw Error("it has been compressed; unpack it and zip it again with `zip -0`");
 

@@ -35,8 +35,9 @@ Arguments parse_arguments(int argc, const char* const* argv, const std::string& 
   };
   for (auto word = rest.begin(); word != rest.end(); ++word) {
     if (!word->starts_with("--")) {
-      if (word->starts_with('-') || !arguments.command.empty())
+      if (word->starts_with('-') || !arguments.command.empty()) {
         throw Error("cannot place ", std::quoted(*word), "; options look like --trainer.max_epochs=5");
+      }
       arguments.command = *word;
       continue;
     }

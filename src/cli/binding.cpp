@@ -81,8 +81,9 @@ std::size_t find_name(const std::string& given, const std::vector<std::string>& 
   const std::size_t distance = nearest == names.end() ? SIZE_MAX : edit_distance(wanted, lower(*nearest));
   if (distance == 0) return static_cast<std::size_t>(nearest - names.begin());
   const std::string start = concat(std::quoted(printable(path + given.substr(0, 100))), " is not known; ");
-  if (distance <= std::max<std::size_t>(2, wanted.size() / 3))
+  if (distance <= std::max<std::size_t>(2, wanted.size() / 3)) {
     throw Error(start, "did you mean ", std::quoted(path + *nearest), '?');
+  }
   throw Error(start, names.size() > 16 ? "--help lists the options" : "the choices are: " + listed(names));
 }
 
@@ -101,8 +102,9 @@ bool parse_bool(const Value& given) {
 std::int64_t parse_integer(const Value& given, std::int64_t least, std::int64_t most) {
   std::optional<std::int64_t> number = number_in<std::int64_t>(scalar(given));
   const double real = number_in<double>(scalar(given)).value_or(0.5);
-  if (!number && real == std::floor(real) && std::abs(real) < 1e15)
+  if (!number && real == std::floor(real) && std::abs(real) < 1e15) {
     number = static_cast<std::int64_t>(real);  // As in 1e5.
+  }
   if (!number) refuse(given, "a whole number");
   if (*number < least || *number > most) refuse(given, concat("from ", least, " to ", most));
   return *number;
@@ -156,10 +158,12 @@ std::chrono::duration<double> parse_duration(const Value& given) {
 
 BatchAmount parse_amount(const Value& given) {
   const std::string text = scalar(given);
-  if (const auto count = number_in<std::int64_t>(argument_of("batches", text).value_or(text)))
+  if (const auto count = number_in<std::int64_t>(argument_of("batches", text).value_or(text))) {
     return batches(*count);
-  if (const auto share = number_in<double>(argument_of("fraction", text).value_or(text)))
+  }
+  if (const auto share = number_in<double>(argument_of("fraction", text).value_or(text))) {
     return fraction(*share);
+  }
   refuse(given, "a number of batches, such as 100, or a fraction, such as 0.25 or 1.0");
 }
 
@@ -174,8 +178,9 @@ Devices parse_devices(const Value& given) {
   if (is_null(given) || text == "auto") return {};
   if (text == "all") return Devices::all();
   if (const auto count = number_in<int>(scalar(given))) return *count;
-  if (text.find(',') != std::string::npos && !text.starts_with('['))
+  if (text.find(',') != std::string::npos && !text.starts_with('[')) {
     return parse<std::vector<int>>("[" + text + "]");
+  }
   if (!structure(given).is<Value::List>()) refuse(given, "a count, a list such as [0, 2], or all");
   return parse<std::vector<int>>(given);
 }
@@ -223,8 +228,9 @@ void apply_options(const std::vector<Binding>& members, const Value& given, cons
 
 Value show_members(const std::vector<Binding>& members) {
   Value::Dict shown;
-  for (const Binding& member : members)
+  for (const Binding& member : members) {
     shown.emplace_back(member.name, member.get ? member.get() : show_members(member.members));
+  }
   return shown;
 }
 

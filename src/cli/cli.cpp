@@ -61,8 +61,9 @@ void list_options(const Value& value, const std::string& name, std::string& text
     return;
   }
   for (const auto& [key, item] : value.as_dict()) {
-    if (key.is<std::string>())
+    if (key.is<std::string>()) {
       list_options(item, name.empty() ? key.as_string() : concat(name, '.', key.as_string()), text);
+    }
   }
 }
 
@@ -109,8 +110,9 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
   for (const auto& [name, value] : arguments.settings) apply_flag(config, name, value);
 
   std::vector<Stage> commands = options.default_commands;
-  if (!arguments.command.empty())
+  if (!arguments.command.empty()) {
     commands = {static_cast<Stage>(find_name(arguments.command, {"fit", "validate", "test", "predict"}, ""))};
+  }
   if (arguments.print_config) {
     std::cout << config.text();
     return {};
@@ -122,9 +124,10 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
 void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
                   const Program& program, const cli::Options& options) {
   // The saved config must name the seed, also one that was left to chance.
-  if (!config.seed)
+  if (!config.seed) {
     config.seed =
         trainer.broadcast(static_cast<std::int64_t>(at::detail::getDefaultCPUGenerator().current_seed()));
+  }
   seed_everything(static_cast<std::uint64_t>(*config.seed));
   trainer.add<SaveConfig>(config.text());
   program.build();

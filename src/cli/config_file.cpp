@@ -29,8 +29,9 @@ struct Budget {
 Value convert(const YAML::Node& node, int depth, Budget& used) {
   if (depth > most_levels) too_deep();
   used.bytes += node.Scalar().size();
-  if (++used.values > most_values || used.bytes > 4 * most_bytes)
+  if (++used.values > most_values || used.bytes > 4 * most_bytes) {
     throw Error("it unfolds past the limit of ", most_values, " values or 4 MiB");
+  }
   if (node.IsScalar()) return node.Scalar();
   if (node.IsSequence()) {
     Value::List items;
@@ -44,9 +45,10 @@ Value convert(const YAML::Node& node, int depth, Budget& used) {
   for (const auto& entry : node) {
     const std::string& key = entry.first.Scalar();
     Value item = convert(entry.second, depth + 1, used);
-    if (!keys.insert(key).second)
+    if (!keys.insert(key).second) {
       throw Error("line ", entry.first.Mark().line + 1, " sets ", std::quoted(key),
                   " a second time; keep one");
+    }
     if (key == "<<") {
       merged = item.as_dict();
     } else {
@@ -71,8 +73,9 @@ void expect_few_open_brackets(const std::string& text) {
 const char* likely_cause(const std::string& text) {
   if (text.find("```") != std::string::npos) return "; remove the ``` lines around it";
   if (text.find("\u00a0") != std::string::npos) return "; it has no-break spaces, so type those again";
-  if (text.find('\r') != std::string::npos && text.find('\n') == std::string::npos)
+  if (text.find('\r') != std::string::npos && text.find('\n') == std::string::npos) {
     return "; its lines end in CR, so save it with LF";
+  }
   return "";
 }
 
@@ -108,8 +111,9 @@ Value read_config(const std::filesystem::path& path) {
     throw Error("it holds several YAML documents; pass each as a --config of its own");
   }
   Value config = parse_yaml(text);
-  if (!config.is_none() && !config.is<Value::Dict>())
+  if (!config.is_none() && !config.is<Value::Dict>()) {
     throw Error("it must be a mapping, with keys such as trainer, model and data");
+  }
   return config;
 }
 

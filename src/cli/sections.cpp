@@ -166,9 +166,10 @@ Binding bind_additions(const std::string& name, std::vector<Kind> kinds, std::ve
         continue;
       }
       if (std::ranges::count(chosen, key, &Addition::key) == 0) chosen.emplace_back(wanted.make()).key = key;
-      if (!is_switch)
+      if (!is_switch) {
         apply_options(std::ranges::find(chosen, key, &Addition::key)->options, parse_map(value),
                       concat(name, '.', key, '.'));
+      }
     }
   };
   return {.name = name, .get = get, .set = set};

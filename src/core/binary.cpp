@@ -30,8 +30,9 @@ std::uint32_t checksum(const Tables& tables, std::string_view bytes, std::uint32
     crc = 0;
     for (std::size_t i = 0; i < 8; ++i) crc ^= tables[7 - i][(word >> (8 * i)) & 0xffU];
   }
-  for (const char byte : bytes)
+  for (const char byte : bytes) {
     crc = (crc >> 8U) ^ tables[0][(crc ^ static_cast<std::uint8_t>(byte)) & 0xffU];
+  }
   return ~crc;
 }
 

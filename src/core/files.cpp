@@ -66,8 +66,9 @@ InputFile::InputFile(const fs::path& path) : InputFile(open_to_read(path)) {}
 InputFile::InputFile(Descriptor file) : file_(std::move(file)) {
   struct stat status{};
   if (fstat(file_.get(), &status) != 0) throw_errno("read it");
-  if (!S_ISREG(status.st_mode))
+  if (!S_ISREG(status.st_mode)) {
     throw Error(S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a plain file");
+  }
   size_ = static_cast<std::uint64_t>(status.st_size);
 }
 
@@ -110,8 +111,9 @@ std::optional<AtomicFile> AtomicFile::try_create(const fs::path& path) {
 
 AtomicFile AtomicFile::create(const fs::path& path) {
   std::optional<AtomicFile> file = try_create(path);
-  if (!file)
+  if (!file) {
     throw Error("cannot write ", path, ": it is being written already; give each writer a name of its own");
+  }
   return std::move(*file);
 }
 

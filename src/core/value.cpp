@@ -125,8 +125,9 @@ std::ostream& operator<<(std::ostream& out, const Value& value) {
   if (value.is<Value::Dict>()) {
     out << '{';
     const char* separator = "";
-    for (const auto& [key, item] : value.as_dict())
+    for (const auto& [key, item] : value.as_dict()) {
       out << std::exchange(separator, ", ") << key << ": " << item;
+    }
     return out << '}';
   }
   const bool tuple = value.is<Value::Tuple>();

@@ -26,8 +26,9 @@ std::int64_t AnyBatch::guess_size() const {
 at::Tensor stack_samples(const std::vector<at::Tensor>& samples) {
   const at::Tensor& first = samples.front();
   for (const at::Tensor& sample : samples) {
-    if (sample.defined() == first.defined() && (!first.defined() || sample.sizes() == first.sizes()))
+    if (sample.defined() == first.defined() && (!first.defined() || sample.sizes() == first.sizes())) {
       continue;
+    }
     throw Error("collate: one sample has ", tensor_text(first), " where another has ", tensor_text(sample),
                 "; give dataset_loader a collate function that pads them");
   }

@@ -99,8 +99,9 @@ class IndexedSource final : public Source {
 
 const IndexedSource& as_indexed(const char* caller, const Source& source) {
   const auto* indexed = dynamic_cast<const IndexedSource*>(&source);
-  if (indexed == nullptr || indexed->draws())
+  if (indexed == nullptr || indexed->draws()) {
     throw Error(caller, " needs a tensor_loader, a dataset_loader or a part of one");
+  }
   return *indexed;
 }
 
@@ -161,9 +162,10 @@ SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const
   // Not `multinomial`, which stops at 2^24 samples.
   return indexed.drawing(count, [chances, count, replacement = options.replacement](std::uint64_t seed) {
     const at::Generator generator = at::detail::createCPUGenerator(seed);
-    if (!replacement)
+    if (!replacement) {
       return std::get<1>((torch::empty_like(chances).exponential_(1, generator) / chances)
                              .topk(count, 0, /*largest=*/false));
+    }
     const at::Tensor edges = chances.cumsum(0);
     return at::searchsorted(edges, (1 - torch::rand({count}, generator, torch::kDouble)) * edges[-1]);
   });
@@ -172,8 +174,9 @@ SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const
 std::int64_t common_length(const AnyBatch& data) {
   at::Tensor first;
   data.for_each_tensor([&](const at::Tensor& tensor) {
-    if (tensor.dim() == 0)
+    if (tensor.dim() == 0) {
       throw Error("tensor_loader: ", tensor_text(tensor), " has no dimension for the samples");
+    }
     if (!first.defined()) first = tensor;
     if (tensor.size(0) == first.size(0)) return;
     throw Error("tensor_loader: the tensors have different lengths, ", tensor_text(first), " and ",

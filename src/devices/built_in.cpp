@@ -63,8 +63,9 @@ class Cuda final : public Accelerator {
     if (dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
       return "CUDA finds no device; check nvidia-smi and CUDA_VISIBLE_DEVICES";
     }
-    if (libtorch_ships_cuda())
+    if (libtorch_ships_cuda()) {
       return "the linker dropped libtorch_cuda.so from this program; link with -Wl,--no-as-needed";
+    }
     return "this LibTorch is built for the CPU only; build against a CUDA one";
   }
 

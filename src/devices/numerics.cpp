@@ -31,8 +31,9 @@ bool GradScaler::unscale(const void* owner, const std::vector<at::Tensor>& param
   std::map<at::ScalarType, std::vector<at::Tensor>> gradients;
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor& gradient = parameter.grad();
-    if (is_new && gradient.defined())
+    if (is_new && gradient.defined()) {
       gradients[gradient.scalar_type()].push_back(gradient.is_sparse() ? gradient._values() : gradient);
+    }
   }
   const torch::NoGradGuard no_grad;
   for (const auto& [type, alike] : gradients) {
@@ -45,8 +46,9 @@ bool GradScaler::unscale(const void* owner, const std::vector<at::Tensor>& param
 }
 
 void GradScaler::stepped(const void* owner) {
-  if (const auto entry = finite_.extract(owner))
+  if (const auto entry = finite_.extract(owner)) {
     step_was_finite_ = step_was_finite_.value_or(true) && entry.mapped();
+  }
 }
 
 void GradScaler::update() {

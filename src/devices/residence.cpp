@@ -86,8 +86,9 @@ Value Residence::save_generators() const {
 void Residence::load_generators(const Value& saved) const {
   set_global_random_state(saved.at("cpu").as_tensor());
   const Value* state = saved.find(c10::DeviceTypeName(device_.type(), /*lower_case=*/true));
-  if (auto generator = accelerator_->generator(device_); generator && state != nullptr)
+  if (auto generator = accelerator_->generator(device_); generator && state != nullptr) {
     generator->set_state(state->as_tensor());
+  }
 }
 
 void Residence::seed_generators(std::uint64_t seed) const {

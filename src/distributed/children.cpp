@@ -74,8 +74,9 @@ bool Children::all_ended() {
 
 bool Children::wait(std::chrono::milliseconds most) {
   const auto end = std::chrono::steady_clock::now() + most;
-  while (!all_ended() && std::chrono::steady_clock::now() < end)
+  while (!all_ended() && std::chrono::steady_clock::now() < end) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
   return all_ended();
 }
 

@@ -38,8 +38,9 @@ void GradientSync::prepare(const std::vector<at::Tensor>& parameters) {
   std::vector<at::Tensor> wanted;
   std::unordered_set<const void*> seen;
   for (const at::Tensor& parameter : parameters | std::views::reverse) {
-    if (parameter.requires_grad() && seen.insert(parameter.unsafeGetTensorImpl()).second)
+    if (parameter.requires_grad() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
       wanted.push_back(parameter);
+    }
   }
   if (name_.empty() || !matches(wanted)) build(wanted);
   for (Slot& slot : slots_) slot.packed = false;

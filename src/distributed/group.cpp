@@ -84,8 +84,9 @@ std::vector<std::string> Group::exchange(std::string_view name, std::string_view
   message.append(name).append(payload).resize(std::max(message.size(), packet_size));
   std::vector<std::string> packets = links_->gather(std::string_view(message).substr(0, packet_size));
   std::size_t longest = 0;
-  for (const std::string& packet : packets)
+  for (const std::string& packet : packets) {
     longest = std::max(longest, sizeof(Sizes) + sizes_of(packet).name + sizes_of(packet).payload);
+  }
   if (longest > packet_size) {
     message.resize(longest);
     packets = links_->gather(message);

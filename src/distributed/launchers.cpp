@@ -73,8 +73,9 @@ std::optional<Launch> mpich() {
   // MPICH names no job. On one machine, the process at the other end of its socket stands for it.
   ucred proxy{};
   socklen_t size = sizeof proxy;
-  if (place.one_machine())
+  if (place.one_machine()) {
     getsockopt(number_variable("PMI_FD").value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
+  }
   place.token = concat("mpich-", proxy.pid, '-', variable("SLURM_JOB_ID").value_or(""));
   choose_door(place, slurm_first_host());
   return Launch{.place = place, .launcher = "MPICH", .evidence = evidence};

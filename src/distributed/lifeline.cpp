@@ -177,8 +177,9 @@ void Lifeline::leave() {
 
 Lifeline::Laggards Lifeline::laggards() const {
   const std::scoped_lock lock(mutex_);
-  if (place_.rank == 0 || !peers_.front().line.open() || Clock::now() - peers_.front().heard <= silence)
+  if (place_.rank == 0 || !peers_.front().line.open() || Clock::now() - peers_.front().heard <= silence) {
     return laggards_;
+  }
   return {.names = "rank 0 (stopped or cut off)",
           .any_silent = true,
           .rank_zero_silent = true,

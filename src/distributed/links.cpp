@@ -37,8 +37,9 @@ Group::Links::Links(const Placement& place, const JobSettings& settings, Meeting
   try {
     // Rank 0 decides, as the ranks of a launcher that says little may differ on whether they share a machine.
     if (place.rank == 0) store_->set("transport", wants_shared_memory(place) ? "memory" : "gloo");
-    if (store_->get_to_str("transport") == "memory")
+    if (store_->get_to_str("transport") == "memory") {
       control_ = make_shared_memory(store_, place, [this] { idle(); });
+    }
     shared_memory_ = static_cast<bool>(control_);
     if (!shared_memory_) control_ = connect_gloo();
     data_ = shared_memory_ ? control_ : connect_gloo();
@@ -76,13 +77,15 @@ std::vector<std::string> Group::Links::gather(std::string_view bytes) {
   const auto size = static_cast<std::int64_t>(bytes.size());
   std::vector<at::Tensor> input = {at::empty({size}, at::kByte)};
   std::vector<std::vector<at::Tensor>> outputs(1);
-  for (int rank = 0; rank < place_.world_size; ++rank)
+  for (int rank = 0; rank < place_.world_size; ++rank) {
     outputs.front().push_back(at::empty({size}, at::kByte));
+  }
   bytes.copy(static_cast<char*>(input.front().data_ptr()), bytes.size());
   await_on_host(control_->allgather(outputs, input));
   std::vector<std::string> all;
-  for (const at::Tensor& output : outputs.front())
+  for (const at::Tensor& output : outputs.front()) {
     all.emplace_back(static_cast<const char*>(output.const_data_ptr()), bytes.size());
+  }
   return all;
 }
 
@@ -155,8 +158,9 @@ void Group::Links::idle() {
 
 void Group::Links::blame(const std::string& symptom) {
   // A broken connection is what a death looks like from here. The lifeline learns whose it was.
-  for (const auto end = Clock::now() + 2s; Clock::now() < end; std::this_thread::sleep_for(5ms))
+  for (const auto end = Clock::now() + 2s; Clock::now() < end; std::this_thread::sleep_for(5ms)) {
     lifeline.check(wait_.name);
+  }
   lifeline.declare(
       wait_.failure.value_or(concat("rank ", place_.rank, " failed in ", wait_.name, ": ", symptom)));
   lifeline.check(wait_.name);

@@ -63,11 +63,13 @@ class Host {
       for (admit(); !missing().empty(); admit()) {
         check();
         const auto waited = Clock::now() - start;
-        if (waited > timeout)
+        if (waited > timeout) {
           throw JobError(ranks_text(missing()), " did not join within the timeout of ",
                          seconds_text(timeout));
-        if (waited > 60s && !std::exchange(warned, true))
+        }
+        if (waited > 60s && !std::exchange(warned, true)) {
           rank_zero_warn("still waiting for " + ranks_text(missing()) + " to join");
+        }
       }
     } catch (const JobError& error) {
       tell_all(concat("fail ", error.what()));
@@ -89,10 +91,12 @@ class Host {
     std::vector<int> sockets = {door_.get()};
     for (const LineSocket& line : strangers_) sockets.push_back(line.descriptor().get());
     wait_readable(sockets, 20);
-    while (Descriptor accepted{accept4(door_.get(), nullptr, nullptr, SOCK_CLOEXEC)})
+    while (Descriptor accepted{accept4(door_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
       strangers_.emplace_back(std::move(accepted));
-    for (LineSocket& line : lines_)
+    }
+    for (LineSocket& line : lines_) {
       line.receive();  // A rank that has gone frees its place for its successor.
+    }
     for (LineSocket& stranger : strangers_) {
       const std::vector<std::string> said = stranger.receive();
       if (said.empty()) continue;

@@ -132,8 +132,9 @@ Supervision supervise(Job& owned) {
     owned.children.kill_all();
     // Whoever started the job waits for its first process, which cannot end itself.
     const bool started_by_rank_zero = origin().place && origin().place->node_rank == 0;
-    if (rank_zero_silent && started_by_rank_zero && getppid() == origin().parent)
+    if (rank_zero_silent && started_by_rank_zero && getppid() == origin().parent) {
       kill(origin().parent, SIGKILL);
+    }
   };
   supervision.learn = [](const std::string& cause) {
     speak_of_parents_death(false);

@@ -127,8 +127,9 @@ class SharedMemory final : public c10d::Backend {
                      [this, input = inputs.front(), all = outputs.front()](std::size_t at, std::size_t size) {
                        std::memcpy(slot(rank_), static_cast<const char*>(input.const_data_ptr()) + at, size);
                        meet();
-                       for (int rank = 0; const at::Tensor& output : all)
+                       for (int rank = 0; const at::Tensor& output : all) {
                          std::memcpy(static_cast<char*>(output.data_ptr()) + at, slot(rank++), size);
+                       }
                      });
   }
 
@@ -227,8 +228,9 @@ Backend make_shared_memory(const Store& store, const Placement& place, std::func
   }
   store->set(concat("mapped/", place.rank), arena->mapped() && arena->header().token == token ? "yes" : "no");
   bool all = true;
-  for (int rank = 0; rank < place.world_size; ++rank)
+  for (int rank = 0; rank < place.world_size; ++rank) {
     all = store->get_to_str(concat("mapped/", rank)) == "yes" && all;
+  }
   return all ? c10::make_intrusive<SharedMemory>(place, std::move(arena), std::move(idle)) : nullptr;
 }
 

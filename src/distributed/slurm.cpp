@@ -23,8 +23,9 @@ std::string first_host(std::string_view list) {
       continue;
     }
     const std::size_t close = list.find(']', i);
-    if (close == std::string_view::npos)
+    if (close == std::string_view::npos) {
       throw Error("SLURM's host list ", std::quoted(list), " lacks a ]; set MASTER_ADDR");
+    }
     host += list.substr(i + 1, list.find_first_of("-,]", i) - i - 1);
     i = close;
   }

@@ -44,8 +44,9 @@ std::pair<std::string, int> local_end(const Descriptor& socket) {
     throw_errno("find a socket's address");
   }
   std::string_view text = host.data();
-  if (constexpr std::string_view mapped = "::ffff:"; text.starts_with(mapped))
+  if (constexpr std::string_view mapped = "::ffff:"; text.starts_with(mapped)) {
     text.remove_prefix(mapped.size());
+  }
   return {std::string(text), std::stoi(port.data())};
 }
 
@@ -64,8 +65,9 @@ Descriptor listen_on(int port, bool loopback) {
     set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);
     if (address->ai_family == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     if (bind(listener.get(), address->ai_addr, address->ai_addrlen) == 0 &&
-        listen(listener.get(), SOMAXCONN) == 0)
+        listen(listener.get(), SOMAXCONN) == 0) {
       return listener;
+    }
     if (errno == EADDRINUSE) return Descriptor();
   }
   throw_errno(concat("listen on port ", port));
@@ -76,8 +78,9 @@ Descriptor connect_to(const std::string& host, int port) {
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Descriptor connection(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     if (!connection ||
-        (connect(connection.get(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS))
+        (connect(connection.get(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS)) {
       continue;
+    }
     pollfd done{.fd = connection.get(), .events = POLLOUT, .revents = 0};
     if (poll(&done, 1, 1000) == 1 && done.revents == POLLOUT) return connection;
   }

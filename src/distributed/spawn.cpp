@@ -62,8 +62,9 @@ std::optional<std::string> busy_thread() {
     std::string status;  // "id (name) state ..."
     std::getline(std::ifstream(task.path() / "stat"), status);
     const std::size_t name_end = status.rfind(") R ");
-    if (name_end != std::string::npos && task.path().filename() != self)
+    if (name_end != std::string::npos && task.path().filename() != self) {
       return status.substr(0, name_end + 1);
+    }
   }
   return std::nullopt;
 }
@@ -75,8 +76,9 @@ void make_fork_safe() {
   // GNU's OpenMP does not survive a fork with its threads alive. LLVM's, which has this symbol, does.
   if (dlsym(RTLD_DEFAULT, "__kmpc_fork_call") == nullptr) {
     constexpr int omp_pause_hard = 2;
-    if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all"))
+    if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all")) {
       reinterpret_cast<int (*)(int)>(pause)(omp_pause_hard);
+    }
   }
   // OpenMP's threads spin for a while after their work. A busy thread may be seen asleep once, but hardly
   // thrice.
@@ -135,8 +137,9 @@ void supervise(Children& children, std::span<const Reports::Report> reports, int
   const auto start = Clock::now();
   bool forwarded = false;
   while (!children.wait(20ms)) {
-    if (SignalCatcher::caught() != 0 && !std::exchange(forwarded, true))
+    if (SignalCatcher::caught() != 0 && !std::exchange(forwarded, true)) {
       children.send(SignalCatcher::caught());
+    }
     for (const Children::Ending& ending : children.endings()) {
       if (reports[static_cast<std::size_t>(ending.rank - first_rank)].done) continue;
       children.wait(1s);

@@ -35,8 +35,9 @@ std::string label(const std::string& name, std::size_t most) {
 std::string title_of(std::string name) {
   for (const std::string_view prefix : {"train", "validation", "val"}) {
     if (name.starts_with(prefix) && name.size() > prefix.size() + 1 &&
-        name.find_first_of("_/") == prefix.size())
+        name.find_first_of("_/") == prefix.size()) {
       name.erase(0, prefix.size() + 1);
+    }
   }
   for (const std::string_view suffix : {"_step", "_epoch"}) {
     if (name.ends_with(suffix) && name != suffix) name.resize(name.size() - suffix.size());
@@ -95,8 +96,9 @@ std::string draw_curve(const Curve& curve, const Axis& x, const Axis& y, const c
   std::string dots;
   for (std::size_t i = 0; i < curve.steps.size(); ++i) {
     points += concat(x(curve.steps[i]), ',', y(curve.values[i]), ' ');
-    if (curve.steps.size() <= 20)
+    if (curve.steps.size() <= 20) {
       dots += concat("<circle cx='", x(curve.steps[i]), "' cy='", y(curve.values[i]), "' r='3'/>");
+    }
   }
   return concat("<polyline points='", points, "' fill='none' stroke='", colour, "' stroke-width='",
                 dots.empty() ? 1.3 : 2, "' stroke-linejoin='round'/>\n<g fill='", colour, "'>", dots,
@@ -119,8 +121,9 @@ std::string draw_panel(const std::string& title, const Panel& panel, double last
     svg += concat("<path d='M", left, ' ', y(tick), 'H', right, "' stroke='#e6e8eb'/>") +
            text(left - 8, y(tick) + 4, "text-anchor='end'", tick_text(tick));
   }
-  for (const double tick : x.ticks())
+  for (const double tick : x.ticks()) {
     svg += text(x(tick), bottom + 17, "text-anchor='middle'", tick_text(tick));
+  }
   svg += text((left + right) / 2, bottom + 34, "text-anchor='middle'", "step");
   if (best_step) {
     const double place = x(static_cast<double>(*best_step));

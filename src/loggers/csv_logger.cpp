@@ -104,9 +104,10 @@ void CSVLogger::open(const LogTarget& target) {
     const std::int64_t expected = continued ? rows_ : 0;
     rows_ = rewrite(continued ? detail::contents_of(target.previous_dir / file_name) : "", columns_, expected,
                     path);
-    if (rows_ < expected)
+    if (rows_ < expected) {
       rank_zero_warn(
           detail::concat(path, " lacks ", expected - rows_, " of the rows from before the checkpoint"));
+    }
   }
   file_ = std::make_unique<File>(path);
 }

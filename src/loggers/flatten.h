@@ -15,8 +15,9 @@ inline std::vector<std::pair<std::string, Value>> flatten(const Value& value, co
   std::vector<std::pair<std::string, Value>> leaves;
   for (const auto& [key, item] : value.as_dict()) {
     const std::string part = key.is<std::string>() ? key.as_string() : concat(key);
-    for (auto& leaf : flatten(item, name.empty() ? part : concat(name, '.', part)))
+    for (auto& leaf : flatten(item, name.empty() ? part : concat(name, '.', part))) {
       leaves.push_back(std::move(leaf));
+    }
   }
   return leaves;
 }

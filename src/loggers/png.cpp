@@ -41,8 +41,9 @@ std::string encode_png(const at::Tensor& image) {
   const auto row_size = static_cast<std::size_t>(image.size(1) * image.size(2));
   const std::string_view pixels(static_cast<const char*>(image.const_data_ptr()), image.nbytes());
   std::string rows;
-  for (std::size_t at = 0; at < pixels.size(); at += row_size)
+  for (std::size_t at = 0; at < pixels.size(); at += row_size) {
     rows.append(1, '\0').append(pixels.substr(at, row_size));
+  }
   const char colour_type = image.size(2) == 1 ? '\0' : (image.size(2) == 3 ? '\2' : '\6');
   const std::string header =
       big_endian(image.size(1)) + big_endian(image.size(0)) + std::string{8, colour_type, 0, 0, 0};

@@ -16,8 +16,9 @@ constexpr std::size_t most_curves = 48;
 constexpr std::chrono::seconds redraw_interval(5);
 
 void halve(std::vector<double>& numbers) {
-  for (std::size_t i = 0; i < numbers.size() / 2; ++i)
+  for (std::size_t i = 0; i < numbers.size() / 2; ++i) {
     numbers[i] = (numbers[2 * i] + numbers[(2 * i) + 1]) / 2;
+  }
   numbers.resize(numbers.size() / 2);
 }
 
@@ -62,8 +63,9 @@ void SVGLogger::log_metrics(const Metrics& metrics, std::int64_t step) {
   if (!worker_) return;
   for (const auto& [name, value] : metrics) {
     const bool has_room = curves_.size() < most_curves || curves_.contains(name);
-    if (name != "epoch" && std::abs(value) < 1e100 && has_room)
+    if (name != "epoch" && std::abs(value) < 1e100 && has_room) {
       curves_[name].add(static_cast<double>(step + 1), value);
+    }
   }
   if (Clock::now() >= next_draw_) draw();
 }

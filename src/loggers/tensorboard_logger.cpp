@@ -69,8 +69,9 @@ std::vector<fs::path> event_files(const fs::path& folder) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
     if (entry.path().filename().string().starts_with("events.out.tfevents.") &&
-        entry.path().extension() == ".fulmen")
+        entry.path().extension() == ".fulmen") {
       files.push_back(entry.path());
+    }
   }
   std::ranges::sort(files);
   return files;

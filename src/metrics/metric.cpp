@@ -128,8 +128,9 @@ Metric auroc(const at::Tensor& scores, const at::Tensor& target) {
   const auto compute = [](const Tensors&, const Tensors& samples) {
     if (samples[0].dim() == 1) return area_under_curve(samples[0], samples[1].eq(1));
     Tensors each;
-    for (std::int64_t k = 0; k < samples[0].size(1); ++k)
+    for (std::int64_t k = 0; k < samples[0].size(1); ++k) {
       each.push_back(area_under_curve(samples[0].select(1, k), samples[1].eq(k)));
+    }
     return torch::stack(each).nanmean();  // A class without samples has no curve.
   };
   return {.compute = compute, .samples = {scores.detach(), target}};

@@ -28,8 +28,9 @@ void MetricTotals::add_parts(const std::string& name, const Metric::Tensors& sum
     throw Error("log: ", std::quoted(name),
                 " is given two different kinds of Metric; give each its own name");
   }
-  for (std::size_t i = 0; i < sums.size(); ++i)
+  for (std::size_t i = 0; i < sums.size(); ++i) {
     total.sums[i] = total.sums[i].to(sums[i].device()) + sums[i].detach();
+  }
   for (std::size_t i = 0; i < samples.size(); ++i) total.samples[i].push_back(samples[i].detach().clone());
 }
 

@@ -84,8 +84,9 @@ MlflowClient::Reply MlflowClient::perform(const std::string& target, const std::
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status);
   reply.body = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   reply.problem = concat("HTTP ", reply.status, ' ', printable(text.substr(0, 200)));
-  if (reply.status == 401)
+  if (reply.status == 401) {
     reply.problem += "; set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD";
+  }
   if (reply.ok() && !reply.body.is_object()) reply.status = 0;  // A login page, say.
   return reply;
 }

@@ -170,8 +170,9 @@ class MLFlowLogger::Courier {
     const auto reply = client_.post("runs/log-batch",
                                     {{"run_id", run_id_}, {kind, std::vector(items.begin(), items.end())}});
     if (succeeded(reply) || reply.status != 400) return reply.ok();
-    if (items.size() > 1)
+    if (items.size() > 1) {
       return send(kind, items.first(items.size() / 2)) && send(kind, items.subspan(items.size() / 2));
+    }
     ++lost_;
     return true;
   }

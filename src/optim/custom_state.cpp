@@ -83,8 +83,9 @@ void fill(OutputArchive& archive, const Value& data) {
     const auto plain = [](unsigned char c) {
       return std::isalnum(c) != 0 || c == '_' || c == '/' || c == '-' || c == ' ';
     };
-    if (!std::ranges::all_of(key, plain))
+    if (!std::ranges::all_of(key, plain)) {
       throw Error("its key ", name, " may hold letters, digits, spaces and _/- only");
+    }
     if (value.is<Value::Dict>()) {
       OutputArchive nested(archive.compilation_unit());
       fill(nested, value);

@@ -16,8 +16,9 @@ using Tensors = std::vector<at::Tensor>;
 bool same_layout(const at::Tensor& parameter, const at::Tensor& other) {
   if (!other.defined()) return true;
   if (other.layout() != at::kStrided || other.dtype() != parameter.dtype() ||
-      other.sizes() != parameter.sizes())
+      other.sizes() != parameter.sizes()) {
     return false;
+  }
   return other.strides() == parameter.strides() || (other.is_contiguous() && parameter.is_contiguous());
 }
 
@@ -48,8 +49,9 @@ bool can_fuse(optim::Optimizer& optimizer) {
       }
       const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());
       if (state != optimizer.state().end() &&
-          !same_layout(parameter, static_cast<const State&>(*state->second)))
+          !same_layout(parameter, static_cast<const State&>(*state->second))) {
         return false;
+      }
     }
   }
   return true;

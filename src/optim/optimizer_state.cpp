@@ -148,8 +148,9 @@ void load_known(optim::Optimizer& optimizer, const Value& saved) {
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
   for (const auto& [position, state] : saved.at("state").as_dict()) {
     const auto index = static_cast<std::size_t>(position.as_int());
-    if (index >= parameters.size())
+    if (index >= parameters.size()) {
       throw Error("it has state for a parameter ", position, " of ", parameters.size());
+    }
     optimizer.state()[parameters[index].unsafeGetTensorImpl()] = load_state<Kind>(state, parameters[index]);
   }
 }
@@ -163,8 +164,9 @@ void expect_same_shape(const optim::Optimizer& optimizer, const Value& saved) {
   std::vector<std::size_t> sizes;
   std::vector<std::size_t> saved_sizes;
   for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
-  for (const Value& group : saved.at("param_groups").as_list())
+  for (const Value& group : saved.at("param_groups").as_list()) {
     saved_sizes.push_back(group.at("params").as_list().size());
+  }
   if (sizes != saved_sizes) {
     throw Error("it was saved with groups of ", join(saved_sizes), " parameters, and now has ", join(sizes));
   }
@@ -180,7 +182,9 @@ std::vector<at::Tensor> parameters_of(const optim::Optimizer& optimizer) {
   return parameters;
 }
 
-Value save_optimizer(const ScheduledOptimizer& entry) {
+namespace {
+
+Value save_plain_parts(const ScheduledOptimizer& entry) {
   optim::Optimizer& optimizer = *entry.optimizer;
   Value::List groups;
   std::int64_t position = 0;
@@ -199,8 +203,19 @@ Value save_optimizer(const ScheduledOptimizer& entry) {
   Value saved =
       Value::Dict{{"state", states}, {"param_groups", groups}, {"class", class_name(typeid(optimizer))}};
   if (!known) saved["opaque"] = true;
-  if (Value custom = save_custom_state(optimizer, known); !custom.is_none())
-    saved["custom"] = std::move(custom);
+  return saved;
+}
+
+}  // namespace
+
+Value save_param_groups(const ScheduledOptimizer& entry) {
+  return save_plain_parts(entry).at("param_groups");
+}
+
+Value save_optimizer(const ScheduledOptimizer& entry) {
+  Value saved = save_plain_parts(entry);
+  Value custom = save_custom_state(*entry.optimizer, /*covered=*/saved.find("opaque") == nullptr);
+  if (!custom.is_none()) saved["custom"] = std::move(custom);
   return saved;
 }
 
@@ -212,8 +227,9 @@ void load_optimizer(optim::Optimizer& optimizer, const Value& saved) {
   for (auto& group : optimizer.param_groups()) {
     if (const Value* rate = (saved_group++)->find("lr")) group.options().set_lr(rate->as_double());
   }
-  if (saved.find("opaque") == nullptr)
+  if (saved.find("opaque") == nullptr) {
     with_kind(optimizer, [&]<class Kind>(Kind) { load_known<Kind>(optimizer, saved); });
+  }
 }
 
 void reshape_state(optim::Optimizer& optimizer, const at::Tensor& parameter,

@@ -11,6 +11,8 @@ namespace fulmen::detail {
 /// The parameters of all groups, in order.
 std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
 
+/// Just the options of its groups, as in `save_optimizer`.
+Value save_param_groups(const ScheduledOptimizer& entry);
 /// The optimizer's `state_dict()` as PyTorch has it: by position, sharing the live tensors.
 Value save_optimizer(const ScheduledOptimizer& entry);
 void load_optimizer(torch::optim::Optimizer& optimizer, const Value& saved);

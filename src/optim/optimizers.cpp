@@ -3,8 +3,9 @@
 namespace fulmen {
 
 torch::optim::Optimizer& Optimizers::operator[](std::size_t index) const {
-  if (index >= size())
+  if (index >= size()) {
     throw Error("there is no optimizer ", index, "; configure_optimizers has given ", size());
+  }
   return *entries_[index].optimizer;
 }
 

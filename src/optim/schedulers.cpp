@@ -39,10 +39,12 @@ void Scheduler::attach(torch::optim::Optimizer& optimizer) {
 }
 
 void Scheduler::step(const Metrics& metrics) {
-  if (optimizer_ == nullptr)
+  if (optimizer_ == nullptr) {
     throw Error("this scheduler has no optimizer; return it from configure_optimizers");
-  if (const Monitor* followed = monitor())
+  }
+  if (const Monitor* followed = monitor()) {
     observe(metrics.at(followed->name(), "the learning-rate scheduler"));
+  }
   ++steps_;
   apply_to_groups();
 }
@@ -206,8 +208,9 @@ void ReduceLROnPlateau::observe(double score) {
 
 void ReduceLROnPlateau::apply(OptimizerOptions& group, double /*initial_lr*/, std::int64_t step) const {
   const double rate = group.get_lr();
-  if (step > 0 && reducing_ && rate > options_.min_lr)
+  if (step > 0 && reducing_ && rate > options_.min_lr) {
     group.set_lr(std::max(rate * options_.factor, options_.min_lr));
+  }
 }
 
 Value ReduceLROnPlateau::save_state() const {

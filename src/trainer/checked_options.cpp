@@ -70,15 +70,18 @@ TrainerOptions resolve_options(TrainerOptions options) {
   check_job(check, options);
   check_loops(check, options);
 
-  if (options.network_interface.empty())
+  if (options.network_interface.empty()) {
     options.network_interface = variable("GLOO_SOCKET_IFNAME").value_or("");
+  }
   if (options.gradient_clip_val == 0) options.gradient_clip_val.reset();
   if (options.max_steps.value_or(0) == -1) options.max_steps.reset();
   if (options.min_steps && !options.min_epochs) options.min_epochs = 1;
-  if (options.overfit_batches == batches(0) || options.overfit_batches == fraction(0))
+  if (options.overfit_batches == batches(0) || options.overfit_batches == fraction(0)) {
     options.overfit_batches.reset();
-  if (options.overfit_batches)
+  }
+  if (options.overfit_batches) {
     options.limit_train_batches = options.limit_val_batches = *options.overfit_batches;
+  }
   if (options.fast_dev_run > 0) {
     options.limit_predict_batches = options.limit_test_batches = batches(options.fast_dev_run);
     options.limit_train_batches = options.limit_val_batches = batches(options.fast_dev_run);

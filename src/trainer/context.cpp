@@ -10,8 +10,9 @@ namespace fulmen {
 namespace {
 
 const detail::Share& current_share(const detail::Run& run) {
-  if (run.now.share == nullptr)
+  if (run.now.share == nullptr) {
     throw Error("there is no batch in ", run.where, "; ask in a step or a batch hook");
+  }
   return *run.now.share;
 }
 
@@ -58,8 +59,9 @@ std::int64_t Context::dataloader_idx() const {
 }
 
 std::optional<std::int64_t> Context::num_batches() const {
-  if (!run_.now.evaluating)
+  if (!run_.now.evaluating) {
     return run_.train_feed ? length_of(run_, *run_.train_feed, run_.progress.position) : std::nullopt;
+  }
   const auto length = length_of(run_, run_.eval_feeds.at(static_cast<std::size_t>(run_.now.dataloader_idx)));
   const std::int64_t most = run_.options.num_sanity_val_steps;
   return sanity_checking() && most >= 0 ? std::min(length.value_or(most), most) : length;
@@ -163,12 +165,14 @@ void Context::withdraw_stop() {
 
 void Context::set_accumulate_grad_batches(Count count) {
   detail::OptionCheck("set_accumulate_grad_batches").at_least(1, "the count", count);
-  if (!model().automatic_optimization)
+  if (!model().automatic_optimization) {
     throw Error("set_accumulate_grad_batches is for automatic optimization");
-  if (accumulating())
+  }
+  if (accumulating()) {
     throw Error(
         "set_accumulate_grad_batches was called within a group of batches; call it when accumulating() is "
         "false");
+  }
   run_.progress.accumulate = count;
   run_.progress.accumulate_was_set = true;
 }
@@ -187,8 +191,9 @@ void Context::on_rank_zero(std::string_view name, const std::function<void()>& w
     work();
     return world_size() > 1 ? detail::module_state(model()) : Value();
   });
-  if (!is_global_zero())
+  if (!is_global_zero()) {
     detail::load_module_state(model(), detail::flatten_tensors(weights), detail::Fit::resizing);
+  }
 }
 
 const detail::Placement& Context::place() const {

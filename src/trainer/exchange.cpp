@@ -29,8 +29,9 @@ std::string encode(const Pickled& pickled) {
   }
   append_number(payload, total <= inline_bytes);
   payload += pickled.bytes;
-  for (const at::Tensor& storage : pickled.storages)
+  for (const at::Tensor& storage : pickled.storages) {
     payload += total <= inline_bytes ? bytes_of(storage.cpu()) : "";
+  }
   return payload;
 }
 

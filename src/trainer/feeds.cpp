@@ -21,8 +21,9 @@ std::optional<std::int64_t> shortest_length(Run& run, std::optional<std::int64_t
   const auto all = from_value<std::vector<std::optional<std::int64_t>>>(
       share_values(run.group, "the comparison of lengths", to_value(own)));
   const auto [shortest, longest] = std::ranges::minmax(all);
-  if (shortest.has_value() != longest.has_value())
+  if (shortest.has_value() != longest.has_value()) {
     throw Error("Trainer: the training loader has a length on some ranks only; use one kind on all");
+  }
   if (shortest != longest) {
     rank_zero_warn(concat("the ranks have from ", shortest.value_or(0), " to ", longest.value_or(0),
                           " training batches, so each epoch ends with the shortest"));
@@ -73,9 +74,10 @@ std::optional<std::int64_t> validation_interval(const Run& run, const Feed& trai
     }
     return count;
   }
-  if (!length)
+  if (!length) {
     throw Error("Trainer: val_check_interval is ", interval,
                 ", but the training loader has no length; use batches(n)");
+  }
   return std::max<std::int64_t>(
       1, static_cast<std::int64_t>(static_cast<double>(*length) * interval.share().value_or(1)));
 }
@@ -85,10 +87,12 @@ std::optional<std::int64_t> validation_interval(const Run& run, const Feed& trai
 std::vector<Feed> evaluation_feeds(Run& run, const std::vector<SourcePtr>& sources) {
   Limit limit{"limit_val_batches", run.options.limit_val_batches, "validation"};
   if (run.stage == Stage::test) limit = {"limit_test_batches", run.options.limit_test_batches, "test"};
-  if (run.stage == Stage::predict)
+  if (run.stage == Stage::predict) {
     limit = {"limit_predict_batches", run.options.limit_predict_batches, "prediction"};
-  if (sources.empty() && run.stage != Stage::fit)
+  }
+  if (sources.empty() && run.stage != Stage::fit) {
     throw Error("Trainer: there is no ", limit.loader, " loader; pass one");
+  }
 
   std::vector<Feed> feeds;
   if (limit.amount == batches(0) || limit.amount == fraction(0)) return feeds;

@@ -81,8 +81,10 @@ void fit(Run& run, Start start) {
 
   std::optional<StopReason> reason = start.resumed() ? std::nullopt : reason_to_stop(run);
   if (length_of(run, *run.train_feed) == 0) reason = StopReason::no_batches;
-  if (const BatchAmount limit = run.options.limit_train_batches; limit == batches(0) || limit == fraction(0))
+  if (const BatchAmount limit = run.options.limit_train_batches;
+      limit == batches(0) || limit == fraction(0)) {
     reason = StopReason::skipped;
+  }
   if (!reason) {
     const Moment training(run, Scope::train_epoch);
     begin_training(run, std::exchange(start, {}));
@@ -90,8 +92,9 @@ void fit(Run& run, Start start) {
       wrap_up_epoch(run);
       reason = reason_to_stop(run);
       // An epoch that a resume finds open is ended first, as it would have been.
-      if (!reason || (at.due != Due::epoch_start && reason != StopReason::max_epochs))
+      if (!reason || (at.due != Due::epoch_start && reason != StopReason::max_epochs)) {
         reason = run_epoch(run);
+      }
     }
     end_training(run, *reason);
   } else {

@@ -70,12 +70,14 @@ void join_collected(Run& run) {
 void log_evaluation_steps(Run& run) {
   using Step = std::pair<std::int64_t, std::int64_t>;
   Value::Dict own;
-  for (const auto& [place, tallies] : std::exchange(run.journal.evaluation_steps, {}))
+  for (const auto& [place, tallies] : std::exchange(run.journal.evaluation_steps, {})) {
     own.emplace_back(to_value(place), tallies.save());
+  }
   std::map<Step, Tallies> steps;
   for (const Value& theirs : share_values(run.group, "the reduction of evaluation steps", own)) {
-    for (const auto& [place, tallies] : theirs.as_dict())
+    for (const auto& [place, tallies] : theirs.as_dict()) {
       steps[from_value<Step>(place)].merge(Tallies::load(tallies));
+    }
   }
   for (const auto& step : steps) {
     Tallies row;
@@ -90,8 +92,9 @@ Tallies compute_metrics(Run& run, const EpochBook& book, Outputs& others) {
   const std::vector<Value> totals =
       share_values(run.group, "the reduction of epoch metrics", book.totals.save());
   Tallies results = book.carried;
-  if (std::ranges::all_of(totals, [](const Value& theirs) { return theirs.as_dict().empty(); }))
+  if (std::ranges::all_of(totals, [](const Value& theirs) { return theirs.as_dict().empty(); })) {
     return results;
+  }
 
   // A rank that had no batch does not know how to compute a metric, and gets the result from one that does.
   Tallies scalars;
@@ -100,8 +103,9 @@ Tallies compute_metrics(Run& run, const EpochBook& book, Outputs& others) {
   for (const Value& theirs : share_values(run.group, "the sharing of epoch metrics",
                                           Value::List{scalars.save(), to_value(tensors)})) {
     for (const auto& [name, tally] : Tallies::load(theirs.as_list()[0])) results.put(name, tally);
-    for (const auto& [name, tensor] : theirs.as_list()[1].as_dict())
+    for (const auto& [name, tensor] : theirs.as_list()[1].as_dict()) {
       others[name.as_string()] = tensor.as_tensor();
+    }
   }
   return results;
 }

@@ -42,10 +42,12 @@ void record(Run& run, const std::string& name, const Number& value, const LogOpt
   const bool training_batch = run.now.scope == Scope::train_batch;
   const bool on_step = options.on_step.value_or(training_batch);
   const bool on_epoch = options.on_epoch.value_or(!training_batch);
-  if (on_step && !in_batch(run))
+  if (on_step && !in_batch(run)) {
     throw Error("log: ", std::quoted(name), " has on_step set, but ", run.where, " has no step");
-  if (!on_step && !on_epoch)
+  }
+  if (!on_step && !on_epoch) {
     throw Error("log: ", std::quoted(name), " has neither on_step nor on_epoch set; set one");
+  }
 
   const auto weight =
       static_cast<double>(options.batch_size.value_or(in_batch(run) ? run.now.share->samples : 1));
@@ -61,8 +63,9 @@ void record(Run& run, const std::string& name, const Number& value, const LogOpt
                                 : run.journal.evaluation_steps[{run.now.dataloader_idx, run.now.batch_idx}];
     step.open(name + (both ? "_step" : "") + suffix, route).add(value, weight);
   }
-  if (on_epoch)
+  if (on_epoch) {
     epoch_book(run).tallies.open(name + (both ? "_epoch" : "") + suffix, route).add(value, weight);
+  }
 }
 
 /// The loggers that should get data other than metrics, and the step to give them.
@@ -116,8 +119,9 @@ void Context::log_image(const std::string& name, const at::Tensor& image) {
   }
   to_loggers(run_, [&](Logger& logger, std::int64_t step) {
     at::Tensor pixels = planes.detach().cpu();
-    if (pixels.scalar_type() != at::kByte)
+    if (pixels.scalar_type() != at::kByte) {
       pixels = pixels.to(at::kFloat).nan_to_num().clamp(0, 1).mul(255).round().to(at::kByte);
+    }
     logger.log_image(name, pixels.permute({1, 2, 0}).contiguous(), step);
   });
 }
@@ -147,8 +151,9 @@ Outputs Context::take_collected() {
          pieces.pop_back()) {
       rows.insert(rows.begin(), pieces.back().rows);
     }
-    if (!rows.empty())
+    if (!rows.empty()) {
       taken[name.substr(0, name.size() - loader_suffix(run_).size())] = torch::cat(rows).cpu();
+    }
   }
   return taken;
 }

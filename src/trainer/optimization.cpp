@@ -42,8 +42,9 @@ void expect_manual(const Run& run, const char* call) {
     throw Error(
         call, " is for manual optimization; set automatic_optimization to false in the model's constructor");
   }
-  if (run.now.scope != Scope::train_batch)
+  if (run.now.scope != Scope::train_batch) {
     throw Error(call, " cannot be called from ", run.where, "; call it in training_step");
+  }
 }
 
 }  // namespace
@@ -119,8 +120,9 @@ void clip_gradients(Run& run, torch::optim::Optimizer& optimizer, double limit, 
   }
   const at::Tensor norm = torch::stack(at::_foreach_norm(gradients)).norm();
   const at::Tensor factor = (limit / (norm + 1e-6)).clamp_max(1);
-  if (factor.is_cpu() && factor.item<double>() == 1)
+  if (factor.is_cpu() && factor.item<double>() == 1) {
     return;  // On a device, looking would cost more than multiplying.
+  }
   for (const at::Tensor& gradient : gradients) gradient.mul_(factor);
 }
 
@@ -196,8 +198,9 @@ void Context::replace_parameter(const at::Tensor& parameter, const at::Tensor& c
     const at::Tensor zero_row = torch::zeros_like(data.narrow(0, 0, std::min<std::int64_t>(data.size(0), 1)));
     return torch::cat({zero_row, old}).index_select(0, source.to(old.device()) + 1);
   };
-  for (const ScheduledOptimizer& entry : run_.training.optimizers)
+  for (const ScheduledOptimizer& entry : run_.training.optimizers) {
     detail::reshape_state(*entry.optimizer, parameter, carry_over);
+  }
   const at::Tensor gradient =
       parameter.grad().defined() ? carry_over(parameter.grad().to_dense()) : at::Tensor();
   parameter.set_data(data);

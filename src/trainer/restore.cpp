@@ -73,11 +73,13 @@ void restore_listeners(Run& run, const Start& start) {
   for (const Listener& listener : run.cast.listeners) {
     if (listener.hooks != &run.cast.model) {
       call_one(run, FULMEN_HOOK(on_load_checkpoint), listener);
-      if (const Value* state = states != nullptr ? states->find(listener.key) : nullptr)
+      if (const Value* state = states != nullptr ? states->find(listener.key) : nullptr) {
         listener.hooks->load_state(*state);
+      }
     }
-    if (const Value* state = mine != nullptr ? mine->at("state").find(listener.key) : nullptr)
+    if (const Value* state = mine != nullptr ? mine->at("state").find(listener.key) : nullptr) {
       RankState::load(*listener.hooks, *state);
+    }
   }
   for (Logger* logger : run.cast.loggers) {
     const Value* state = resume != nullptr ? resume->at("loggers").find(logger->state_key()) : nullptr;
@@ -96,8 +98,9 @@ void restore_gradients(Run& run, const Value& resume) {
       at::Tensor total;
       for (int rank = 0; const Value& theirs : ranks) {
         const Value::List& gradients = theirs.at("gradients").as_list();
-        if ((rank++ != run.group.rank() && same) || index >= gradients.size() || gradients[index].is_none())
+        if ((rank++ != run.group.rank() && same) || index >= gradients.size() || gradients[index].is_none()) {
           continue;
+        }
         total = total.defined() ? total + gradients[index].as_tensor() : gradients[index].as_tensor();
       }
       if (total.defined() && !same) total = total / std::ssize(ranks);
@@ -140,8 +143,9 @@ void restore_model(Run& run, Start& start) {
     restore_listeners(run, start);
     Progress& at = run.progress;
     if (const Value* resume = resume_state(start)) {
-      if (const Value* weights = resume->find("weights"))
+      if (const Value* weights = resume->find("weights")) {
         load_module_state(run.cast.model, flatten_tensors(*weights), Fit::strict);
+      }
       from_value(resume->at("progress"), at);
       if (at.due > Due::epoch_wrap_up || std::min({at.epoch, at.global_step, at.position.batches,
                                                    at.position.samples, at.accumulate - 1}) < 0) {
@@ -192,8 +196,9 @@ void restore_moment(Run& run, const Start& start) {
       journal.training.carried = Tallies::load(resume->at("carried_metrics"));
       from_value(resume->at("outputs"), journal.outputs);
       for (int rank = 0; const Value& theirs : resume->at("ranks").as_list()) {
-        if (rank++ % run.group.size() != run.group.rank())
+        if (rank++ % run.group.size() != run.group.rank()) {
           continue;  // With fewer ranks, some take over from others.
+        }
         journal.step.merge(Tallies::load(theirs.at("step_metrics")));
         journal.training.tallies.merge(Tallies::load(theirs.at("epoch_metrics")));
         journal.training.totals.add_saved(theirs.at("metric_totals"));
@@ -202,8 +207,9 @@ void restore_moment(Run& run, const Start& start) {
       set_evaluating_modules(run.cast.model, from_value<NameSet>(resume->at("evaluating_modules")));
       set_frozen_parameters(run.cast.model, from_value<NameSet>(resume->at("frozen_parameters")));
       restore_gradients(run, *resume);
-      if (const Value* mine = own_rank_state(run, *resume))
+      if (const Value* mine = own_rank_state(run, *resume)) {
         run.residence.load_generators(mine->at("generators"));
+      }
     });
   } else if (run.train_feed) {  // Lightning counts batches, and not samples.
     at.position.samples =

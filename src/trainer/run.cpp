@@ -57,8 +57,9 @@ void call_one(Run& run, Hook hook, const Listener& listener) {
 void call(Run& run, Hook hook, Audience audience) {
   for (const Listener& listener : run.cast.listeners) {
     const bool ordinary = listener.order == CallbackOrder::ordinary;
-    if (audience == Audience::all || ordinary == (audience == Audience::ordinary))
+    if (audience == Audience::all || ordinary == (audience == Audience::ordinary)) {
       call_one(run, hook, listener);
+    }
   }
   // The monitors have yet to see this moment.
   if (audience != Audience::ordinary) take_requested_checkpoint(run);

@@ -28,8 +28,9 @@ bool load_last(RunChoice& choice, const fs::path& folder) {
       load(choice, file);
       return true;
     } catch (const Error& error) {
-      if (&file == &files.back())
+      if (&file == &files.back()) {
         throw Error(error.what(), "; the run has no sound checkpoint, so remove it to start afresh");
+      }
       rank_zero_warn(concat(error.what(), "; falling back to the checkpoint before it"));
     }
   }
@@ -62,8 +63,9 @@ std::optional<fs::path> earlier_attempt(const TrainerOptions& options, const Att
     std::string number;
     std::ifstream(entry.path() / attempt_file) >> job >> number;
     const bool named_right = options.run_name.empty() || entry.path().filename() == options.run_name;
-    if (job == attempt.job && number != attempt.number && named_right)
+    if (job == attempt.job && number != attempt.number && named_right) {
       found.emplace_back(entry.path().native().size(), entry.path());
+    }
   }
   return found.empty() || attempt.certainly_first ? std::nullopt
                                                   : std::optional(std::ranges::min(found).second);
@@ -127,15 +129,17 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
         choice.logs.previous_dir == normal_path(options.default_root_dir / options.run_name);
     choice.folder = branches ? RunFolder::create_free(options.default_root_dir, options.run_name)
                              : new_folder(options, attempt);
-    if (branches)
+    if (branches) {
       rank_zero_info(
           concat("the run has later checkpoints, so this branch of it goes to ", choice.folder->path()));
+    }
   }
 
   choice.logs.mode = choice.checkpoint.is_none() ? LogMode::start : LogMode::resume;
   choice.logs.log_dir = choice.folder ? choice.folder->path() : normal_path(options.default_root_dir);
-  if (attempt && choice.folder)
+  if (attempt && choice.folder) {
     write_file(choice.folder->path() / attempt_file, concat(attempt->job, ' ', attempt->number, '\n'));
+  }
   return choice;
 }
 
@@ -149,9 +153,10 @@ RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& c
   if (ckpt_path == "best") {
     load(choice, last_fit.best ? last_fit.best->path : best_of(run));
   } else if (ckpt_path == "last") {
-    if (!load_last(choice, run))
+    if (!load_last(choice, run)) {
       throw Error("ckpt_path is \"last\", but there is no checkpoint in ", run,
                   "; fit first, or give a path");
+    }
   } else if (!ckpt_path.empty()) {
     load(choice, ckpt_path);
   }

@@ -24,8 +24,9 @@ std::optional<AtomicFile> claim(const Requests& requested, const fs::path& path,
   }
   for (int version = 0;; ++version) {
     fs::path name = path;
-    if (version > 0)
+    if (version > 0) {
       name.replace_filename(concat(path.stem().string(), "-v", version, path.extension().string()));
+    }
     const auto taken = [&] { return fs::exists(name) && std::ranges::count(options.replaces, name) == 0; };
     if (taken()) continue;
     // Asked again under the lock, as another job that shares the folder may have just finished that file.
@@ -76,8 +77,9 @@ void save_requested(Run& run) {
   }
   Value snapshot = take_snapshot(run);
   if (std::ranges::all_of(requests,
-                          [](const Saves::Request& request) { return request.options.weights_only; }))
+                          [](const Saves::Request& request) { return request.options.weights_only; })) {
     drop_resume_state(snapshot);
+  }
   RunFolder* folder = run.folder && run.stage == Stage::fit ? &*run.folder : nullptr;
   if (!std::ranges::all_of(requests, [](const Saves::Request& request) {
         return request.options.timing == SaveTiming::background;
@@ -106,8 +108,9 @@ fs::path save_checkpoint(Run& run, const fs::path& path, const SaveOptions& opti
     if (path.empty()) throw Error("save_checkpoint: the path is empty");
     if (run.saves.writing.valid()) run.saves.writing.get();  // One copy of the state at a time.
     for (fs::path& old : request.options.replaces) old = normal_path(old);
-    if (auto file = claim(run.saves.requested, normal_path(path), request.options))
+    if (auto file = claim(run.saves.requested, normal_path(path), request.options)) {
       request.file.emplace(std::move(*file));
+    }
     return to_value(request.file ? request.file->path() : normal_path(path));
   });
   run.saves.requested.push_back(std::move(request));
@@ -122,8 +125,9 @@ void take_requested_checkpoint(Run& run) {
 
 void expect_saves_sound(Run& run) {
   std::future<void>& writing = run.saves.writing;
-  if (writing.valid() && writing.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+  if (writing.valid() && writing.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
     writing.get();
+  }
 }
 
 void wait_for_saves(Run& run) {

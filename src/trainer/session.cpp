@@ -127,8 +127,9 @@ FitResult close_session(Run& run) {
   const Value shared = from_rank_zero(run.group, "the end of a Trainer call", [&] {
     close_loggers(run,
                   run.stop.reason == StopReason::interrupted ? RunStatus::interrupted : RunStatus::finished);
-    if (run.options.profiler && run.stage == Stage::fit)
+    if (run.options.profiler && run.stage == Stage::fit) {
       rank_zero_info(run.profiler.report(run.progress.total_batches));
+    }
     run.folder.reset();
     const bool warned = run.stop.signal != 0 && run.stop.signal == run.options.requeue_signal;
     if (warned && run.stop.reason == StopReason::interrupted && slurm_job()) slurm_requeue();

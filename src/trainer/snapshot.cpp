@@ -29,14 +29,16 @@ Value callback_states(const Run& run) {
 Value rank_state(const Run& run) {
   Value registered = Value::Dict();
   for (const Listener& listener : run.cast.listeners) {
-    if (Value state = RankState::save(*listener.hooks); !is_empty(state))
+    if (Value state = RankState::save(*listener.hooks); !is_empty(state)) {
       registered[listener.key] = std::move(state);
+    }
   }
   Value::List gradients;
   if (run.progress.pending_batches > 0 || !run.cast.model.automatic_optimization) {
     for (const ScheduledOptimizer& entry : run.training.optimizers) {
-      for (const at::Tensor& parameter : parameters_of(*entry.optimizer))
+      for (const at::Tensor& parameter : parameters_of(*entry.optimizer)) {
         gradients.emplace_back(parameter.grad());
+      }
     }
   }
   // A request that has had its effect does not stop the resumed run as well.
@@ -86,8 +88,7 @@ Value resume_state(Run& run) {
 
 Value optimizer_options(const Run& run) {
   Value::List groups;
-  for (const ScheduledOptimizer& entry : run.training.optimizers)
-    groups.push_back(save_optimizer(entry).at("param_groups"));
+  for (const ScheduledOptimizer& entry : run.training.optimizers) groups.push_back(save_param_groups(entry));
   return groups;
 }
 
@@ -112,8 +113,9 @@ void undo_cut(const Run& run, Value& checkpoint) {
   for (const Listener& listener : run.cast.listeners) {
     const Value* state = cut.at("callbacks").find(listener.key);
     // Those that save must remember the files that they have written since.
-    if (state != nullptr && listener.order != CallbackOrder::checkpoint)
+    if (state != nullptr && listener.order != CallbackOrder::checkpoint) {
       checkpoint["callbacks"][listener.key] = *state;
+    }
   }
 }
 
@@ -175,8 +177,9 @@ void drop_resume_state(Value& checkpoint) {
   };
   if (checkpoint.find("state_dict") == nullptr) return;
   checkpoint = without(checkpoint, {"callbacks", "optimizer_states", "lr_schedulers", "MixedPrecision"});
-  if (checkpoint.find("fulmen") != nullptr)
+  if (checkpoint.find("fulmen") != nullptr) {
     checkpoint["fulmen"] = without(checkpoint.at("fulmen"), {"resume"});
+  }
 }
 
 }  // namespace fulmen::detail

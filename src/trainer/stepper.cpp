@@ -102,8 +102,9 @@ at::Tensor StepperBase::step_any(detail::AnyBatch batch) {
     return run.training.loss;
   });
   // A signal takes effect here, unless the program has a handler, in which case `should_stop` tells of it.
-  if (reason_to_stop(run) == StopReason::interrupted && state_->catcher.replaced_default(run.stop.signal))
+  if (reason_to_stop(run) == StopReason::interrupted && state_->catcher.replaced_default(run.stop.signal)) {
     finish();
+  }
   return loss;
 }
 

@@ -18,8 +18,9 @@ std::optional<StopReason> reason_to_stop(Run& run) {
   if (at.pending_batches > 0) return std::nullopt;  // Nothing falls within a group of batches.
   if (run.stop.signal != 0) return StopReason::interrupted;
   if (options.max_steps && at.global_step >= *options.max_steps) return StopReason::max_steps;
-  if (const std::int64_t most = options.max_epochs.value_or(-1); most >= 0 && at.epoch >= most)
+  if (const std::int64_t most = options.max_epochs.value_or(-1); most >= 0 && at.epoch >= most) {
     return StopReason::max_epochs;
+  }
   if (options.max_time && at.elapsed >= options.max_time->count()) return StopReason::max_time;
   if (!run.stop.request) return std::nullopt;
   if (minimum_met(run)) return StopReason::should_stop;

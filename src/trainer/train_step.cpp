@@ -38,8 +38,9 @@ void prepare_step(Run& run) {
   torch::optim::Optimizer& optimizer = run.training.optimizers[0];
   unscale_gradients(run, optimizer);
   call(run, FULMEN_HOOK(on_before_optimizer_step));
-  if (const auto limit = run.options.gradient_clip_val)
+  if (const auto limit = run.options.gradient_clip_val) {
     clip_gradients(run, optimizer, *limit, run.options.gradient_clip_algorithm);
+  }
 }
 
 /// Returns whether the optimizer stepped.

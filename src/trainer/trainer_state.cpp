@@ -21,8 +21,9 @@ std::vector<Base*> with_defaults(const std::vector<std::shared_ptr<Base>>& own,
   all.reserve(own.size() + defaults.size());
   for (const auto& one : own) all.push_back(one.get());
   for (const Default<Base>& standard : defaults) {
-    if (std::ranges::none_of(own, [&](const auto& one) { return standard.stands_in(*one); }))
+    if (std::ranges::none_of(own, [&](const auto& one) { return standard.stands_in(*one); })) {
       all.push_back(standard.made.get());
+    }
   }
   return all;
 }
@@ -55,8 +56,9 @@ Cast TrainerState::cast(ModelBase& model, const DataPlan& data) const {
     cast.listeners.push_back(
         {.hooks = &hooks, .key = count == 1 ? key : concat(key, '#', count), .name = name, .order = order});
   };
-  if (data.module != nullptr)
+  if (data.module != nullptr) {
     enlist(*data.module, data.module->state_key(), "the data module's hooks", CallbackOrder::ordinary);
+  }
 
   std::vector<Callback*> ordered = with_defaults(callbacks, standard_callbacks);
   std::ranges::stable_sort(ordered, {}, &Callback::order);

@@ -11,8 +11,9 @@ int main(int argc, char** argv) try {
     std::string name = item.key();
     for (std::size_t dot = 0; (dot = name.find('.')) != std::string::npos; name.erase(0, dot + 1)) {
       const std::string child = name.substr(0, dot);
-      if (!owner->named_children().contains(child))
+      if (!owner->named_children().contains(child)) {
         owner->register_module(child, std::make_shared<torch::nn::Module>());
+      }
       owner = owner->named_children()[child].get();
     }
     owner->register_buffer(name, item->new_empty(item->sizes()));

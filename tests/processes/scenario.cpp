@@ -119,8 +119,9 @@ class Subject : public fulmen::Model<> {
       ctx.log_image("picture", torch::linspace(0, 1, 3L * 160 * 160).view({3, 160, 160}));
       ctx.log_text("remark", "<b>plain</b>");
     }
-    if (hook == fault.hook && guilty && ctx.global_step() >= fault.step && !std::exchange(struck_, true))
+    if (hook == fault.hook && guilty && ctx.global_step() >= fault.step && !std::exchange(struck_, true)) {
       fault.strike(&ctx);
+    }
   }
 
   Options options_;
@@ -187,8 +188,9 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
   if (name == "unseeded") say(concat("BUILT ", digest(model)));
   if (name == "stepper") {
     auto stepper = trainer.stepper(model);
-    while (!stepper.should_stop())
+    while (!stepper.should_stop()) {
       stepper.step({torch::rand({2 + trainer.rank(), 4}), torch::rand({2 + trainer.rank(), 3})});
+    }
     stepper.finish();
     return 0;
   }
@@ -223,8 +225,9 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc > 2 && std::string_view(argv[1]) == "special")
+  if (argc > 2 && std::string_view(argv[1]) == "special") {
     return run_special(argv[2], {argv + 3, argv + argc});
+  }
   const auto report = [](const fulmen::cli::Results& results) {
     if (!results.fit || !results.fit->best || !results.evaluation) return;
     say(concat("RESULT ", results.fit->global_step, ' ', std::setprecision(17), results.fit->best->score, ' ',

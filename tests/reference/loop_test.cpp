@@ -54,8 +54,9 @@ Json with_exact_resume(const Json& one) {
   const auto find = [&](const char* hook) {
     return std::ranges::find_if(events, [&](const Json& event) { return event[1] == hook; });
   };
-  if (one["name"] == "save_mid_epoch")
+  if (one["name"] == "save_mid_epoch") {
     std::rotate(find("on_save_checkpoint"), find("on_save_checkpoint") + 2, find("on_save_checkpoint") + 3);
+  }
   if (one["resume_from"].is_null()) return events;
   // No second sanity check, and the counters are there as soon as the checkpoint is loaded.
   events.erase(find("on_fit_start") + 2, find("on_train_start"));
@@ -180,8 +181,9 @@ TEST_F(Reference, Checkpointing) {
     SCOPED_TRACE(one["name"].dump());
     fs::remove_all("checkpoints");
     fs::create_directory("checkpoints");
-    for (const Json& name : one["existing_files"])
+    for (const Json& name : one["existing_files"]) {
       write_text(fs::path("checkpoints") / name.get<std::string>(), "");
+    }
     Scripted model(one);
     Trainer trainer(trainer_options(one["trainer"]));
     std::set<std::int64_t> saved_at;
@@ -210,8 +212,9 @@ TEST_F(Reference, Checkpointing) {
         {"last_model_path", name_or_null(callback->last_model_path())},
         {"best_k_models", Json::object()},
         {"saved_at_steps", saved_at}};
-    for (const auto& [path, score] : callback->best_k_models())
+    for (const auto& [path, score] : callback->best_k_models()) {
       got["best_k_models"][path.filename()] = score_json(score);
+    }
     for (const std::string& name : files_in("checkpoints")) {
       const Value saved =
           fs::is_empty("checkpoints/" + name) ? Value() : read_checkpoint("checkpoints/" + name);

@@ -87,8 +87,9 @@ struct Scripted : Net {
   explicit Scripted(const Json& script = Json::object()) {
     const auto log_all = [script](Context& ctx, const char* key, std::size_t index) {
       const Json metrics = script.value(key, Json::object());
-      for (const auto& [name, values] : metrics.items())
+      for (const auto& [name, values] : metrics.items()) {
         ctx.log(name, static_cast<float>(number(values.at(index))));
+      }
     };
     in_training = [this, log_all](Context& ctx) { log_all(ctx, "train_metrics", batches_run++); };
     in_evaluation = [this, log_all](Context& ctx) { log_all(ctx, "val_metrics", validated_at_steps.size()); };

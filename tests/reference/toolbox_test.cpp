@@ -38,10 +38,12 @@ TEST_F(Reference, MetricsMatchTorchmetricsOnAnyNumberOfRanks) {
         Trainer(quiet({.devices = ranks})).test(model, tensor_loader(inputs, {.batch_size = batch_size}));
     EXPECT_EQ(result.metrics.size(), 26);
     EXPECT_EQ(result.outputs.size(), 2);
-    for (const auto& [name, value] : result.metrics)
+    for (const auto& [name, value] : result.metrics) {
       EXPECT_NEAR(value, expected["metric/" + name].item<double>(), 1e-6) << name;
-    for (const auto& [name, value] : result.outputs)
+    }
+    for (const auto& [name, value] : result.outputs) {
       EXPECT_TRUE(value.equal(expected["metric/" + name])) << name;
+    }
   }
 }
 
@@ -80,8 +82,9 @@ TEST_F(Reference, LaunchersEnvironments) {
   for (const Json& one : cases) {
     for (std::size_t task = 0; task < one["tasks"].size(); ++task) {
       SCOPED_TRACE(one["name"].dump());
-      for (const auto& [name, value] : one["tasks"][task].items())
+      for (const auto& [name, value] : one["tasks"][task].items()) {
         setenv(name.c_str(), value.get<std::string>().c_str(), 1);
+      }
       const Json& expected = one["expected"];
       const Trainer trainer(quiet({}));
       if (expected.is_string()) {

@@ -10,8 +10,9 @@ std::shared_ptr<optim::Optimizer> make_optimizer(const Json& spec,
   const Json& args = spec["args"];
   const double lr = args["lr"];
   const double decay = args.value("weight_decay", 0.0);
-  if (spec["type"] == "AdamW")
+  if (spec["type"] == "AdamW") {
     return std::make_shared<optim::AdamW>(parameters, optim::AdamWOptions(lr).weight_decay(decay));
+  }
   if (spec["type"] == "Adam") {
     return std::make_shared<optim::Adam>(parameters, optim::AdamOptions(lr).weight_decay(decay).betas(
                                                          args.value("betas", std::tuple(0.9, 0.999))));
@@ -28,15 +29,19 @@ std::shared_ptr<Scheduler> make_scheduler(const Json& spec) {
     return std::make_shared<T>(std::move(scheduler));
   };
   const auto count = [&](const char* key) { return args[key].get<int>(); };
-  if (spec["type"] == "StepLR")
+  if (spec["type"] == "StepLR") {
     return make(StepLR({.gamma = args["gamma"], .step_size = count("step_size")}));
+  }
   if (spec["type"] == "ExponentialLR") return make(ExponentialLR({.gamma = args["gamma"]}));
-  if (spec["type"] == "LinearLR")
+  if (spec["type"] == "LinearLR") {
     return make(LinearLR({.start_factor = args["start_factor"], .total_iters = count("total_iters")}));
-  if (spec["type"] == "CosineAnnealingLR")
+  }
+  if (spec["type"] == "CosineAnnealingLR") {
     return make(CosineAnnealingLR({.eta_min = args["eta_min"], .t_max = count("T_max")}));
-  if (spec["type"] == "OneCycleLR")
+  }
+  if (spec["type"] == "OneCycleLR") {
     return make(OneCycleLR({.max_lr = args["max_lr"], .total_steps = count("total_steps")}));
+  }
   return make(ReduceLROnPlateau({.factor = args["factor"],
                                  .monitor = monitor_in(spec),
                                  .patience = count("patience"),
@@ -59,13 +64,16 @@ struct Historian : Mlp {
   void on_before_optimizer_step(Context& ctx) override {
     const auto& options = ctx.optimizers()[0].param_groups()[0].options();
     history["step_lr"].push_back(options.get_lr());
-    if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&options))
+    if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&options)) {
       history["step_momentum"].push_back(sgd->momentum());
-    if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options))
+    }
+    if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options)) {
       history["step_momentum"].push_back(std::get<0>(adam->betas()));
+    }
     double squares = 0;
-    for (const torch::Tensor& parameter : parameters())
+    for (const torch::Tensor& parameter : parameters()) {
       squares += parameter.grad().square().sum().item<double>();
+    }
     history["step_grad_norm"].push_back(std::sqrt(squares));
   }
   void on_train_batch_end(Context& ctx) override {
@@ -87,8 +95,9 @@ void replay_training(const Json& one, bool fused) {
   Trainer trainer(options);
   const auto& logger = trainer.add<Rows>();
   if (one.contains("checkpoint")) trainer.add<ModelCheckpoint>(checkpoint_options(one["checkpoint"]));
-  if (one.contains("early_stopping"))
+  if (one.contains("early_stopping")) {
     trainer.add<EarlyStopping>(early_stopping_options(one["early_stopping"]));
+  }
   const fs::path from =
       one.contains("resume_from") ? data_file("reference/" + one["resume_from"].get<std::string>()) : "";
   const FitResult fit = trainer.fit(model, model.loader(12), model.loader(24), {.ckpt_path = from});
@@ -98,8 +107,9 @@ void replay_training(const Json& one, bool fused) {
   EXPECT_EQ(expected["current_epoch"], fit.current_epoch);
   for (const auto& [name, values] : model.history) {
     ASSERT_EQ(values.size(), expected[name].size()) << name;
-    for (std::size_t i = 0; i < values.size(); ++i)
+    for (std::size_t i = 0; i < values.size(); ++i) {
       ASSERT_NEAR(values[i], number(expected[name][i]), 1e-5) << name << ' ' << i;
+    }
   }
   model.expect_final(one["name"]);
   if (!expected.contains("logger_rows")) return;
@@ -143,8 +153,9 @@ void expect_mirrored(const Value& value, const Json& outline, const StateDict& t
     }
   } else if (outline.is_array()) {
     ASSERT_EQ(value.as_list().size(), outline.size());
-    for (std::size_t i = 0; i < outline.size(); ++i)
+    for (std::size_t i = 0; i < outline.size(); ++i) {
       expect_mirrored(value.as_list()[i], outline[i], tensors, storages);
+    }
   } else if (outline.is_number()) {
     EXPECT_EQ(value.as_double(), number(outline));
   } else {
@@ -206,8 +217,9 @@ TEST_F(Reference, PruningTiming) {
     double sparsity = 0;
     const auto watch = [&](const char* hook) {
       return [&, hook](Context& ctx) {
-        if (std::exchange(sparsity, pruning.sparsity()) != pruning.sparsity())
+        if (std::exchange(sparsity, pruning.sparsity()) != pruning.sparsity()) {
           fired.push_back({hook, ctx.current_epoch(), ctx.global_step()});
+        }
       };
     };
     trainer.add<LambdaCallback>({.on_train_epoch_end = watch("on_train_epoch_end"),

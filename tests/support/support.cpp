@@ -93,8 +93,9 @@ Loader<Example> loader_of(std::int64_t count, const LoaderOptions& options) {
 
 torch::Tensor flat_weights(const torch::nn::Module& module) {
   std::vector<torch::Tensor> parts;
-  for (const auto& item : state_dict(module))
+  for (const auto& item : state_dict(module)) {
     parts.push_back(item->detach().cpu().flatten().to(torch::kDouble));
+  }
   return torch::cat(parts);
 }
 
@@ -146,8 +147,9 @@ void require(bool holds, const std::string& what) {
 
 void require_agreement(Context& ctx, const Value& value) {
   const std::vector<Value> all = ctx.all_gather(value);
-  for (const Value& theirs : all)
+  for (const Value& theirs : all) {
     require(theirs == all.front(), detail::concat(theirs, " equals rank 0's ", all.front()));
+  }
 }
 
 }  // namespace fulmen::testing

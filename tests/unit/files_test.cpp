@@ -205,8 +205,9 @@ TEST_F(Files, AFailedSaveIsAnErrorEverywhereAndLosesNothing) {
          .on_train_epoch_start =
              [&, &happen = strike](Context& ctx) {
                while (ctx.current_epoch() == 1 && !fs::exists("out/epoch=0-step=1.ckpt") &&
-                      ctx.is_global_zero())
+                      ctx.is_global_zero()) {
                  std::this_thread::yield();
+               }
                if (ctx.current_epoch() == 1 && ctx.is_global_zero()) happen();
              }});
     EXPECT_ERROR(cause, trainer.fit(model, loader_of(8)));

@@ -20,8 +20,9 @@ struct SignSgd : optim::Optimizer {
   torch::Tensor step(LossClosure /*closure*/) override {
     const torch::NoGradGuard no_grad;
     drift = (drift * 0.5) + param_groups()[0].params()[0].grad().mean();
-    for (const torch::Tensor& parameter : param_groups()[0].params())
+    for (const torch::Tensor& parameter : param_groups()[0].params()) {
       parameter.sub_((parameter.grad() + drift).sign(), param_groups()[0].options().get_lr());
+    }
     return {};
   }
   void save(torch::serialize::OutputArchive& archive) const override { archive.write("drift", drift, true); }
@@ -50,9 +51,10 @@ struct Restless : Net {
     register_state("epochs", epochs);
     optimizers = [this, kind](Context&) -> Optimizers {
       const auto optimizer = optimizer_number(kind, parameters());
-      if (kind % 2 == 0)
+      if (kind % 2 == 0) {
         return {
             optimizer, Warmup({.steps = 3}, CosineAnnealingLR({.t_max = 40})), {.interval = Interval::step}};
+      }
       return {optimizer,
               ReduceLROnPlateau({.monitor = minimize("val_loss"), .patience = 0, .threshold = 0.5})};
     };
@@ -86,8 +88,9 @@ void expect_same_end(const FitResult& resumed, const FitResult& whole) {
   EXPECT_EQ(read_text(resumed.log_dir / "metrics.csv"), read_text(whole.log_dir / "metrics.csv"));
   const Value ours = read_checkpoint(resumed.log_dir / "checkpoints/last.ckpt");
   const Value theirs = read_checkpoint(whole.log_dir / "checkpoints/last.ckpt");
-  for (const char* key : {"global_step", "state_dict", "optimizer_states", "lr_schedulers"})
+  for (const char* key : {"global_step", "state_dict", "optimizer_states", "lr_schedulers"}) {
     EXPECT_EQ(ours.at(key), theirs.at(key)) << key;
+  }
 }
 
 TEST_F(Resume, AnyStepOnAnyRanksIsBitIdentical) {
@@ -112,8 +115,9 @@ TEST_F(Resume, AnyStepOnAnyRanksIsBitIdentical) {
       trainer.add<ModelCheckpoint>({.every_n_train_steps = way == 2 ? 1 : 0, .save_last = true});
       trainer.add<LambdaCallback>({.on_train_batch_end =
                                        [&](Context& ctx) {
-                                         if (stops && way == 1 && ctx.global_step() == stop_at)
+                                         if (stops && way == 1 && ctx.global_step() == stop_at) {
                                            ctx.request_stop();
+                                         }
                                        },
                                    .on_train_batch_start =
                                        [&](Context& ctx) {

@@ -128,6 +128,37 @@ TEST_F(Safeguards, CallbacksSeeTheStepAtTheEndOfAStream) {
   EXPECT_ERROR("averages the weights already", trainer.add<WeightAveraging>());
 }
 
+TEST_F(Safeguards, ASubclassOfAdamResumes) {
+  struct Own : torch::optim::Adam {
+    using Adam::Adam;
+  };
+  std::array<Net, 3> models;
+  for (std::size_t i = 0; Net& model : models) {
+    model.optimizers = [&model](Context&) { return Own(model.parameters(), 0.1); };
+    Trainer(logged({.max_steps = i == 1 ? 3 : 6}))
+        .fit(model, loader_of(8), {.ckpt_path = i == 2 ? "last" : ""});
+    ++i;
+  }
+  EXPECT_EQ(distance(models[2], models[0]), 0);
+}
+
+TEST_F(Safeguards, AnOptimizerThatCannotSaveFailsOnlyWhereItMust) {
+  struct Forgetful : torch::optim::Optimizer {
+    using Optimizer::Optimizer;
+    torch::Tensor step(LossClosure /*closure*/) override {
+      state()[this] = std::make_unique<torch::optim::OptimizerParamState>();
+      return {};
+    }
+  };
+  Net model;
+  model.optimizers = [&](Context&) {
+    return std::make_shared<Forgetful>(model.parameters(), std::make_unique<torch::optim::SGDOptions>(1));
+  };
+  EXPECT_EQ(Trainer(quiet({.max_steps = 1})).fit(model, loader_of(8)).global_step, 1);
+  EXPECT_ERROR("Forgetful has state that no checkpoint would hold",
+               Trainer(logged({.max_steps = 1})).fit(model, loader_of(8)));
+}
+
 TEST_F(Safeguards, LastHasWhatTheFinalHooksChanged) {
   Net model;
   Trainer trainer(quiet({.max_epochs = 1}));

@@ -244,8 +244,9 @@ TEST_F(Training, TheProfilerNamesASlowLoader) {
   trainer.add<DeviceStatsMonitor>();
   trainer.add<ChromeTrace>();
   const FitResult fit = trainer.fit(model, slow);
-  for (const char* part : {"data", "forward", "backward", "optimizer", "ThroughputMonitor"})
+  for (const char* part : {"data", "forward", "backward", "optimizer", "ThroughputMonitor"}) {
     EXPECT_GT(fit.profile.at(part), 0);
+  }
   EXPECT_EQ(said("The loader is the bottleneck"), 1);
   EXPECT_NEAR(fit.metrics.at("throughput/samples_per_second"),
               2 * fit.metrics.at("throughput/batches_per_second"), 1e-9);

@@ -79,8 +79,9 @@ T parse(const Value& given) {
     return object;
   } else if constexpr (MapLike<T>) {
     T map;
-    for (const auto& [key, item] : parse_map(given))
+    for (const auto& [key, item] : parse_map(given)) {
       map.emplace(parse<typename T::key_type>(key), parse<typename T::mapped_type>(item));
+    }
     return map;
   } else if constexpr (TupleLike<T>) {
     const Value items = parse_list(given);
@@ -90,8 +91,9 @@ T parse(const Value& given) {
     return tuple;
   } else {
     T items;
-    for (const Value& item : parse_list(given))
+    for (const Value& item : parse_list(given)) {
       items.insert(items.end(), parse<typename T::value_type>(item));
+    }
     return items;
   }
 }
