@@ -1,4 +1,4 @@
-"""The command line, the terminal, the examples and the installed package, as a user meets them."""
+"""The command line, the terminal, the quickstart and the installed package, as a user meets them."""
 
 import csv
 import fcntl
@@ -46,11 +46,6 @@ def test_truncated_data_is_named(packed):
     images.write_bytes(images.read_bytes()[:-5])
     job = Job(FASHION, "--data.dir", "data")
     assert job.finish() == 1 and job.err.count(f'{images}" is truncated') == 1
-
-
-def test_the_pruning_example():
-    rows = re.findall(r"\d+ +([\d.]+)% +([\d.]+)%", Job(BUILD / "examples/pruning").succeed().out)
-    assert rows[0][0] == "0.0" and rows[-1][0] == "90.0" and float(rows[-1][1]) > 75
 
 
 def test_the_saved_config_reproduces_the_run():

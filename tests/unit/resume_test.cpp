@@ -277,7 +277,9 @@ TEST_F(Resume, AStepperEqualsFitAndResumes) {
     auto stepper = trainer.stepper(model, {.ckpt_path = "last"});
     EXPECT_EQ(stepper.global_step(), until == 2 ? 0 : 2);
     while (!stepper.should_stop()) EXPECT_TRUE(stepper.step(all.at(stepper.global_step())).defined());
-    if (until == 6) EXPECT_TRUE(stepper.validate(loader_of(5)).metrics.contains("val_loss"));
+    if (until == 6) {
+      EXPECT_TRUE(stepper.validate(loader_of(5)).metrics.contains("val_loss"));
+    }
     EXPECT_EQ(stepper.finish().stop_reason, StopReason::max_steps);
     EXPECT_EQ(distance(model, by_fit) == 0, until == 6);
     EXPECT_ERROR("has finished", stepper.step(all[0]));
