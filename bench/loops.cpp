@@ -1,12 +1,11 @@
-// bench_loops LOOP MODEL STEPS DATA: trains from MODEL.pt, which it writes if it is not there, and prints a
-// line for compare.py. LOOP is fulmen, fulmen_2, usual or tuned.
+// bench_loops LOOP ACCELERATOR MODEL:STEPS:EPOCHS...: one of compare.py's workers. At each line of input it
+// does the next task, on the data and weights in the current folder. LOOP is fulmen, fulmen_2, usual or
+// tuned.
 #include <chrono>
 #include <iostream>
 #include <sys/resource.h>
 
 #include <fulmen/fulmen.h>
-
-#include "fashion_mnist/dataset.h"
 
 namespace {
 
@@ -16,6 +15,13 @@ using Example = torch::data::Example<>;
 
 constexpr std::int64_t batch_size = 64;
 constexpr std::int64_t warm_up = 10;
+
+struct Task {
+  std::string model;
+  std::int64_t steps = 0;
+  std::int64_t epochs = 0;
+  at::Device device = at::kCPU;
+};
 
 nn::Sequential make_layers(std::string_view name) {
   // NOLINTBEGIN(*-return-braced-init-list): the constructor is explicit.
@@ -36,7 +42,9 @@ nn::Sequential make_layers(std::string_view name) {
 }
 
 struct Subject : fulmen::Model<> {
-  explicit Subject(std::string_view name) : layers(register_module("layers", make_layers(name))) {}
+  explicit Subject(const std::string& name) : layers(register_module("layers", make_layers(name))) {
+    fulmen::load_weights(*layers, name + ".pt");
+  }
 
   torch::Tensor loss(const Batch& batch) {
     if (steps++ == warm_up) start = Clock::now();
@@ -56,7 +64,7 @@ struct Subject : fulmen::Model<> {
   Clock::time_point start;
 };
 
-void usual_loop(Subject& model, const Example& all) {
+void usual_loop(Subject& model, const Example& all, const Task& task) {
   struct Rows : torch::data::Dataset<Rows> {
     explicit Rows(Example given) : rows(std::move(given)) {}
     Example get(std::size_t index) override {
@@ -65,19 +73,24 @@ void usual_loop(Subject& model, const Example& all) {
     std::optional<std::size_t> size() const override { return rows.data.size(0); }
     Example rows;
   };
+  model.to(task.device);
   torch::optim::Adam optimizer(model.parameters());
   const auto loader = torch::data::make_data_loader<torch::data::samplers::SequentialSampler>(
       Rows(all).map(torch::data::transforms::Stack<>()), batch_size);
-  for (const Example& batch : *loader) {
-    optimizer.zero_grad();
-    model.loss(batch).backward();
-    optimizer.step();
+  for (std::int64_t epoch = 0; epoch < task.epochs; ++epoch) {
+    for (const Example& batch : *loader) {
+      optimizer.zero_grad();
+      model.loss({batch.data.to(task.device), batch.target.to(task.device)}).backward();
+      optimizer.step();
+    }
   }
 }
 
 /// One gather a batch, the fused kernel, and channels last.
-void tuned_loop(Subject& model, const Example& all, bool channels_last) {
-  const auto arrange = [&](const torch::Tensor& tensor) {
+void tuned_loop(Subject& model, const Example& all, const Task& task) {
+  const bool channels_last = task.model == "cnn";
+  const auto arrange = [&](const torch::Tensor& given) {
+    const torch::Tensor tensor = given.to(task.device, /*non_blocking=*/true);
     return channels_last && tensor.dim() == 4
                ? tensor.to(tensor.options(), false, false, at::MemoryFormat::ChannelsLast)
                : tensor;
@@ -90,9 +103,10 @@ void tuned_loop(Subject& model, const Example& all, bool channels_last) {
     means.push_back(torch::zeros_like(parameter));
     squares.push_back(torch::zeros_like(parameter));
   }
-  const std::vector<torch::Tensor> counts(parameters.size(), torch::zeros({}));
-  for (const torch::Tensor& rows : torch::arange(all.data.size(0)).split(batch_size)) {
-    model.loss({arrange(all.data.index_select(0, rows)), all.target.index_select(0, rows)}).backward();
+  const std::vector<torch::Tensor> counts(parameters.size(), torch::zeros({}, task.device));
+  for (const torch::Tensor& rows : torch::arange(all.data.size(0)).repeat(task.epochs).split(batch_size)) {
+    model.loss({arrange(all.data.index_select(0, rows)), arrange(all.target.index_select(0, rows))})
+        .backward();
     const torch::NoGradGuard no_grad;
     std::vector<torch::Tensor> gradients;
     gradients.reserve(parameters.size());
@@ -105,41 +119,55 @@ void tuned_loop(Subject& model, const Example& all, bool channels_last) {
   }
 }
 
-}  // namespace
-
-int main(int argc, char** argv) try {
-  if (argc != 5) throw fulmen::Error("usage: bench_loops LOOP MODEL STEPS DATA; scripts/bench runs it");
-  const std::string loop = argv[1];
-  const std::string name = argv[2];
+/// Returns false at the end of the input.
+bool perform(const std::string& loop, const Task& task, const Example& whole) {
   const int ranks = loop == "fulmen_2" ? 2 : 1;
-  const std::int64_t steps = std::stoll(argv[3]);
-  Subject model(name);
-  if (!std::filesystem::exists(name + ".pt")) fulmen::save_weights(model, name + ".pt");
-  fulmen::load_weights(model, name + ".pt");
-  const Example whole = fashion::read_split(argv[4], "train");
-  if (!std::filesystem::exists("data.pt")) {
-    fulmen::write_checkpoint(fulmen::Value::List{whole.data, whole.target}, "data.pt");
-  }
-  const Example all(whole.data.narrow(0, 0, steps * batch_size * ranks),
-                    whole.target.narrow(0, 0, steps * batch_size * ranks));
-
-  fulmen::Trainer trainer(
-      {.accelerator = "cpu", .channels_last = name == "cnn", .devices = ranks, .max_epochs = 1});
+  Subject model(task.model);
+  const Example all(whole.data.narrow(0, 0, task.steps * batch_size),
+                    whole.target.narrow(0, 0, task.steps * batch_size));
+  fulmen::Trainer trainer({.accelerator = task.device.str(),
+                           .channels_last = task.model == "cnn",
+                           .devices = ranks,
+                           .max_epochs = task.epochs});
+  if (std::string line; trainer.is_global_zero() && !std::getline(std::cin, line)) return false;
   if (loop == "usual") {
-    usual_loop(model, all);
+    usual_loop(model, all, task);
   } else if (loop == "tuned") {
-    tuned_loop(model, all, name == "cnn");
+    tuned_loop(model, all, task);
   } else {
     trainer.fit(model, fulmen::tensor_loader(all, {.batch_size = batch_size}));
   }
-  const double seconds = std::chrono::duration<double>(Clock::now() - model.start).count();
+  model.to(at::kCPU);  // This waits for a device.
+  const double rate = static_cast<double>(model.steps - warm_up) /
+                      std::chrono::duration<double>(Clock::now() - model.start).count();
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  if (!trainer.is_global_zero()) return 0;
+  if (!trainer.is_global_zero()) return true;
   const torch::NoGradGuard no_grad;
-  const auto loss = model.loss({whole.data.slice(0, -1000), whole.target.slice(0, -1000)}).item<double>();
-  std::cout << "RESULT " << static_cast<double>(steps - warm_up) / seconds << ' ' << loss << ' '
-            << usage.ru_maxrss << '\n';
+  double loss = 0;  // In batches, so that the allocator sees nothing larger than in training.
+  for (const torch::Tensor& rows : torch::arange(16 * batch_size).split(batch_size)) {
+    loss +=
+        model.loss({whole.data.index_select(0, rows), whole.target.index_select(0, rows)}).item<double>() /
+        16;
+  }
+  std::cout << "RESULT " << rate << ' ' << loss << ' ' << usage.ru_maxrss << '\n' << std::flush;
+  return true;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (argc < 4)
+    throw fulmen::Error("usage: bench_loops LOOP ACCELERATOR MODEL:STEPS:EPOCHS...; scripts/bench runs it");
+  const fulmen::Value data = fulmen::read_checkpoint("data.pt");
+  const Example whole(data.as_list().at(0).as_tensor(), data.as_list().at(1).as_tensor());
+  for (const char* text : std::span(argv + 3, argv + argc)) {
+    Task task{.model = "", .device = at::Device(argv[2])};
+    std::istringstream parts(text);
+    std::getline(parts, task.model, ':') >> task.steps;
+    parts.ignore() >> task.epochs;
+    if (!perform(argv[1], task, whole)) return 1;
+  }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -1,16 +1,24 @@
-"""loops.py LOOP MODEL:STEPS...: the counterparts of loops.cpp, on the weights and data that it wrote."""
+"""loops.py LOOP ACCELERATOR MODEL:STEPS:EPOCHS...: the counterparts of loops.cpp.
 
+loops.py prepare FOLDER writes the data and the weights that all loops start from.
+"""
+
+import gzip
+import os
 import resource
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import lightning
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 BATCH_SIZE = 64
 WARM_UP = 10
+SAMPLES = 60_000
 Batch = list[torch.Tensor]
 
 
@@ -27,12 +35,46 @@ def make_layers(name: str) -> nn.Sequential:
     )
 
 
+def prepare(folder: Path) -> None:
+    def read(name: str, header: int) -> torch.Tensor:
+        return torch.frombuffer(
+            bytearray(gzip.decompress((folder / name).read_bytes())[header:]), dtype=torch.uint8
+        )
+
+    images = read("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28).float()
+    rows = torch.arange(SAMPLES) % len(images)  # A subset is repeated.
+    labels = read("train-labels-idx1-ubyte.gz", 8).long()
+    torch.save([((images - images.mean()) / images.std())[rows], labels[rows]], "data.pt")
+    torch.manual_seed(0)
+    for name in ("tiny", "mlp", "cnn"):
+        torch.save(make_layers(name).state_dict(), f"{name}.pt")
+
+
+class Gathered:
+    def __init__(self, data: Batch, layout: torch.memory_format) -> None:
+        self.data, self.layout = data, layout
+
+    def __iter__(self) -> Iterator[Batch]:
+        images, labels = self.data
+        for rows in torch.arange(len(images)).split(BATCH_SIZE):
+            yield [images.index_select(0, rows).to(memory_format=self.layout), labels.index_select(0, rows)]
+
+
 class Subject(lightning.LightningModule):
-    def __init__(self, name: str, tuned: bool) -> None:
+    def __init__(self, name: str, data: Batch, tuned: bool) -> None:
         super().__init__()
-        self.layers = make_layers(name)
-        self.load_state_dict(torch.load(f"{name}.pt"))
-        self.tuned, self.steps, self.start = tuned, 0, 0.0
+        self.layout = torch.channels_last if tuned and name == "cnn" else torch.preserve_format
+        self.layers = make_layers(name).to(memory_format=self.layout)
+        self.layers.load_state_dict(torch.load(f"{name}.pt"))
+        self.data, self.tuned, self.steps, self.start = data, tuned, 0, 0.0
+
+    def train_dataloader(self) -> Iterable[Batch]:
+        if self.tuned:
+            return Gathered(self.data, self.layout)
+        rows = TensorDataset(*self.data)
+        # The sampler that Lightning would add shuffles, and the losses could not be compared.
+        sampler = DistributedSampler(rows, shuffle=False) if torch.distributed.is_initialized() else None
+        return DataLoader(rows, BATCH_SIZE, sampler=sampler)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         if self.steps == WARM_UP:
@@ -50,42 +92,40 @@ class Subject(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), fused=self.tuned or None)
 
 
-def gathered(data: Batch, layout: torch.memory_format) -> Iterator[Batch]:
-    for rows in torch.arange(len(data[0])).split(BATCH_SIZE):
-        yield [data[0].index_select(0, rows).to(memory_format=layout), data[1].index_select(0, rows)]
-
-
-def train(loop: str, name: str, steps: int, whole: Batch) -> None:
-    ranks = 2 if loop == "lightning_2" else 1
-    data = [tensor[: steps * BATCH_SIZE * ranks] for tensor in whole]
-    loader: Iterable[Batch] = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), BATCH_SIZE)
-    model = Subject(name, tuned=loop == "lightning_tuned")
+def perform(loop: str, device: str, task: str, whole: Batch) -> None:
+    name, steps, epochs = task.split(":")
+    model = Subject(name, [tensor[: int(steps) * BATCH_SIZE] for tensor in whole], loop == "lightning_tuned")
+    first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
+    if first_rank:
+        input()
     if loop == "pytorch":
-        optimizer = model.configure_optimizers()
-        for batch in loader:
-            optimizer.zero_grad()
-            model.loss(batch).backward()
-            optimizer.step()
+        optimizer = model.to(device).configure_optimizers()
+        for _ in range(int(epochs)):
+            for batch in model.train_dataloader():
+                optimizer.zero_grad()
+                model.loss([tensor.to(device) for tensor in batch]).backward()
+                optimizer.step()
     else:
-        if model.tuned:
-            layout = torch.channels_last if name == "cnn" else torch.preserve_format
-            loader = gathered(data, layout)
-            model.to(memory_format=layout)
-        lightning.Trainer(accelerator="cpu", barebones=model.tuned, devices=ranks, max_epochs=1).fit(
-            model, loader
-        )
-    rate = (steps - WARM_UP) / (time.perf_counter() - model.start)
+        ranks = 2 if loop == "lightning_2" else 1
+        lightning.Trainer(
+            accelerator=device, barebones=model.tuned, devices=ranks, max_epochs=int(epochs)
+        ).fit(model)
+    model.cpu()  # This waits for a device.
+    rate = (model.steps - WARM_UP) / (time.perf_counter() - model.start)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    if model.global_rank == 0:
+    if first_rank:
         with torch.no_grad():
+            batches = zip(*(tensor[: 16 * BATCH_SIZE].split(BATCH_SIZE) for tensor in whole), strict=True)
             print(
-                f"\nRESULT {rate} {model.loss([tensor[-1000:] for tensor in whole]).item()} {peak}",
+                f"\nRESULT {rate} {sum(model.loss(list(batch)).item() for batch in batches) / 16} {peak}",
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    images_and_labels = torch.load("data.pt")
-    for task in sys.argv[2:]:
-        model_name, count = task.split(":")
-        train(sys.argv[1], model_name, int(count), images_and_labels)
+    if sys.argv[1] == "prepare":
+        prepare(Path(sys.argv[2]))
+    else:
+        images_and_labels = torch.load("data.pt")
+        for next_task in sys.argv[3:]:
+            perform(sys.argv[1], sys.argv[2], next_task, images_and_labels)

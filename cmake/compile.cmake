@@ -15,7 +15,7 @@ endfunction()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/precompiled.cpp CONTENT "")
 add_library(fulmen_precompiled OBJECT ${PROJECT_BINARY_DIR}/precompiled.cpp)
 fulmen_set_flags(fulmen_precompiled)
-target_link_libraries(fulmen_precompiled PRIVATE torch Threads::Threads)
+target_link_libraries(fulmen_precompiled PRIVATE fulmen::libtorch Threads::Threads)
 target_precompile_headers(fulmen_precompiled PRIVATE <torch/torch.h> <filesystem> <ranges> <span> <thread>)
 
 function(fulmen_compile target)

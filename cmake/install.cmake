@@ -6,4 +6,5 @@ write_basic_package_version_file(${PROJECT_BINARY_DIR}/fulmenConfigVersion.cmake
 install(DIRECTORY include/fulmen TYPE INCLUDE)
 install(EXPORT fulmenTargets NAMESPACE fulmen:: DESTINATION ${package_dir})
 configure_file(cmake/fulmenConfig.cmake.in fulmenConfig.cmake @ONLY)
-install(FILES ${PROJECT_BINARY_DIR}/fulmenConfig.cmake ${PROJECT_BINARY_DIR}/fulmenConfigVersion.cmake DESTINATION ${package_dir})
+install(FILES ${PROJECT_BINARY_DIR}/fulmenConfig.cmake ${PROJECT_BINARY_DIR}/fulmenConfigVersion.cmake cmake/libtorch.cmake
+              cmake/precompile.cmake DESTINATION ${package_dir})

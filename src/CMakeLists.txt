@@ -30,15 +30,9 @@ target_compile_features(fulmen PUBLIC cxx_std_20)
 target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(fulmen SYSTEM PRIVATE distributed/stand_ins)
-target_link_libraries(
-  fulmen
-  PUBLIC torch Threads::Threads
-  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${CMAKE_DL_LIBS})
+target_link_libraries(fulmen PUBLIC fulmen::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
 
-if(TARGET torch_cuda)
-  # pip keeps NCCL in a package beside torch.
-  find_path(nccl_headers nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include)
-endif()
+fulmen_find_nccl_headers(nccl_headers)
 if(nccl_headers)
   target_sources(fulmen PRIVATE devices/nccl_present.cpp)
   target_include_directories(fulmen SYSTEM PRIVATE ${nccl_headers})
@@ -48,13 +42,17 @@ endif()
 
 if(FULMEN_BUILD_MLFLOW)
   find_package(CURL 7.61 REQUIRED)
+  find_package(nlohmann_json 3.11 REQUIRED)
   add_part(fulmen_mlflow mlflow mlflow)
   target_link_libraries(fulmen_mlflow PUBLIC fulmen PRIVATE CURL::libcurl $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 endif()
 
 if(FULMEN_BUILD_CLI)
-  find_package(CLI11 2.4 REQUIRED)
-  find_package(yaml-cpp 0.8 REQUIRED)
+  find_package(CLI11 2.1 REQUIRED)
+  find_package(yaml-cpp 0.7 REQUIRED)
+  if(NOT TARGET yaml-cpp::yaml-cpp) # 0.7 has no namespace.
+    add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+  endif()
   add_part(fulmen_cli cli cli)
   target_link_libraries(fulmen_cli PUBLIC fulmen PRIVATE yaml-cpp::yaml-cpp $<BUILD_INTERFACE:CLI11::CLI11>)
   if(FULMEN_BUILD_MLFLOW)

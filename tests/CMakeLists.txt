@@ -1,38 +1,76 @@
+add_library(test_subjects STATIC support/subjects.cpp)
+fulmen_compile(test_subjects)
+target_link_libraries(test_subjects PUBLIC fulmen::fulmen)
+target_include_directories(test_subjects PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+
+if(FULMEN_BUILD_CHECKS)
+  add_subdirectory(devices)
+endif()
+if(NOT FULMEN_BUILD_TESTS)
+  return()
+endif()
+
 find_package(GTest REQUIRED)
-find_package(Python 3.11 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(Python 3.10 REQUIRED)
 include(GoogleTest)
 
-# Tests within one process, or within the ranks that it forks.
+# The tests below are the CPU's. Where LibTorch sees a GPU, one backward pass rules out forking ranks.
+set(no_gpu CUDA_VISIBLE_DEVICES=)
+
+# Tests within one process, or within the ranks that it forks. Ranks use shared memory, and then Gloo.
 function(add_suite name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
   fulmen_add_program(${name}_tests ${sources})
   set_target_properties(${name}_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
   target_link_libraries(${name}_tests PRIVATE test_support GTest::gtest_main nlohmann_json::nlohmann_json)
-  gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)
+  gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES ENVIRONMENT ${no_gpu}
+                                                                                             TIMEOUT 300)
+  add_test(NAME gloo.${name} COMMAND ${name}_tests)
+  set_tests_properties(gloo.${name} PROPERTIES ENVIRONMENT "${no_gpu};FULMEN_TRANSPORT=gloo" TIMEOUT 1200)
 endfunction()
 
 add_library(test_support STATIC support/support.cpp)
 fulmen_compile(test_support)
-target_link_libraries(test_support PUBLIC fulmen::fulmen GTest::gtest)
-target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC test_subjects GTest::gtest)
 target_compile_definitions(test_support PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 add_suite(reference)
 add_suite(unit)
-add_test(NAME Ranks.OverGloo COMMAND unit_tests --gtest_filter=Ranks.*:Resume.AnyStep*)
-set_tests_properties(Ranks.OverGloo PROPERTIES ENVIRONMENT FULMEN_TRANSPORT=gloo TIMEOUT 600)
 
 # Tests that start, signal and kill whole programs.
 fulmen_add_program(scenario processes/scenario.cpp)
 target_link_libraries(scenario PRIVATE fulmen::cli)
-file(GLOB modules CONFIGURE_DEPENDS processes/test_*.py)
-foreach(module IN LISTS modules)
-  cmake_path(GET module STEM name)
-  add_test(NAME processes.${name} COMMAND Python::Interpreter -m pytest -q ${module})
-  set_tests_properties(processes.${name} PROPERTIES ENVIRONMENT FULMEN_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 1800)
+function(add_module prefix name transport)
+  add_test(NAME ${prefix}.${name} COMMAND Python::Interpreter -m pytest -q
+                                          ${CMAKE_CURRENT_SOURCE_DIR}/processes/test_${name}.py)
+  set_tests_properties(
+    ${prefix}.${name} PROPERTIES ENVIRONMENT "${no_gpu};FULMEN_BUILD=${PROJECT_BINARY_DIR};FULMEN_TRANSPORT=${transport}"
+                                 TIMEOUT 1800)
+endfunction()
+foreach(name faults interruptions ranks)
+  add_module(processes ${name} auto)
+  add_module(gloo ${name} gloo)
 endforeach()
+add_module(processes examples auto)
+add_module(processes programs auto)
+
+add_subdirectory(docs)
 
 # For scripts/test-interop.
 fulmen_add_program(convert interop/convert.cpp)
+
+# For scripts/lint: each public header by itself, without the precompiled one.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/*.h)
+add_library(headers_alone OBJECT EXCLUDE_FROM_ALL)
+foreach(header IN LISTS headers)
+  file(CONFIGURE OUTPUT alone/${header}.cpp CONTENT "#include <${header}>\n")
+  target_sources(headers_alone PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/alone/${header}.cpp)
+endforeach()
+set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+fulmen_set_flags(headers_alone)
+target_compile_options(headers_alone PRIVATE -O0)
+target_include_directories(headers_alone PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(headers_alone PRIVATE fulmen::libtorch)
 
 # For scripts/fuzz. The readers are compiled again with instrumentation, which rules the precompiled header out.
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
@@ -40,7 +78,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   add_library(instrumented_readers OBJECT EXCLUDE_FROM_ALL ${readers})
   set_target_properties(instrumented_readers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
   target_include_directories(instrumented_readers PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(instrumented_readers PUBLIC torch PRIVATE nlohmann_json::nlohmann_json)
+  target_link_libraries(instrumented_readers PUBLIC fulmen::libtorch)
   target_compile_options(instrumented_readers PUBLIC -O1 -gline-tables-only -fsanitize=address,fuzzer-no-link)
   add_executable(fuzz_readers EXCLUDE_FROM_ALL fuzz/readers.cpp)
   target_link_libraries(fuzz_readers PRIVATE instrumented_readers)

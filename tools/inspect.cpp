@@ -3,7 +3,8 @@
 #include <string_view>
 
 #include <fulmen/checkpoint/weights.h>
-#include <fulmen/core/text.h>
+
+#include "core/text.h"
 
 namespace {
 

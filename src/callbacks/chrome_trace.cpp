@@ -3,8 +3,9 @@
 #include <torch/csrc/autograd/profiler_legacy.h>
 
 #include <fulmen/callbacks/chrome_trace.h>
-#include <fulmen/core/files.h>
 #include <fulmen/core/messages.h>
+
+#include "core/files.h"
 
 namespace fulmen {
 namespace {

@@ -8,7 +8,7 @@
 #endif
 #include <fmt/format.h>
 
-#include <fulmen/core/text.h>
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {

@@ -39,10 +39,9 @@ void SpikeDetection::on_train_batch_end(Context& ctx) {
 
 void SpikeDetection::check(Context& ctx) {
   if (std::exchange(checked_, true)) return;
-  const auto own = static_cast<double>(ctx.loss().defined() ? ctx.batch_size() : 0);
-  const double samples = ctx.all_reduce(own);
-  if (samples == 0) return;
-  const double loss = ctx.all_reduce(own > 0 ? ctx.loss().item<double>() * own : 0) / samples;
+  const std::optional<double> measured = ctx.mean_loss();
+  if (!measured) return;
+  const double loss = *measured;
   const std::string place = detail::concat("SpikeDetection: the loss is ", loss, " in batch ",
                                            ctx.batch_idx(), " of epoch ", ctx.current_epoch());
   if (!std::isfinite(loss)) throw Error(place, "; check that batch, or lower the learning rate");

@@ -3,11 +3,11 @@
 #include <limits>
 
 #include <fulmen/callbacks/model_checkpoint.h>
-#include <fulmen/core/files.h>
 #include <fulmen/core/messages.h>
 
 #include "callbacks/file_name.h"
 #include "callbacks/lightning_keys.h"
+#include "core/files.h"
 
 namespace fulmen {
 namespace {

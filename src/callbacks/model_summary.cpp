@@ -2,10 +2,10 @@
 #include <set>
 
 #include <fulmen/callbacks/model_summary.h>
-#include <fulmen/core/text.h>
 #include <fulmen/trainer/model.h>
 
 #include "callbacks/terminal.h"
+#include "core/text.h"
 
 namespace fulmen {
 namespace {

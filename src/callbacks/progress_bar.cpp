@@ -1,13 +1,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <iomanip>
 
 #include <fulmen/callbacks/progress_bar.h>
-#include <fulmen/core/text.h>
 
 #include "callbacks/terminal.h"
+#include "core/environment.h"
+#include "core/text.h"
 
 namespace fulmen {
 namespace {
@@ -63,7 +63,7 @@ std::string sparkline(const std::vector<double>& values) {
 }  // namespace
 
 ProgressBar::ProgressBar(const Options& options)
-    : refresh_rate_(options.refresh_rate.value_or(std::getenv("COLAB_GPU") != nullptr ? 20 : 1)) {
+    : refresh_rate_(options.refresh_rate.value_or(detail::variable("COLAB_GPU") ? 20 : 1)) {
   detail::OptionCheck("ProgressBar").at_least(0, "refresh_rate", refresh_rate_);
 }
 

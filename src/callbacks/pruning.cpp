@@ -160,6 +160,19 @@ void ModelPruning::on_after_optimizer_step(Context& /*ctx*/) {
   enforce();
 }
 
+// Around a validation, a callback before this one may put averaged weights in, and then take them out.
+void ModelPruning::on_validation_epoch_start(Context& /*ctx*/) {
+  enforce();
+}
+
+void ModelPruning::on_validation_end(Context& /*ctx*/) {
+  const torch::NoGradGuard no_grad;
+  for (Target& target : targets_) {
+    if (target.rewound.defined()) target.parameter.copy_(std::exchange(target.rewound, {}));
+  }
+  enforce();
+}
+
 void ModelPruning::on_validation_epoch_end(Context& ctx) {
   unscored_step_.reset();
   if (!options_.prune_on_train_epoch_end && ctx.stage() == Stage::fit && !ctx.sanity_checking()) prune(ctx);
@@ -174,10 +187,13 @@ void ModelPruning::on_train_end(Context& /*ctx*/) {
 }
 
 void ModelPruning::on_save_checkpoint(Context& ctx) {
-  for (const Target& target : targets_) {
-    Value& saved = ctx.checkpoint()["state_dict"][target.name];
-    if (!saved.as_tensor().is_same(target.parameter)) {
-      saved = saved.as_tensor().to(target.pruned.device()).masked_fill(target.pruned, 0);
+  for (const auto& named : ctx.model().named_parameters()) {  // A tied parameter has several names.
+    const auto target =
+        std::ranges::find_if(targets_, [&](const Target& one) { return one.parameter.is_same(*named); });
+    if (target == targets_.end()) continue;
+    Value& saved = ctx.checkpoint()["state_dict"][named.key()];
+    if (!saved.as_tensor().is_same(*named)) {
+      saved = saved.as_tensor().to(target->pruned.device()).masked_fill(target->pruned, 0);
     }
   }
   if (unscored_step_ == ctx.global_step() && ranks_checkpoints(ctx.checkpoint()) &&
@@ -256,6 +272,9 @@ void ModelPruning::prune(Context& ctx) {
   masks_ = ctx.broadcast(masks_);
   for (Target& target : targets_) {
     target.pruned = masks_.at(target.name).logical_not().to(target.parameter.device());
+    if (options_.use_lottery_ticket_hypothesis && !options_.prune_on_train_epoch_end) {
+      target.rewound = target.parameter.detach().clone();
+    }
   }
   enforce();
   if (options_.use_lottery_ticket_hypothesis || sparsity() != before) unscored_step_ = ctx.global_step();

@@ -1,22 +1,18 @@
 #include "callbacks/terminal.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <iostream>
 #include <numeric>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <fulmen/core/error.h>
-#include <fulmen/core/text.h>
+
+#include "core/environment.h"
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {
-
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 bool continues_character(char byte) {
   return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80;
@@ -25,7 +21,7 @@ bool continues_character(char byte) {
 }  // namespace
 
 bool stdout_is_terminal() {
-  return isatty(STDOUT_FILENO) != 0 && environment("TERM") != "dumb";
+  return isatty(STDOUT_FILENO) != 0 && variable("TERM") != "dumb";
 }
 
 int terminal_columns() {
@@ -35,17 +31,15 @@ int terminal_columns() {
 
 bool terminal_has_unicode() {
   for (const char* name : {"LC_ALL", "LC_CTYPE", "LANG"}) {
-    if (const std::string_view locale = environment(name); !locale.empty()) {
-      return stdout_is_terminal() && locale.ends_with('8');
+    if (const std::optional<std::string> locale = variable(name)) {
+      return stdout_is_terminal() && locale->ends_with('8');
     }
   }
   return false;
 }
 
 std::string styled(std::string_view style, const std::string& text) {
-  return stdout_is_terminal() && environment("NO_COLOR").empty()
-             ? concat("\033[", style, 'm', text, "\033[0m")
-             : text;
+  return stdout_is_terminal() && !variable("NO_COLOR") ? concat("\033[", style, 'm', text, "\033[0m") : text;
 }
 
 int display_width(std::string_view text) {

@@ -8,8 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include <fulmen/core/binary.h>
-
+#include "core/binary.h"
 #include "core/files.h"
 
 namespace fulmen::detail {

@@ -2,6 +2,7 @@
 
 #include <torch/utils.h>
 
+#include "core/flatten.h"
 #include "core/text.h"
 
 namespace fulmen::detail {
@@ -13,15 +14,6 @@ void gather_state(const torch::nn::Module& module, const std::string& prefix, Va
   }
   for (const auto& child : module.named_children()) {
     gather_state(*child.value(), prefix + child.key() + ".", state);
-  }
-}
-
-void gather_tensors(const Value& value, const std::string& name, StateDict& tensors) {
-  if (value.is<at::Tensor>() && !tensors.contains(name)) tensors.insert(name, value.as_tensor());
-  if (!value.is<Value::Dict>()) return;
-  for (const auto& [key, item] : value.as_dict()) {
-    const std::string part = key.is<std::string>() ? key.as_string() : concat(key);
-    gather_tensors(item, name.empty() ? part : concat(name, '.', part), tensors);
   }
 }
 
@@ -65,7 +57,9 @@ void set_frozen_parameters(torch::nn::Module& module, const NameSet& names) {
 
 StateDict flatten_tensors(const Value& value) {
   StateDict tensors;
-  gather_tensors(value, "", tensors);
+  for (const auto& [name, leaf] : flatten(value)) {
+    if (leaf.is<at::Tensor>() && !tensors.contains(name)) tensors.insert(name, leaf.as_tensor());
+  }
   return tensors;
 }
 

@@ -58,7 +58,7 @@ struct StorageSize {
 std::map<std::string, StorageSize> storages_of(const PickleGraph& graph);
 
 /// Gives a storage's memory, in a tensor of any type. It is called once for each storage that is used.
-using LoadStorage = std::function<at::Tensor(const std::string& key, std::uint64_t bytes)>;
+using LoadStorage = std::function<at::Tensor(const std::string& key)>;
 
 /// The plain data in the graph.
 Value unpickle(const PickleGraph& graph, const LoadStorage& load);

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <set>
 
-#include <nlohmann/json.hpp>
 #include <torch/types.h>
 
 #include <fulmen/core/error.h>
 
 #include "checkpoint/dtypes.h"
+#include "checkpoint/json.h"
 #include "checkpoint/limits.h"
 #include "checkpoint/pickler.h"
 #include "checkpoint/tensor_view.h"
@@ -16,8 +17,6 @@
 // The format: the header's length in 8 bytes, the header in JSON, and the tensors' bytes without gaps.
 namespace fulmen::detail {
 namespace {
-
-using Json = nlohmann::json;
 
 struct Entry {
   std::uint64_t begin;
@@ -27,53 +26,48 @@ struct Entry {
   at::ScalarType type;
 };
 
-void expect_shallow(std::string_view json) {
-  int depth = 0;
-  bool in_text = false;
-  for (std::size_t i = 0; i < json.size(); ++i) {
-    if (json[i] == '\\') {
-      ++i;
-    } else if (json[i] == '"') {
-      in_text = !in_text;
-    } else if (!in_text && (json[i] == '{' || json[i] == '[') && ++depth > limits::nesting) {
-      throw Error("it is nested past the limit of ", limits::nesting, " levels");
-    } else if (!in_text && (json[i] == '}' || json[i] == ']')) {
-      --depth;
+Entry read_entry(JsonReader& json, const std::string& name) {
+  std::optional<std::string> type;
+  std::optional<std::vector<std::int64_t>> shape;
+  std::vector<std::int64_t> offsets;
+  json.object([&](const std::string& field) {
+    if (field == "dtype") {
+      type = json.text();
+    } else if (field == "shape") {
+      shape = json.sizes();
+    } else if (field == "data_offsets") {
+      offsets = json.sizes();
+    } else {
+      json.skip();
     }
+  });
+  if (!type || !shape || offsets.size() != 2) {
+    throw Error("it is damaged: its tensor ", std::quoted(name), " lacks a type, a shape or two offsets");
   }
-}
-
-std::int64_t whole_number(const Json& number) {
-  if (!number.is_number_unsigned()) {
-    throw Error("it is damaged: its header has a size that is not a whole number");
+  const DtypeNames* dtype = find_dtype(&DtypeNames::safetensors, *type);
+  if (dtype == nullptr) {
+    throw Error("its tensor ", std::quoted(name), " has the unknown type ", std::quoted(*type));
   }
-  return number.get<std::int64_t>();
+  return {.begin = static_cast<std::uint64_t>(offsets[0]),
+          .end = static_cast<std::uint64_t>(offsets[1]),
+          .name = name,
+          .shape = *shape,
+          .type = dtype->type};
 }
 
 std::vector<Entry> parse_header(const std::string& text) {
-  expect_shallow(text);
   std::vector<Entry> entries;
-  try {
-    const Json header = Json::parse(text);
-    for (const auto& [name, fields] : header.items()) {
-      if (name == "__metadata__") continue;
-      const auto type = fields.at("dtype").get<std::string>();
-      const DtypeNames* dtype = find_dtype(&DtypeNames::safetensors, type);
-      if (dtype == nullptr) {
-        throw Error("its tensor ", std::quoted(name), " has the unknown type ", std::quoted(type));
-      }
-      std::vector<std::int64_t> shape;
-      for (const Json& size : fields.at("shape")) shape.push_back(whole_number(size));
-      const auto offset = [&at = fields.at("data_offsets")](int i) {
-        return static_cast<std::uint64_t>(whole_number(at.at(i)));
-      };
-      entries.push_back(
-          {.begin = offset(0), .end = offset(1), .name = name, .shape = shape, .type = dtype->type});
+  std::set<std::string> names;
+  JsonReader json(text);
+  json.object([&](const std::string& name) {
+    if (!names.insert(name).second) throw Error("it is damaged: it has ", std::quoted(name), " twice");
+    if (name == "__metadata__") {
+      json.skip();
+    } else {
+      entries.push_back(read_entry(json, name));
     }
-  } catch (const Json::exception& error) {
-    throw Error("it is damaged: its header is not what safetensors has (",
-                std::string_view(error.what()).substr(0, 200), ")");
-  }
+  });
+  json.finish();
   std::ranges::stable_sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
   return entries;
 }
@@ -111,7 +105,7 @@ void write_safetensors(const Value& tensors, const ByteSink& sink) {
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const auto& entry) { return entry.second.as_tensor().element_size(); });
 
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  std::string text = R"({"__metadata__":{"format":"pt"})";
   std::uint64_t reached = 0;
   for (const auto& [name, value] : ordered) {
     const at::Tensor& tensor = value.as_tensor();
@@ -119,12 +113,11 @@ void write_safetensors(const Value& tensors, const ByteSink& sink) {
     if (dtype == nullptr || dtype->safetensors.empty()) {
       throw Error("safetensors cannot hold ", name, ", which is ", value, "; save to a .pt file");
     }
-    header[name.as_string()] = {{"dtype", dtype->safetensors},
-                                {"shape", tensor.sizes().vec()},
-                                {"data_offsets", {reached, reached + tensor.nbytes()}}};
+    text += concat(',', json_text(name.as_string()), R"(:{"dtype":")", dtype->safetensors, R"(","shape":)",
+                   tensor.sizes(), R"(,"data_offsets":[)", reached, ',', reached + tensor.nbytes(), "]}");
     reached += tensor.nbytes();
   }
-  std::string text = header.dump();
+  text += '}';
   text.append((8 - (text.size() % 8)) % 8, ' ');
   std::string start;
   append_number(start, std::uint64_t{text.size()});

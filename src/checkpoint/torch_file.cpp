@@ -75,8 +75,7 @@ Value read_zip(const InputFile& file) {
     throw Error("it was saved on a big-endian machine; load and save it with PyTorch here");
   }
   Cursor bytes{std::string(bytes_of(zip.read("data.pkl")))};
-  return unpickle(parse_pickle(bytes),
-                  [&](const std::string& key, std::uint64_t) { return zip.read("data/" + key); });
+  return unpickle(parse_pickle(bytes), [&](const std::string& key) { return zip.read("data/" + key); });
 }
 
 // Five pickles (a magic number, a version, facts on the machine, the value, the storages' keys), and then
@@ -85,7 +84,7 @@ Value read_legacy(const InputFile& file) {
   Cursor bytes(file, 0, file.size());
   for (int i = 0; i < 3; ++i) parse_pickle(bytes);
   const PickleGraph graph = parse_pickle(bytes);
-  const Value keys = unpickle(parse_pickle(bytes), [](const std::string&, std::uint64_t) -> at::Tensor {
+  const Value keys = unpickle(parse_pickle(bytes), [](const std::string&) -> at::Tensor {
     throw Error("it is damaged: its list of storages holds a tensor");
   });
 
@@ -102,7 +101,7 @@ Value read_legacy(const InputFile& file) {
     places[key.as_string()] = {offset + 8, size->second.bytes};
     offset += 8 + size->second.bytes;
   }
-  return unpickle(graph, [&](const std::string& key, std::uint64_t) {
+  return unpickle(graph, [&](const std::string& key) {
     const auto place = places.find(key);
     if (place == places.end()) throw Error("it is damaged: a storage is missing");
     return read_memory(file, place->second.first, place->second.second);

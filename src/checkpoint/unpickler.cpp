@@ -193,7 +193,7 @@ class Unpickler {
                           .strides = nodes_.integers(arguments, 3),
                           .type = type};
     at::Tensor& memory = loaded_[storage->key];
-    if (!memory.defined()) memory = load_(storage->key, storage->bytes);
+    if (!memory.defined()) memory = load_(storage->key);
     return view_of(memory, view);
   }
 

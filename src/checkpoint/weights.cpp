@@ -6,6 +6,7 @@
 #include "checkpoint/module_state.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
+#include "core/text.h"
 
 namespace fulmen {
 namespace {
@@ -94,8 +95,7 @@ LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& 
 }
 
 void save_weights(const torch::nn::Module& module, const std::filesystem::path& path) {
-  std::string extension = path.extension().string();
-  std::ranges::transform(extension, extension.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string extension = detail::lower_case(path.extension().string());
   write_with(extension == ".safetensors" ? detail::write_safetensors : detail::write_torch_file,
              detail::module_state(module), path);
 }

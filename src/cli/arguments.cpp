@@ -8,13 +8,22 @@
 #include <fulmen/core/error.h>
 
 namespace fulmen::detail {
+namespace {
+
+struct Help final : CLI::Formatter {
+  std::string make_usage(const CLI::App* /*app*/, std::string program) const override {
+    return "Usage: " + program + " [fit | validate | test | predict] [--config FILE]... [--NAME=VALUE]...\n";
+  }
+};
+
+}  // namespace
 
 Arguments parse_arguments(int argc, const char* const* argv, const std::string& description,
                           const std::string& footer) {
   Arguments arguments;
   const std::string program = argc > 0 ? std::filesystem::path(argv[0]).filename() : "program";
   CLI::App app(description, program);
-  app.usage("Usage: " + program + " [fit | validate | test | predict] [--config FILE]... [--NAME=VALUE]...");
+  app.formatter(std::make_shared<Help>());
   app.allow_extras();  // The names are known only to the config, which can also say which was meant.
   app.add_option("-c,--config", arguments.configs, "A YAML file. Later files and flags win.")
       ->type_name("FILE")

@@ -5,10 +5,11 @@
 #include <numeric>
 
 #include <fulmen/cli/binding.h>
-#include <fulmen/core/text.h>
 
 #include "cli/config_file.h"
 #include "cli/sections.h"
+#include "core/environment.h"
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {
@@ -19,9 +20,8 @@ namespace {
 }
 
 std::string lower(std::string text) {
-  std::ranges::transform(text, text.begin(),
-                         [](unsigned char c) { return c == '-' ? '_' : std::tolower(c); });
-  return text;
+  std::ranges::replace(text, '-', '_');
+  return detail::lower_case(std::move(text));
 }
 
 /// Empty for anything but a scalar.
@@ -58,10 +58,12 @@ std::size_t edit_distance(const std::string& a, const std::string& b) {
   return row.back();
 }
 
-std::string listed(const std::vector<std::string>& names) {
-  std::string text;
-  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
-  return text;
+/// `change` after the entries of `present`, so that a dotted name leaves the others as they are.
+Value added_to(const Value& present, const Value& change) {
+  if (!present.is<Value::Dict>()) return change;
+  Value::Dict entries = parse_yaml(yaml_text(present)).as_dict();
+  std::ranges::copy(change.as_dict(), std::back_inserter(entries));
+  return entries;
 }
 
 Value structure(const Value& given) {
@@ -84,7 +86,8 @@ std::size_t find_name(const std::string& given, const std::vector<std::string>& 
   if (distance <= std::max<std::size_t>(2, wanted.size() / 3)) {
     throw Error(start, "did you mean ", std::quoted(path + *nearest), '?');
   }
-  throw Error(start, names.size() > 16 ? "--help lists the options" : "the choices are: " + listed(names));
+  throw Error(start, names.size() > 16 ? "--help lists the options"
+                                       : "the choices are: " + join(names, names.size()));
 }
 
 bool is_null(const Value& given) {
@@ -123,14 +126,14 @@ std::string parse_text(const Value& given) {
 
 std::filesystem::path parse_path(const Value& given) {
   const std::string text = parse_text(given);
-  const char* home = std::getenv("HOME");
+  const std::optional<std::string> home = detail::variable("HOME");
   // No shell expands the tilde of --data.dir=~/data.
-  return home != nullptr && text.starts_with("~/") ? home + text.substr(1) : text;
+  return home && text.starts_with("~/") ? *home + text.substr(1) : text;
 }
 
 std::size_t parse_choice(const Value& given, const std::vector<std::string>& names) {
   const auto found = std::ranges::find(names, lower(scalar(given)), lower);
-  if (found == names.end()) refuse(given, "one of " + listed(names));
+  if (found == names.end()) refuse(given, "one of " + join(names, names.size()));
   return static_cast<std::size_t>(found - names.begin());
 }
 
@@ -212,7 +215,8 @@ void apply_options(const std::vector<Binding>& members, const Value& given, cons
     Value::Dict inner;
     try {
       if (member.set) {
-        member.set(value);
+        const bool dotted = key != entry.first.as_string();
+        member.set(dotted && member.has_parts ? added_to(member.get(), value) : value);
       } else {
         inner = parse_map(value);
       }

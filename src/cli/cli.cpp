@@ -1,15 +1,15 @@
-#include <fstream>
 #include <iostream>
 
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <fulmen/cli/cli.h>
-#include <fulmen/core/files.h>
-#include <fulmen/core/text.h>
 
 #include "cli/arguments.h"
 #include "cli/config_file.h"
 #include "cli/sections.h"
+#include "core/files.h"
+#include "core/flatten.h"
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {
@@ -38,38 +38,32 @@ struct Config {
 
 class SaveConfig : public Callback {
  public:
-  explicit SaveConfig(std::string text) : text_(std::move(text)) {}
+  SaveConfig(std::string text, bool seed_by_chance)
+      : text_(std::move(text)), seed_by_chance_(seed_by_chance) {}
 
   void on_train_start(Context& ctx) override {
+    if (seed_by_chance_ && ctx.global_step() > 0) {
+      rank_zero_warn(
+          "this resume has no --seed, so data that the program draws at random differs from before; set one, "
+          "or pass the run's config.yaml");
+    }
     const bool has_folder = ctx.log_dir() != normal_path(ctx.options().default_root_dir);
     if (!ctx.is_global_zero() || !has_folder) return;
     const std::filesystem::path path = ctx.log_dir() / "config.yaml";
-    std::string present;
-    std::getline(std::ifstream(path), present, '\0');
-    if (present == text_) return;
+    if (contents_of(path) == text_) return;
     set_aside(path);
     write_file(path, text_);
   }
 
  private:
   std::string text_;
+  bool seed_by_chance_;
 };
-
-void list_options(const Value& value, const std::string& name, std::string& text) {
-  if (!value.is<Value::Dict>()) {
-    text += concat("  --", name, '=', yaml_text(value));
-    return;
-  }
-  for (const auto& [key, item] : value.as_dict()) {
-    if (key.is<std::string>()) {
-      list_options(item, name.empty() ? key.as_string() : concat(name, '.', key.as_string()), text);
-    }
-  }
-}
 
 std::string help_footer(const Config& config) {
   std::string text = "\nSETTINGS, with their defaults:\n";
-  list_options(show_members(config.members), "", text);
+  for (const auto& [name, value] : flatten(show_members(config.members)))
+    text += concat("  --", name, '=', yaml_text(value));
   for (const auto& [section, kinds] :
        {std::pair("callbacks", callback_kinds()), std::pair("loggers", logger_kinds())}) {
     text += concat("\nAdd with --", section, ".NAME or --", section, ".NAME.OPTION=VALUE:\n");
@@ -117,6 +111,13 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
     std::cout << config.text();
     return {};
   }
+  const bool runs_again =
+      config.trainer.strategy == Strategy::ddp && config.trainer.devices.count().value_or(1) != 1;
+  for (const std::string& file : arguments.configs) {
+    if (!runs_again || !std::filesystem::is_fifo(parse_path(file))) continue;
+    throw Error("the config ", std::quoted(file),
+                " is a pipe, which the other ranks would find empty; save it to a file");
+  }
   if (commands.empty()) throw Error("name a command: fit, validate, test or predict; --help says more");
   return commands;
 }
@@ -124,12 +125,14 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
 void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
                   const Program& program, const cli::Options& options) {
   // The saved config must name the seed, also one that was left to chance.
+  const bool seed_by_chance = !config.seed;
   if (!config.seed) {
     config.seed =
         trainer.broadcast(static_cast<std::int64_t>(at::detail::getDefaultCPUGenerator().current_seed()));
   }
-  seed_everything(static_cast<std::uint64_t>(*config.seed));
-  trainer.add<SaveConfig>(config.text());
+  const auto seed = static_cast<std::uint64_t>(*config.seed);
+  trainer.options().strategy == Strategy::ddp_spawn ? seed_cpu(seed) : seed_everything(seed);
+  trainer.add<SaveConfig>(config.text(), seed_by_chance);
   program.build();
   if (options.configure) options.configure(trainer);
 

@@ -1,7 +1,7 @@
+#include "core/binary.h"
+
 #include <array>
 #include <cstring>
-
-#include <fulmen/core/binary.h>
 
 namespace fulmen::detail {
 namespace {

@@ -7,9 +7,22 @@
 #include <string_view>
 #include <utility>
 
-#include <fulmen/core/files.h>
-
 namespace fulmen::detail {
+
+/// Replaces `path` in one move, so that a crash leaves either the old contents or the new.
+void write_file(const std::filesystem::path& path, std::string_view contents);
+
+/// All of a file, or nothing if it does not exist.
+std::string contents_of(const std::filesystem::path& path);
+
+/// An absolute path without dots or links, so that equal files have equal names.
+std::filesystem::path normal_path(const std::filesystem::path& path);
+
+/// Creates the folder if need be, and throws unless files can be made in it.
+void expect_writable(const std::filesystem::path& folder);
+
+/// Moves a file that an earlier run has left, if there is one, into the folder "earlier" beside it.
+void set_aside(const std::filesystem::path& file);
 
 /// Throws "cannot <action>: <what errno says>".
 [[noreturn]] void throw_errno(const std::string& action);

@@ -13,7 +13,12 @@
 namespace fulmen {
 
 void seed_everything(std::uint64_t seed) {
+  seed_cpu(seed);
   torch::manual_seed(seed);
+}
+
+void seed_cpu(std::uint64_t seed) {
+  detail::set_global_random_state(at::detail::createCPUGenerator(seed).get_state());
   std::srand(static_cast<unsigned>(seed));
 }
 
@@ -53,6 +58,11 @@ at::Tensor global_random_state() {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
   return generator.get_state();
+}
+
+std::uint64_t global_random_hash() {
+  const at::Tensor state = global_random_state();
+  return hash_of({static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
 }
 
 void set_global_random_state(const at::Tensor& state) {

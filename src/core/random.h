@@ -19,6 +19,8 @@ at::Tensor permutation(std::int64_t size, std::uint64_t seed);
 /// The seed and the state of LibTorch's default CPU generator.
 std::uint64_t global_seed();
 at::Tensor global_random_state();
+/// A seed that follows from that state, and leaves it as it is.
+std::uint64_t global_random_hash();
 void set_global_random_state(const at::Tensor& state);
 
 }  // namespace fulmen::detail

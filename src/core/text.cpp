@@ -22,6 +22,11 @@ std::string number_text(double number) {
   return text;
 }
 
+std::string lower_case(std::string text) {
+  for (char& c : text) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return text;
+}
+
 bool is_utf8(std::string_view text) {
   constexpr std::array<std::uint32_t, 5> smallest = {0, 0, 0x80, 0x800, 0x10000};  // By length.
   for (std::size_t i = 0; i < text.size();) {

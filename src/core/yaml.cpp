@@ -9,7 +9,7 @@ namespace fulmen::detail {
 namespace {
 
 bool can_go_unquoted(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  text = lower_case(std::move(text));
   const std::set<std::string> taken = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"};
   const auto plain = [](char c) { return (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9') || c == '_'; };
   return !text.empty() && text.front() >= 'a' && std::ranges::all_of(text, plain) && !taken.contains(text);

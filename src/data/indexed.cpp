@@ -15,6 +15,7 @@ namespace detail {
 namespace {
 
 constexpr std::int64_t most_workers = 1024;
+constexpr std::size_t small_batch_bytes = 1U << 20U;
 
 class IndexedSource final : public Source {
  public:
@@ -84,7 +85,7 @@ class IndexedSource final : public Source {
     const at::Tensor indices = mine > 0 ? order.narrow(0, first + (pass.rank * each), mine)
                                         : order.narrow(0, first, std::min(total, each));
     return {.batch = fetch_(indices, seed),
-            .indices = indices.narrow(0, 0, mine),
+            .indices = mine > 0 ? indices : indices.narrow(0, 0, 0),
             .samples = mine,
             .some_rank_is_empty = total <= (pass.world_size - 1) * each,
             .total_samples = total};
@@ -169,6 +170,29 @@ SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const
     const at::Tensor edges = chances.cumsum(0);
     return at::searchsorted(edges, (1 - torch::rand({count}, generator, torch::kDouble)) * edges[-1]);
   });
+}
+
+at::Tensor gather_rows(const at::Tensor& all, const at::Tensor& indices) {
+  if (!all.is_cpu()) {  // An ordinary copy of the indices would wait for the device.
+    const at::Tensor source = all.is_cuda() ? indices.pin_memory() : indices;
+    return all.index_select(0, source.to(all.device(), /*non_blocking=*/true));
+  }
+  const bool plain = all.key_set() == indices.key_set() && all.is_contiguous() && !all.requires_grad();
+  const std::size_t row = plain ? all.nbytes() / static_cast<std::size_t>(all.size(0)) : 0;
+  const auto count = static_cast<std::size_t>(indices.numel());
+  // For a small batch, index_select spends more on each row's set-up than on its bytes. A large one it shares
+  // out among threads.
+  if (row == 0 || row * count > small_batch_bytes) return all.index_select(0, indices);
+  at::DimVector shape(all.sizes());
+  shape.front() = indices.numel();
+  at::Tensor batch = at::empty(shape, all.options());
+  auto* into = static_cast<char*>(batch.data_ptr());
+  for (const std::int64_t index : std::span(indices.const_data_ptr<std::int64_t>(), count)) {
+    if (index >= all.size(0)) throw Error("tensor_loader: a tensor has shrunk to ", tensor_text(all));
+    into = std::copy_n(
+        static_cast<const char*>(all.const_data_ptr()) + (row * static_cast<std::size_t>(index)), row, into);
+  }
+  return batch;
 }
 
 std::int64_t common_length(const AnyBatch& data) {

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <chrono>
 #include <dlfcn.h>
 #include <fstream>
@@ -13,6 +12,7 @@
 
 #include <fulmen/devices/accelerator.h>
 
+#include "core/text.h"
 #include "devices/nccl.h"
 
 namespace fulmen {
@@ -113,20 +113,22 @@ std::shared_ptr<Accelerator> built_in(std::string_view name) {
   if (name == "hpu") return std::make_shared<PythonBound>(at::kHPU);
   if (name == "mps") return std::make_shared<Accelerator>(at::kMPS);
   if (name == "xpu") return std::make_shared<Accelerator>(at::kXPU);
+  if (name == c10::get_privateuse1_backend()) return std::make_shared<Accelerator>(at::kPrivateUse1);
   return nullptr;
 }
 
 }  // namespace
 
-AcceleratorChoice::AcceleratorChoice(std::string name) : name_(std::move(name)) {
-  std::ranges::transform(name_, name_.begin(), [](unsigned char c) { return std::tolower(c); });
-  detail::OptionCheck("Trainer").that(name_ == "auto" || built_in(name_), "accelerator", std::quoted(name_),
-                                      "auto, cpu, cuda, mps, xpu, tpu or hpu");
+AcceleratorChoice::AcceleratorChoice(std::string name) : name_(detail::lower_case(std::move(name))) {
+  detail::OptionCheck("Trainer").that(
+      name_ == "auto" || built_in(name_), "accelerator", std::quoted(name_),
+      "auto, cpu, cuda, mps, xpu, tpu, hpu, or the name of a backend that load_backend has loaded");
 }
 
 std::shared_ptr<Accelerator> AcceleratorChoice::resolve() const {
   if (name_ == "auto") {
-    for (const char* name : {"tpu", "hpu", "cuda", "xpu", "mps", "cpu"}) {
+    const std::string loaded = c10::get_privateuse1_backend();
+    for (const char* name : {loaded.c_str(), "tpu", "hpu", "cuda", "xpu", "mps", "cpu"}) {
       if (auto accelerator = built_in(name); !accelerator->why_unavailable()) return accelerator;
     }
   }

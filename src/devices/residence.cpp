@@ -29,6 +29,10 @@ at::Device choose_device(Accelerator& accelerator, const Devices& devices, int l
 
 void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
   if (data.is_same(tensor)) return;
+  if (!at::_has_compatible_shallow_copy_type(tensor, data)) {
+    throw Error("Trainer: LibTorch cannot move a model from ", tensor.device(), " to ", data.device(),
+                "; create its parameters and buffers there");
+  }
   tensor.mutable_grad().reset();
   tensor.set_data(data);
 }
@@ -93,6 +97,10 @@ void Residence::load_generators(const Value& saved) const {
 
 void Residence::seed_generators(std::uint64_t seed) const {
   set_global_random_state(at::detail::createCPUGenerator(seed).get_state());
+  seed_device(seed);
+}
+
+void Residence::seed_device(std::uint64_t seed) const {
   if (auto generator = accelerator_->generator(device_)) generator->set_current_seed(seed);
 }
 

@@ -30,6 +30,7 @@ class Residence {
   Value save_generators() const;
   void load_generators(const Value& saved) const;
   void seed_generators(std::uint64_t seed) const;
+  void seed_device(std::uint64_t seed) const;
 
  private:
   at::Tensor in_form(const at::Tensor& tensor) const;

@@ -38,8 +38,25 @@ JobPlan start_ranks(const JobRequest& request, Placement place, std::string note
   return {.start = start, .place = std::move(place), .note = std::move(note)};
 }
 
+/// The launcher's placement, with the options filling in what it has left unsaid.
+Placement completed(const JobRequest& request, const Launch& launch) {
+  Placement place = launch.place;
+  const int devices =
+      request.devices.value_or(place.world_size / request.num_nodes.value_or(place.num_nodes));
+  const bool asked = request.devices || request.num_nodes;
+  if (launch.tells_local_size || !asked || place.local_rank >= devices ||
+      devices * request.num_nodes.value_or(place.world_size / devices) != place.world_size ||
+      place.rank % devices != place.local_rank) {
+    return place;
+  }
+  place.local_size = devices;
+  place.num_nodes = place.world_size / devices;
+  place.node_rank = place.rank / devices;
+  return place;
+}
+
 JobPlan attach(const JobRequest& request, const Launch& launch) {
-  const Placement& place = launch.place;
+  const Placement place = completed(request, launch);
   const std::string note = concat("found ", launch.launcher,
                                   launch.evidence.empty() ? "" : concat(" (", launch.evidence, " is set)"));
   expect_address(place);

@@ -1,18 +1,20 @@
 #include "distributed/launchers.h"
 
-#include <charconv>
-#include <cstdlib>
 #include <fstream>
-#include <iomanip>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "core/files.h"
 #include "core/random.h"
 #include "distributed/slurm.h"
 #include "distributed/sockets.h"
 
 namespace fulmen::detail {
 namespace {
+
+// Taken before main, as the ranks of ddp_spawn have others in each call.
+const pid_t own_process = getpid();
+const pid_t parent_process = getppid();
 
 int required(const char* name, const char* because) {
   const std::optional<int> number = number_variable(name);
@@ -39,6 +41,7 @@ std::optional<Launch> plain_variables() {
                                     local_size),
                 .launcher = "ranks in the environment",
                 .evidence = "RANK"};
+  launch.tells_local_size = local_size.has_value();
   Placement& place = launch.place;
   place.node_rank =
       number_variable("GROUP_RANK").value_or(number_variable("NODE_RANK").value_or(place.node_rank));
@@ -114,26 +117,6 @@ void check_port(std::string_view owner, std::string_view name, std::int64_t port
 
 }  // namespace
 
-std::optional<std::string> variable(const char* name) {
-  const char* raw = std::getenv(name);
-  const std::string value = raw == nullptr ? "" : raw;
-  const char* blank = " \t\r\n";
-  const std::size_t first = value.find_first_not_of(blank);
-  if (first == std::string::npos) return std::nullopt;
-  return value.substr(first, value.find_last_not_of(blank) + 1 - first);
-}
-
-std::optional<int> number_variable(const char* name) {
-  const std::optional<std::string> text = variable(name);
-  if (!text) return std::nullopt;
-  int number = 0;
-  const auto [end, error] = std::from_chars(text->data(), text->data() + text->size(), number);
-  if (error != std::errc() || *end != '\0') {
-    throw Error("the environment variable ", name, " is ", std::quoted(*text), "; it must be a whole number");
-  }
-  return number;
-}
-
 void choose_door(Placement& place, const std::optional<std::string>& first_host) {
   place.address =
       variable("MASTER_ADDR").value_or(place.one_machine() ? "127.0.0.1" : first_host.value_or(""));
@@ -164,18 +147,27 @@ std::optional<Launch> detect_launch() {
   return std::nullopt;
 }
 
+// A number is "REQUEUES-PROCESS", and under a torchrun that restarts, "@AGENT" follows.
+bool Attempt::follows(const std::string& earlier) const {
+  const auto requeues = [](const std::string& text) { return text.substr(0, text.find('-')); };
+  const auto agent = [](const std::string& text) {
+    return text.substr(std::min(text.find('@'), text.size()));
+  };
+  return requeues(earlier) != requeues(number) || (earlier != number && agent(earlier) == agent(number));
+}
+
 std::optional<Attempt> detect_attempt() {
   const std::optional<std::string> job = slurm_job();
   const int requeues = number_variable("SLURM_RESTART_COUNT").value_or(0);
   const bool torchrun_restarts = number_variable("TORCHELASTIC_MAX_RESTARTS").value_or(0) > 0;
   if (!job && !torchrun_restarts) return std::nullopt;
-  std::ostringstream command;
-  command << std::ifstream("/proc/self/cmdline").rdbuf();
   // torchrun's count of restarts leaves out those that other nodes caused, but each has new processes.
   return Attempt{
-      .job = concat(job.value_or(concat("torchrun-", getppid(), '-', variable("MASTER_PORT").value_or(""))),
-                    '-', hash_of(command.str())),
-      .number = concat(requeues, '-', torchrun_restarts ? getpid() : 0),
+      .job =
+          concat(job.value_or(concat("torchrun-", parent_process, '-', variable("MASTER_PORT").value_or(""))),
+                 '-', hash_of(contents_of("/proc/self/cmdline"))),
+      .number = torchrun_restarts ? concat(requeues, '-', own_process, '@', parent_process)
+                                  : concat(requeues, "-0"),
       .certainly_first = requeues == 0 && !torchrun_restarts,
       .run_name = job ? "slurm_" + *job : ""};
 }
@@ -190,6 +182,7 @@ Launch launch_from(const Rendezvous& given) {
                                     narrow(given.local_rank), local_size),
                 .launcher = "the rendezvous option",
                 .evidence = ""};
+  launch.tells_local_size = local_size.has_value();
   check(launch);
   if (given.world_size > 1) check_port(launch.launcher, "the port", given.port);
   launch.place.address = given.address;

@@ -7,6 +7,7 @@
 
 #include <fulmen/distributed/job.h>
 
+#include "core/environment.h"
 #include "distributed/placement.h"
 
 // What the environment says about who started this process.
@@ -18,6 +19,8 @@ struct Launch {
   std::string launcher;
   /// The variable that gave it away.
   std::string evidence;
+  /// If not, the ranks on this node, and with them the nodes, are a guess.
+  bool tells_local_size = true;
 };
 
 std::optional<Launch> detect_launch();
@@ -31,13 +34,12 @@ struct Attempt {
   bool certainly_first = false;
   /// What to call the job's run, if it is not to be `version_N`.
   std::string run_name = {};
+
+  /// Whether this is a restart of the attempt with that number, and not the same command run again.
+  bool follows(const std::string& earlier) const;
 };
 /// Empty unless the launcher is one that restarts jobs.
 std::optional<Attempt> detect_attempt();
-
-/// An environment variable, unless it is unset or blank.
-std::optional<std::string> variable(const char* name);
-std::optional<int> number_variable(const char* name);
 
 /// Applies MASTER_ADDR and MASTER_PORT. Without a port, takes some that follow from the token.
 void choose_door(Placement& place, const std::optional<std::string>& first_host);

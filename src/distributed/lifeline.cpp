@@ -44,7 +44,7 @@ void Lifeline::watch(const std::stop_token& stop) {
     }
     if (cause_ && engaged_ && !wound_up_ && Clock::now() - failed_at_ > grace) {
       wind_up();
-      std::fflush(nullptr);
+      std::fflush(stdout);  // Not all streams: a thread that waits for input holds the lock on one.
       _exit(1);
     }
   }
@@ -132,6 +132,12 @@ void Lifeline::fail(const std::string& cause, bool ours) {
   if (!engaged_) return;
   if (std::exchange(unannounced_, false)) supervision_.announce(cause);
   supervision_.learn(cause);
+}
+
+void Lifeline::engage(bool engaged) {
+  const std::scoped_lock lock(mutex_);
+  engaged_ = engaged;
+  failed_at_ = Clock::now();  // A failure between calls gets its grace from the start of the next.
 }
 
 void Lifeline::declare(const std::string& cause) {

@@ -38,7 +38,7 @@ class Lifeline {
   void advance() { ++position_; }
 
   /// While it is engaged, a rank that does not pick up a failure within seconds is ended.
-  void engage(bool engaged) { engaged_ = engaged; }
+  void engage(bool engaged);
 
   /// Ends the job, unless it has a cause of failure already.
   void declare(const std::string& cause);

@@ -5,9 +5,9 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/types.h>
 
+#include "core/environment.h"
 #include "core/messages.h"
 #include "core/text.h"
-#include "distributed/launchers.h"
 
 namespace fulmen::detail {
 namespace {
@@ -69,7 +69,7 @@ void Group::Links::begin(std::string_view name, Patience patience, std::optional
            .failure = std::move(failure),
            .last_look = Clock::now()};
   lifeline.advance();
-  lifeline.check(name);
+  check();
 }
 
 std::vector<std::string> Group::Links::gather(std::string_view bytes) {
@@ -121,11 +121,23 @@ void Group::Links::await_on_host(const c10::intrusive_ptr<c10d::Work>& work) {
   if (future->hasError()) blame(future->tryRetrieveErrorMessage());
 }
 
+void Group::Links::check() {
+  try {
+    lifeline.check(wait_.name);
+  } catch (const JobError&) {
+    disconnect_device();  // Or whatever next touches the device would wait for a sum that never ends.
+    throw;
+  }
+}
+
+void Group::Links::disconnect_device() {
+  if (const Backend backend = std::exchange(on_device_, nullptr)) backend->abort();
+  device_.reset();
+}
+
 void Group::Links::abandon_sums() {
   sums.clear();
-  if (on_device_) on_device_->abort();
-  on_device_.reset();
-  device_.reset();
+  disconnect_device();
   if (shared_memory_) return;  // There, nothing has begun until it is awaited.
   // The rank that started the fewest is through first. It hangs up, which ends the sums of the others.
   data_.reset();
@@ -133,7 +145,7 @@ void Group::Links::abandon_sums() {
 }
 
 void Group::Links::idle() {
-  lifeline.check(wait_.name);
+  check();
   const Lifeline::Laggards late = lifeline.laggards();
   const auto now = Clock::now();
   // Time in which this process was suspended does not count.
@@ -153,17 +165,17 @@ void Group::Links::idle() {
     report(MessageLevel::warning,
            concat(situation(), "; the job ends if that lasts ", seconds_text(timeout)));
   }
-  lifeline.check(wait_.name);
+  check();
 }
 
 void Group::Links::blame(const std::string& symptom) {
   // A broken connection is what a death looks like from here. The lifeline learns whose it was.
   for (const auto end = Clock::now() + 2s; Clock::now() < end; std::this_thread::sleep_for(5ms)) {
-    lifeline.check(wait_.name);
+    check();
   }
   lifeline.declare(
       wait_.failure.value_or(concat("rank ", place_.rank, " failed in ", wait_.name, ": ", symptom)));
-  lifeline.check(wait_.name);
+  check();
   throw JobError(symptom);
 }
 

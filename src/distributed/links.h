@@ -44,6 +44,9 @@ class Group::Links {
   Store fresh_store();
   Backend connect_gloo();
   void await_on_host(const c10::intrusive_ptr<c10d::Work>& work);
+  /// Throws if the job has failed.
+  void check();
+  void disconnect_device();
   void idle();
   [[noreturn]] void blame(const std::string& symptom);
 

@@ -64,11 +64,11 @@ class Host {
         check();
         const auto waited = Clock::now() - start;
         if (waited > timeout) {
-          throw JobError(ranks_text(missing()), " did not join within the timeout of ",
-                         seconds_text(timeout));
+          throw JobError(ranks_text(missing()), " did not join within the timeout of ", seconds_text(timeout),
+                         hint());
         }
         if (waited > 60s && !std::exchange(warned, true)) {
-          rank_zero_warn("still waiting for " + ranks_text(missing()) + " to join");
+          rank_zero_warn("still waiting for " + ranks_text(missing()) + " to join" + hint());
         }
       }
     } catch (const JobError& error) {
@@ -102,15 +102,27 @@ class Host {
       if (said.empty()) continue;
       std::string word;
       int rank = 0;
-      std::istringstream(said.front()) >> word >> rank;
+      int size = 0;
+      std::istringstream(said.front()) >> word >> rank >> size;
       if (rank > 0 && rank < place_.world_size && said.front() == greeting(place_, rank) &&
           !line_of(rank).open()) {
         stranger.send("wait");
         std::swap(line_of(rank), stranger);
+      } else if (said.front().ends_with(' ' + place_.token) && word == "fulmen" &&
+                 !std::exchange(turned_away_, true)) {
+        rank_zero_warn(concat(
+            "turned away a process that calls itself rank ", rank, " of ", size, ", as this job has ",
+            place_.world_size,
+            " ranks, each once; give every node the same devices and num_nodes, and a NODE_RANK of its own"));
       }
       stranger.close();
     }
     std::erase_if(strangers_, [](const LineSocket& line) { return !line.open(); });
+  }
+
+  std::string hint() const {
+    if (place_.one_machine() || !is_loopback(place_.address)) return {};
+    return concat("; MASTER_ADDR is ", place_.address, " here, so other machines cannot reach rank 0");
   }
 
   LineSocket& line_of(int rank) { return lines_[static_cast<std::size_t>(rank)]; }
@@ -131,6 +143,7 @@ class Host {
   Descriptor door_;
   std::vector<LineSocket> lines_;
   std::vector<LineSocket> strangers_;
+  bool turned_away_ = false;
 };
 
 class Guest {

@@ -150,7 +150,7 @@ Supervision supervise(Job& owned) {
 void leave_at_exit(int status, void* /*unused*/) {
   if (lasting_job->owner != getpid()) return;
   if (lasting_job->group) lasting_job->group->leave();
-  std::fflush(nullptr);
+  std::fflush(stdout);
   const bool in_time = lasting_job->children.wait(status == 0 ? lasting_job->timeout : 2s);
   lasting_job->children.kill_all();
   if (status != 0) return;
@@ -158,7 +158,9 @@ void leave_at_exit(int status, void* /*unused*/) {
   for (const Children::Ending& ending : lasting_job->children.endings()) {
     if (ending.status != 0 && !lasting_job->failed.exchange(true)) report(MessageLevel::error, ending.text());
   }
-  if (lasting_job->failed || !in_time) _exit(1);
+  if (!lasting_job->failed && in_time) return;
+  std::fflush(nullptr);
+  _exit(1);
 }
 
 }  // namespace
@@ -178,7 +180,7 @@ Group& lasting_group(const JobPlan& plan, const JobSettings& settings) {
     if (door && !place.agent_store) place.ports = {local_port(door)};
     lasting_job = new Job;
     on_exit(leave_at_exit, nullptr);
-    std::fflush(nullptr);
+    std::fflush(stdout);
     for (int local_rank = 1; plan.start == JobPlan::Start::rerun && local_rank < place.local_size;
          ++local_rank) {
       lasting_job->children.add(place.rank + local_rank, run_again(sibling(place, local_rank)));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstring>
 #include <memory>
 #include <netdb.h>
 #include <netinet/in.h>
@@ -82,7 +83,12 @@ Descriptor connect_to(const std::string& host, int port) {
       continue;
     }
     pollfd done{.fd = connection.get(), .events = POLLOUT, .revents = 0};
-    if (poll(&done, 1, 1000) == 1 && done.revents == POLLOUT) return connection;
+    if (poll(&done, 1, 1000) != 1 || done.revents != POLLOUT) continue;
+    // While nobody listens on a port that the kernel may hand out, a socket can connect to itself.
+    sockaddr_storage own{};
+    socklen_t size = sizeof own;
+    getsockname(connection.get(), reinterpret_cast<sockaddr*>(&own), &size);
+    if (size != address->ai_addrlen || std::memcmp(&own, address->ai_addr, size) != 0) return connection;
   }
   return Descriptor();
 }

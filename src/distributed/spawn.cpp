@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <dlfcn.h>
-#include <fstream>
 #include <iostream>
 #include <span>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,6 +14,7 @@
 #include "core/messages.h"
 #include "core/random.h"
 #include "distributed/children.h"
+#include "distributed/fork_safety.h"
 #include "distributed/job_plan.h"
 #include "distributed/rendezvous.h"
 #include "distributed/rerun.h"
@@ -53,44 +51,6 @@ class Reports {
 
 void note_failure(Reports::Report& report, const std::string& cause) {
   if (report.failure.front() == '\0') cause.copy(report.failure.data(), report.failure.size() - 1);
-}
-
-/// The name of another thread that is running, if there is one.
-std::optional<std::string> busy_thread() {
-  const std::string self = concat(syscall(SYS_gettid));
-  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
-    std::string status;  // "id (name) state ..."
-    std::getline(std::ifstream(task.path() / "stat"), status);
-    const std::size_t name_end = status.rfind(") R ");
-    if (name_end != std::string::npos && task.path().filename() != self) {
-      return status.substr(0, name_end + 1);
-    }
-  }
-  return std::nullopt;
-}
-
-void make_fork_safe() {
-  if (has_lasting_group() || inherited_place()) {
-    throw Error("ddp_spawn cannot fork a process that is a rank of a ddp job; use one strategy throughout");
-  }
-  // GNU's OpenMP does not survive a fork with its threads alive. LLVM's, which has this symbol, does.
-  if (dlsym(RTLD_DEFAULT, "__kmpc_fork_call") == nullptr) {
-    constexpr int omp_pause_hard = 2;
-    if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all")) {
-      reinterpret_cast<int (*)(int)>(pause)(omp_pause_hard);
-    }
-  }
-  // OpenMP's threads spin for a while after their work. A busy thread may be seen asleep once, but hardly
-  // thrice.
-  const auto end = Clock::now() + 3s;
-  for (int quiet = 0; quiet < 3; std::this_thread::sleep_for(1ms)) {
-    const std::optional<std::string> busy = busy_thread();
-    quiet = busy ? 0 : quiet + 1;
-    if (busy && Clock::now() > end) {
-      throw Error("ddp_spawn cannot fork while the thread ", *busy,
-                  " is busy, as a lock that it holds would stay locked in the ranks; pause it, or use ddp");
-    }
-  }
 }
 
 void flush_output() {
@@ -186,6 +146,9 @@ int count_in_fork(const std::function<int()>& count) {
 }
 
 Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankBody& body) {
+  if (has_lasting_group() || inherited_place()) {
+    throw Error("ddp_spawn cannot fork a process that is a rank of a ddp job; use one strategy throughout");
+  }
   make_fork_safe();
   Descriptor door = first.rank == 0 && first.world_size > 1 ? open_door(first) : Descriptor();
   if (door && !first.agent_store) first.ports = {local_port(door)};
@@ -210,7 +173,8 @@ Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankB
 
   try {
     supervise(children, reports.all, first.rank);
-    if (const auto cause = find_cause(children, reports.all, first.rank)) throw JobError(*cause);
+    if (const auto cause = find_cause(children, reports.all, first.rank))
+      throw JobError(*cause, accelerator_hint());
   } catch (const JobError& error) {
     report(MessageLevel::error, error.what());
     note_reported(error.what());

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <iomanip>
 
-#include <fulmen/core/text.h>
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <map>
 
-#include <fulmen/core/files.h>
 #include <fulmen/core/messages.h>
-#include <fulmen/core/text.h>
 #include <fulmen/loggers/csv_logger.h>
 
+#include "core/files.h"
+#include "core/text.h"
 #include "loggers/worker.h"
 
 namespace fulmen {
@@ -102,8 +102,10 @@ void CSVLogger::open(const LogTarget& target) {
     const bool continued = target.mode == LogMode::resume && !target.previous_dir.empty();
     if (!continued) columns_.clear();
     const std::int64_t expected = continued ? rows_ : 0;
-    rows_ = rewrite(continued ? detail::contents_of(target.previous_dir / file_name) : "", columns_, expected,
-                    path);
+    const std::string text = continued ? detail::contents_of(target.previous_dir / file_name) : "";
+    // A checkpoint that knows of no rows may be from a fit without this logger.
+    if (expected == 0 && std::ranges::count(text, '\n') > 1) detail::set_aside(path);
+    rows_ = rewrite(text, columns_, expected, path);
     if (rows_ < expected) {
       rank_zero_warn(
           detail::concat(path, " lacks ", expected - rows_, " of the rows from before the checkpoint"));

@@ -1,6 +1,6 @@
 #include "loggers/png.h"
 
-#include <fulmen/core/binary.h>
+#include "core/binary.h"
 
 namespace fulmen::detail {
 namespace {

@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include <fulmen/core/files.h>
 #include <fulmen/loggers/svg_logger.h>
 
+#include "core/files.h"
 #include "loggers/chart.h"
 #include "loggers/worker.h"
 

@@ -3,12 +3,12 @@
 
 #include <torch/types.h>
 
-#include <fulmen/core/binary.h>
-#include <fulmen/core/files.h>
-#include <fulmen/core/text.h>
 #include <fulmen/loggers/tensorboard_logger.h>
 
-#include "loggers/flatten.h"
+#include "core/binary.h"
+#include "core/files.h"
+#include "core/flatten.h"
+#include "core/text.h"
 #include "loggers/png.h"
 #include "loggers/worker.h"
 

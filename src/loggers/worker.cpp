@@ -1,7 +1,6 @@
 #include "loggers/worker.h"
 
 #include <cerrno>
-#include <sstream>
 #include <utility>
 
 #include <fulmen/core/error.h>
@@ -60,12 +59,6 @@ void GrowingFile::append(std::string bytes) {
     stream.close();
     throw Error("cannot write ", path, ": ", cause);
   });
-}
-
-std::string contents_of(const std::filesystem::path& path) {
-  std::ostringstream contents;
-  contents << std::ifstream(path, std::ios::binary).rdbuf();
-  return std::move(contents).str();
 }
 
 }  // namespace fulmen::detail

@@ -45,7 +45,4 @@ struct GrowingFile {
   Worker worker;
 };
 
-/// All of a file, or nothing if it does not exist.
-std::string contents_of(const std::filesystem::path& path);
-
 }  // namespace fulmen::detail

@@ -152,8 +152,9 @@ Metric r2_score(const at::Tensor& prediction, const at::Tensor& target) {
   const at::Tensor truth = target.detach().to(at::kDouble);
   const auto compute = [](const Tensors& sums, const Tensors&) {
     const at::Tensor spread = sums[2] - (sums[1].square() / sums[3]);
-    // A constant target scores 1 if it is met, and 0 if not.
-    return torch::where(spread.gt(0), 1 - (sums[0] / spread), sums[0].eq(0).to(at::kDouble)).mean();
+    // A constant target scores 1 if it is met, and 0 if not. Its spread is rounding error.
+    return torch::where(spread.gt(1e-12 * sums[2]), 1 - (sums[0] / spread), sums[0].eq(0).to(at::kDouble))
+        .mean();
   };
   return {
       .compute = compute,

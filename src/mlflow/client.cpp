@@ -4,7 +4,8 @@
 #include <curl/curl.h>
 
 #include <fulmen/core/error.h>
-#include <fulmen/core/text.h>
+
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {

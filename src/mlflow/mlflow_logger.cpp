@@ -8,10 +8,10 @@
 #include <thread>
 
 #include <fulmen/core/messages.h>
-#include <fulmen/core/text.h>
 #include <fulmen/loggers/mlflow_logger.h>
 
-#include "loggers/flatten.h"
+#include "core/flatten.h"
+#include "core/text.h"
 #include "mlflow/client.h"
 
 namespace fulmen {

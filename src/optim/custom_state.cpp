@@ -9,6 +9,7 @@
 #include <fulmen/core/state.h>
 
 #include "core/text.h"
+#include "optim/optimizer_state.h"
 
 // An archive is a TorchScript module, and loading one can run code. So a checkpoint holds only its data,
 // and the archives that are loaded here were all built here.
@@ -24,11 +25,11 @@ bool is_libtorchs(const std::type_info& type) {
          type == typeid(optim::RMSprop) || type == typeid(optim::Adagrad) || type == typeid(optim::LBFGS);
 }
 
-InputArchive reopen(OutputArchive& written) {
+InputArchive reopen(OutputArchive& written, std::optional<at::Device> device) {
   std::stringstream bytes;
   written.save_to(bytes);
   InputArchive archive;
-  archive.load_from(bytes);
+  archive.load_from(bytes, device);
   return archive;
 }
 
@@ -107,7 +108,7 @@ Value save_custom_state(const optim::Optimizer& optimizer, bool covered) {
   }
   OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
   optimizer.save(written);
-  InputArchive archive = reopen(written);
+  InputArchive archive = reopen(written, at::kCPU);
   Value data = to_data(archive);
   if (!data.as_dict().empty()) return Value::Dict{{"archive", std::move(data)}};
   if (!covered && !optimizer.state().empty()) {
@@ -119,14 +120,20 @@ Value save_custom_state(const optim::Optimizer& optimizer, bool covered) {
 }
 
 void load_custom_state(optim::Optimizer& optimizer, const Value& saved) {
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  const at::Device device = parameters.empty() ? at::kCPU : parameters.front().device();
   auto* stateful = dynamic_cast<Stateful*>(&optimizer);
-  if (const Value* registered = saved.find("registered"); registered != nullptr && stateful != nullptr) {
-    stateful->load_state(*registered);
+  if (saved.find("registered") != nullptr && stateful != nullptr) {
+    Value registered = saved.at("registered");
+    registered.for_each_tensor([&](at::Tensor& tensor) {
+      if (tensor.is_floating_point()) tensor = tensor.to(device);
+    });
+    stateful->load_state(registered);
     return;
   }
   OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
   fill(written, saved.at("archive"));
-  InputArchive archive = reopen(written);
+  InputArchive archive = reopen(written, device);
   optimizer.load(archive);
 }
 

@@ -115,6 +115,13 @@ const at::Tensor& Context::loss() const {
   return run_.training.loss;
 }
 
+std::optional<double> Context::mean_loss() {
+  const auto own = static_cast<double>(loss().defined() ? batch_size() : 0);
+  const double samples = all_reduce(own);
+  if (samples == 0) return std::nullopt;
+  return all_reduce(own > 0 ? loss().item<double>() * own : 0) / samples;
+}
+
 ModelBase& Context::model() const {
   return run_.cast.model;
 }

@@ -61,7 +61,7 @@ Value receive(Group& group, int root, std::string payload, const Pickled& own, b
     if (wanted) storages.push_back(memory);
   }
   if (!wanted) return {};
-  return unpickle(graph, [&](const std::string& key, std::uint64_t) { return storages.at(std::stoul(key)); });
+  return unpickle(graph, [&](const std::string& key) { return storages.at(std::stoul(key)); });
 }
 
 /// Reduces values that are on an accelerator without waiting for it. `all` has the names and total weights.

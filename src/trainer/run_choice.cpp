@@ -63,7 +63,7 @@ std::optional<fs::path> earlier_attempt(const TrainerOptions& options, const Att
     std::string number;
     std::ifstream(entry.path() / attempt_file) >> job >> number;
     const bool named_right = options.run_name.empty() || entry.path().filename() == options.run_name;
-    if (job == attempt.job && number != attempt.number && named_right) {
+    if (job == attempt.job && attempt.follows(number) && named_right) {
       found.emplace_back(entry.path().native().size(), entry.path());
     }
   }

@@ -35,11 +35,9 @@ std::optional<AtomicFile> claim(const Requests& requested, const fs::path& path,
 }
 
 void write_all(Requests requests, const Value& snapshot, RunFolder* folder) {
-  Value weights = snapshot;
-  drop_resume_state(weights);
   for (auto& [file, options] : requests) {
     if (!file) continue;
-    write_torch_file(options.weights_only ? weights : snapshot,
+    write_torch_file(options.weights_only ? without_resume_state(snapshot) : snapshot,
                      [&out = *file](std::string_view bytes) { out.write(bytes); });
   }
   for (auto& [file, options] : requests) {
@@ -78,7 +76,7 @@ void save_requested(Run& run) {
   Value snapshot = take_snapshot(run);
   if (std::ranges::all_of(requests,
                           [](const Saves::Request& request) { return request.options.weights_only; })) {
-    drop_resume_state(snapshot);
+    snapshot = without_resume_state(std::move(snapshot));
   }
   RunFolder* folder = run.folder && run.stage == Stage::fit ? &*run.folder : nullptr;
   if (!std::ranges::all_of(requests, [](const Saves::Request& request) {

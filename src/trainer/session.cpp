@@ -4,7 +4,6 @@
 
 #include <fulmen/checkpoint/weights.h>
 
-#include "checkpoint/pickler.h"
 #include "core/messages.h"
 #include "core/random.h"
 #include "core/text.h"
@@ -42,8 +41,7 @@ void align_ranks(Run& run) {
   broadcast_tensors(run.group, "the broadcast of weights", tensors);
 
   // Rank 0 draws as one process would. The others draw differently, but as a function of its generator.
-  const Value seed = from_rank_zero(run.group, "the broadcast of the seed",
-                                    [] { return hash_of(bytes_of(global_random_state())); });
+  const Value seed = from_rank_zero(run.group, "the broadcast of the seed", global_random_hash);
   const auto rank = static_cast<std::uint64_t>(run.group.rank());
   if (rank != 0) run.residence.seed_generators(mix({static_cast<std::uint64_t>(seed.as_int()), rank}));
 }
@@ -79,7 +77,8 @@ Start open_session(Run& run, const FitResult& last_fit) {
                 : choose_for_evaluation(run.options, run.request.ckpt_path, needs_folder, last_fit);
     run.folder = std::move(choice.folder);
     logs = choice.logs;
-    if (!fitting && !choice.checkpoint.is_none()) drop_resume_state(choice.checkpoint);
+    if (!fitting && !choice.checkpoint.is_none())
+      choice.checkpoint = without_resume_state(std::move(choice.checkpoint));
     return Value::Dict{{"log_dir", to_value(logs.log_dir)},
                        {"file", to_value(choice.file)},
                        {"seed", global_seed()},

@@ -169,17 +169,18 @@ Value take_snapshot(Run& run) {
   return checkpoint;
 }
 
-void drop_resume_state(Value& checkpoint) {
+Value without_resume_state(Value checkpoint) {
   const auto without = [](const Value& dict, std::initializer_list<Value> keys) {
     Value::Dict kept = dict.as_dict();
     std::erase_if(kept, [&](const auto& entry) { return std::ranges::count(keys, entry.first) > 0; });
     return kept;
   };
-  if (checkpoint.find("state_dict") == nullptr) return;
+  if (checkpoint.find("state_dict") == nullptr) return checkpoint;
   checkpoint = without(checkpoint, {"callbacks", "optimizer_states", "lr_schedulers", "MixedPrecision"});
   if (checkpoint.find("fulmen") != nullptr) {
     checkpoint["fulmen"] = without(checkpoint.at("fulmen"), {"resume"});
   }
+  return checkpoint;
 }
 
 }  // namespace fulmen::detail

@@ -14,8 +14,8 @@ Value take_snapshot(Run& run);
 /// A copy of the state that the end of an epoch changes, for `take_snapshot` to use in its place. Collective.
 Value take_cut(Run& run);
 
-/// Leaves the weights, and what it takes to build a model for them.
-void drop_resume_state(Value& checkpoint);
+/// The weights, and what it takes to build a model for them.
+Value without_resume_state(Value checkpoint);
 
 /// A resume has three parts, since hooks that run on every start lie between them.
 /// After `setup`: the weights and, for a fit, all registered state and the progress.

@@ -3,6 +3,7 @@
 #include <fulmen/core/messages.h>
 #include <fulmen/trainer/trainer.h>
 
+#include "core/random.h"
 #include "distributed/signals.h"
 #include "distributed/spawn.h"
 #include "trainer/checked_options.h"
@@ -81,6 +82,8 @@ FitResult Trainer::run(Stage stage, ModelBase& model, const detail::DataPlan& da
     if (trainer.plan.start == detail::JobPlan::Start::fork) {
       const auto rank = [&](detail::Group& forked, const detail::Descriptor& file) {
         Run run(limits, trainer.plan, forked, stage, cast, data, options);
+        // The caller has no generator on the device to pass on.
+        run.residence.seed_device(detail::global_random_hash());
         hand_back(run, run_call(run, trainer.last_fit), file);
       };
       std::tie(result, signal) =

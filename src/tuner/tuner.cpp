@@ -67,12 +67,10 @@ class RateSweep : public Callback {
 
   void on_train_batch_end(Context& ctx) override {
     if (ctx.global_step() == std::ssize(result_.rates)) return;
-    const auto own = static_cast<double>(ctx.loss().defined() ? ctx.batch_size() : 0);
-    const double samples = ctx.all_reduce(own);
-    if (samples == 0) throw Error("lr_find needs training_step to return its loss");
+    const std::optional<double> measured = ctx.mean_loss();
+    if (!measured) throw Error("lr_find needs training_step to return its loss");
     constexpr double memory = 0.98;
-    average_ =
-        std::lerp(ctx.all_reduce(own > 0 ? ctx.loss().item<double>() * own : 0) / samples, average_, memory);
+    average_ = std::lerp(*measured, average_, memory);
     const double loss = average_ / (1 - std::pow(memory, ctx.global_step()));
     result_.rates.push_back(rate_);
     result_.losses.push_back(loss);

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include <fulmen/cli/cli.h>
-#include <fulmen/core/binary.h>
 
 namespace {
 
@@ -20,12 +19,12 @@ void say(const std::string& line) {
   std::cout << line + "\n" << std::flush;
 }
 
-std::uint32_t digest(const torch::nn::Module& module) {
-  std::uint32_t crc = 0;
+std::size_t digest(const torch::nn::Module& module) {
+  std::string bytes;
   for (const auto& item : fulmen::state_dict(module)) {
-    crc = fulmen::detail::crc32({static_cast<const char*>(item->const_data_ptr()), item->nbytes()}, crc);
+    bytes.append(static_cast<const char*>(item->const_data_ptr()), item->nbytes());
   }
-  return crc;
+  return std::hash<std::string>()(bytes);
 }
 
 struct Fault {

@@ -26,10 +26,9 @@ def expect_failure(job, cause):
     assert cause in said[0], job.err
 
 
-def check_fault(strategy, transport, devices, kind, rank, hook, step):
+def check_fault(strategy, devices, kind, rank, hook, step):
     job = scenario(
         "fit",
-        env={"FULMEN_TRANSPORT": transport},
         model__fault=f"{{hook: {hook}, kind: {kind}, rank: {rank}, step: {step}}}",
         trainer__devices=devices,
         trainer__strategy=strategy,
@@ -43,9 +42,9 @@ def check_fault(strategy, transport, devices, kind, rank, hook, step):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("kind", CAUSES)
-@pytest.mark.parametrize(("rank", "transport"), [(0, "auto"), (1, "auto"), (1, "gloo")])
-def test_each_fault(strategy, kind, rank, transport):
-    check_fault(strategy, transport, 2, kind, rank, "on_train_batch_end", 2)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_each_fault(strategy, kind, rank):
+    check_fault(strategy, 2, kind, rank, "on_train_batch_end", 2)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FULMEN_FAULT_ROUNDS", 20))))
@@ -56,7 +55,7 @@ def test_random_fault(seed):
     # Collectives throw in these two, which other tests cover.
     kind = pick(list(CAUSES)[:4] if hook in ("validation_step", "on_save_checkpoint") else list(CAUSES))
     step = 0 if hook in HOOKS[:3] else pick(range(6))
-    check_fault(pick(STRATEGIES), pick(["auto", "gloo"]), devices, kind, pick(range(devices)), hook, step)
+    check_fault(pick(STRATEGIES), devices, kind, pick(range(devices)), hook, step)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -111,10 +110,9 @@ def test_another_ranks_exit_status_counts():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("rank", "transport"), [(0, "auto"), (1, "auto"), (2, "gloo")])
-def test_a_stopped_rank_is_named_and_times_out(strategy, rank, transport):
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_stopped_rank_is_named_and_times_out(strategy, rank):
     job = scenario(
-        env={"FULMEN_TRANSPORT": transport},
         model__fault=f"{{hook: training_step, kind: stop, rank: {rank}, step: 1}}",
         trainer__devices=3,
         trainer__strategy=strategy,

@@ -1,4 +1,4 @@
-"""The command line, the terminal, the quickstart and the installed package, as a user meets them."""
+"""The command line, the terminal and the quickstart, as a user meets them."""
 
 import csv
 import fcntl
@@ -89,6 +89,24 @@ def test_configs_stack_as_people_save_them():
     assert "--model.fault.rank=0" in scenario("--help").succeed().out
 
 
+def test_a_dotted_name_leaves_the_rest_of_a_map():
+    name = "--callbacks.GradientAccumulationScheduler.scheduling"
+    printed = scenario(f"{name}.4=2", f"{name}.8=3", f"{name}.4=5", "--print_config").succeed().out
+    assert re.search(r"scheduling:\s+4: 5\s+8: 3\n", printed)
+
+
+def test_a_piped_config_is_refused_where_ranks_would_read_it_again():
+    command = f"'{SCENARIO}' --config <(echo 'model: {{lr: 0.5}}') --trainer.devices="
+    Job("bash", "-c", command + "1").succeed()
+    job = Job("bash", "-c", command + "2")
+    assert job.finish() == 2 and "is a pipe" in job.err
+
+
+def test_a_resume_without_a_seed_says_so():
+    assert "no --seed" not in scenario("--seed=null", trainer__max_epochs=1).succeed().err
+    assert "no --seed" in scenario("--seed=null", ckpt_path="last").succeed().err
+
+
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(28))
 MISTAKES = {
     "--trainer.max_epoch=3": 'did you mean "trainer.max_epochs"?',
@@ -165,13 +183,24 @@ def test_no_color_and_colab():
     assert set(re.findall(r"Epoch.*?(\d+)/12", output)) == {"12"}  # No batch before the 20th, or the last.
 
 
-@pytest.mark.timeout(900)
-def test_the_readmes_program_builds_against_a_moved_install():
-    readme = (ROOT / "README.md").read_text()
-    Path("main.cpp").write_text(re.search(r"```cpp\n(.*?)```", readme, re.S)[1])
-    Path("CMakeLists.txt").write_text(re.search(r"```cmake\n(.*?)```", readme, re.S)[1])
-    Job("cmake", "--install", BUILD, "--prefix", "first").succeed()
-    os.rename("first", "moved")
-    Job("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={Path.cwd() / 'moved'}").succeed()
-    Job("cmake", "--build", "build").succeed(600)
-    assert float(Job("build/train").succeed().out.split()[-1]) > 0.9
+def test_an_absent_gpu_is_explained():
+    def reason(**env):
+        job = scenario(env=env | {"CUDA_VISIBLE_DEVICES": ""}, trainer__accelerator="cuda")
+        assert job.finish() != 0
+        return job.err
+
+    libraries = dict(re.findall(r"(\S+) => (\S+)", Job("ldd", SCENARIO).succeed().out))
+    if "libtorch_cuda.so" in libraries:
+        assert "CUDA finds no device" in reason()
+        return
+    assert "built for the CPU only" in reason()
+    # A LibTorch that has the library, in a program that lacks it.
+    os.mkdir("lib")
+    for library in Path(libraries["libtorch_cpu.so"]).parent.glob("*.so*"):
+        os.symlink(library, f"lib/{library.name}")
+    Path("lib/libtorch_cuda.so").touch()
+    preloaded = {
+        "LD_PRELOAD": Path("lib/libtorch_cpu.so").absolute(),
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
+    assert "the linker dropped libtorch_cuda.so" in reason(**preloaded)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from jobs import BUILD, STRATEGIES, Job, free_port, scenario
+from jobs import BUILD, SCENARIO, STRATEGIES, Job, free_port, scenario, wait_until
 
 
 def test_both_strategies_agree_while_running_at_once():
@@ -16,9 +16,8 @@ def test_both_strategies_agree_while_running_at_once():
     assert first.err.count("fit stopped") == 1
 
 
-@pytest.mark.parametrize("transport", ["auto", "gloo"])
-def test_one_machine_listens_on_loopback_only(transport):
-    job = scenario(env={"FULMEN_TRANSPORT": transport}, model__pause="1h", trainer__devices=2)
+def test_one_machine_listens_on_loopback_only():
+    job = scenario(model__pause="1h", trainer__devices=2)
     job.await_lines("TRAINING", 2)
     owned = {os.readlink(fd) for pid in job.processes() for fd in Path(f"/proc/{pid}/fd").iterdir()}
     rows = [
@@ -42,9 +41,8 @@ def test_the_stepper_on_two_ranks():
     assert len(job.lines("WEIGHTS")) == 2 and job.weights()
 
 
-@pytest.mark.parametrize("transport", ["auto", "gloo"])
-def test_the_group_serves_again_after_an_exception(transport):
-    job = scenario("special", "recover", env={"FULMEN_TRANSPORT": transport}).succeed()
+def test_the_group_serves_again_after_an_exception():
+    job = scenario("special", "recover").succeed()
     assert [line[-2:] for line in job.lines("CAUGHT")] == [["blew", "up"]] * 2
     assert len(job.lines("WEIGHTS")) == 4
 
@@ -115,6 +113,32 @@ def test_a_task_may_see_one_device_or_all(visible, chosen):
     port = free_port()
     jobs = [scenario("special", "rendezvous", rank, port, visible) for rank in (0, 1)]
     assert [job.succeed().lines("DEVICE")[0] for job in jobs] == [["0"], [chosen]]
+
+
+def test_the_options_tell_what_a_launcher_leaves_unsaid():
+    door = {"WORLD_SIZE": 4, "MASTER_ADDR": "0.0.0.0", "MASTER_PORT": free_port()}
+    # Rank 0 is not among them, so nothing listens.
+    for rank in (2, 3):
+        env = door | {"RANK": rank, "LOCAL_RANK": rank % 2}
+        job = scenario(env=env, trainer__devices=2, trainer__num_nodes=2, trainer__timeout=0.2)
+        assert job.finish() == 1 and "rank 0 did not join" in job.err
+
+
+def test_a_rank_of_another_shape_is_named():
+    door = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    host = scenario(env=door | {"RANK": 0, "WORLD_SIZE": 2})
+    scenario(env=door | {"RANK": 1, "WORLD_SIZE": 3})
+    wait_until(lambda: "calls itself rank 1 of 3" in host.err)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_restart_goes_on_and_the_same_command_under_another_agent_does_not(strategy):
+    env = {"SLURM_JOB_ID": 5, "TORCHELASTIC_MAX_RESTARTS": 3}
+    command = f"'{SCENARIO}' fit --trainer.strategy={strategy}"
+    for _ in range(2):
+        agent = Job("bash", "-c", f"{command} && {command} && true", env=env).succeed()
+        assert agent.err.count("resuming from") == 1
+    assert sorted(os.listdir("runs")) == ["slurm_5", "slurm_5-2"]
 
 
 def test_a_rendezvous_that_times_out_lists_the_missing():

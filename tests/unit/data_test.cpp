@@ -135,5 +135,18 @@ TEST_F(Data, SplitsWeightsAndCombinations) {
       all_of(combined_loader(CombineMode::min_size, all, large, stream_loader([] { return 1; }))).size(), 4);
 }
 
+TEST_F(Data, RowsOfAnyTensorAreGatheredAsByIndexSelect) {
+  const torch::Tensor complex = torch::randn({7, 2}, torch::kComplexFloat);
+  for (const torch::Tensor& all : {torch::randn({9, 2, 3}).slice(0, 2), torch::randn({3, 7}).t(),
+                                   torch::randn({7}).gt(0), torch::ones({7, 0}), complex, complex.conj(),
+                                   torch::randn({7, 100'000}), torch::randn({7}, torch::requires_grad())}) {
+    for (const Example& batch :
+         tensor_loader(all, torch::arange(7), {.batch_size = 3, .shuffle = true}).epoch()) {
+      EXPECT_TRUE(batch.data.equal(all.index_select(0, batch.target)));
+      EXPECT_EQ(batch.data.requires_grad(), all.requires_grad());
+    }
+  }
+}
+
 }  // namespace
 }  // namespace fulmen::testing

@@ -87,6 +87,34 @@ TEST_F(Files, UnknownObjectsAreNeverRunAndBombsAreRefused) {
   EXPECT_ERROR("it is a folder", read_checkpoint("."));
 }
 
+TEST_F(Files, SafetensorsHeadersAreReadAsJson) {
+  const auto read = [](const std::string& header) {
+    const std::uint64_t size = header.size();
+    write_text("w", std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + "\5\6");
+    return read_checkpoint("w");
+  };
+  const std::string entry =
+      R"( : {"shape":[ 2 ],"new":[-1.5e3,null,{}],	"data_offsets":[0,2],"dtype":"U8"})";
+  EXPECT_EQ(read(R"({"__metadata__":{"a":"}"}, "\"\n\u00e9\u20ac\ud83d\ude00")" + entry + "}\r\n"),
+            Value(Value::Dict{{"\"\né€😀", torch::tensor({5, 6}, torch::kByte)}}));
+  EXPECT_ERROR("twice", read("{\"a\"" + entry + ",\"a\"" + entry + "}"));
+  EXPECT_ERROR("half a surrogate pair", read(R"({"\ud83d")" + entry + "}"));
+  EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[2.5]}})"));
+  EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[-2]}})"));
+  EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[99999999999999999999]}})"));
+  EXPECT_ERROR("lacks a type", read(R"({"a":{}})"));
+  EXPECT_ERROR("nested past the limit", read(R"({"__metadata__":)" + std::string(1'000'000, '[')));
+  const std::string whole = "{\"a\"" + entry + "}";
+  for (std::size_t length = 1; length < whole.size(); ++length)
+    EXPECT_ERROR("damaged", read(whole.substr(0, length)));
+
+  torch::nn::Module module;
+  const std::string name = "\"\\\1損";
+  module.register_buffer(name, torch::ones({}));
+  save_weights(module, "w.safetensors");
+  EXPECT_EQ(read_state_dict("w.safetensors").keys(), std::vector{name});
+}
+
 TEST_F(Files, WeightsLoadStrictlyOrWithAReport) {
   for (const char* name : {"w.pt", "w.SafeTensors"}) {
     Net saved;

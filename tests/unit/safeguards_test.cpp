@@ -170,6 +170,48 @@ TEST_F(Safeguards, LastHasWhatTheFinalHooksChanged) {
   EXPECT_EQ(distance(loaded, model), 0);
 }
 
+TEST_F(Safeguards, AnAverageIsPrunedWhereverItIsSeen) {
+  for (const bool after_validation : {false, true}) {
+    Net model;
+    model.register_parameter("tied", model.fc1->weight);
+    Trainer trainer(logged({.max_epochs = 3}));
+    trainer.add<EMAWeightAveraging>();
+    const auto& pruning = trainer.add<ModelPruning>(
+        {.parameter_names = {"tied"}, .prune_on_train_epoch_end = !after_validation});
+    const auto pruned = [&](const torch::Tensor& weight) {
+      return weight.masked_fill(pruning.masks().at("tied"), 0).eq(0).all().item<bool>();
+    };
+    model.in_evaluation = [&](Context&) { EXPECT_TRUE(pruned(model.fc1->weight)); };
+    model.in_training = [&](Context& ctx) {
+      EXPECT_TRUE(ctx.batch_idx() > 0 ||
+                  model.fc1->weight.equal(Net().fc1->weight * pruning.masks().at("tied")));
+    };
+    const FitResult fit = trainer.fit(model, loader_of(8), loader_of(4));
+    EXPECT_TRUE(pruned(read_state_dict(fit.best.value_or(CheckpointInfo()).path)["fc1.weight"]));
+  }
+}
+
+TEST_F(Safeguards, ALegWithoutLoggersCostsNoRows) {
+  Net model;
+  const fs::path folder = Trainer(logged({.max_epochs = 2})).fit(model, loader_of(8)).log_dir;
+  const std::string rows = read_text(folder / "metrics.csv");
+  Trainer(logged({.logger = false, .max_epochs = 3})).fit(model, loader_of(8), {.ckpt_path = "last"});
+  Trainer(logged({.max_epochs = 4})).fit(model, loader_of(8), {.ckpt_path = "last"});
+  EXPECT_EQ(read_text(folder / "earlier/1/metrics.csv"), rows);
+}
+
+TEST_F(Safeguards, AConstantTargetHasNoSpread) {
+  for (const float constant : {0.1F, 0.7F, 123.456F}) {
+    const torch::Tensor target = torch::full({100}, constant);
+    Metric total = r2_score(target + 1, target);
+    for (int batch = 1; batch < 320; ++batch) {
+      const Metric more = r2_score(target + 1, target);
+      for (std::size_t i = 0; i < more.sums.size(); ++i) total.sums[i] += more.sums[i];
+    }
+    EXPECT_EQ(total.value().item<double>(), 0);
+  }
+}
+
 TEST_F(Safeguards, AnAverageFollowsAReplacedParameter) {
   Net model;
   const torch::Tensor extra = model.register_parameter("extra", torch::ones({2}));

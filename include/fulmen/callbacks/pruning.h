@@ -89,7 +89,9 @@ class ModelPruning : public Callback {
   void on_fit_start(Context& ctx) override;
   void on_before_optimizer_step(Context& ctx) override;
   void on_after_optimizer_step(Context& ctx) override;
+  void on_validation_epoch_start(Context& ctx) override;
   void on_validation_epoch_end(Context& ctx) override;
+  void on_validation_end(Context& ctx) override;
   void on_train_epoch_end(Context& ctx) override;
   void on_train_end(Context& ctx) override;
   void on_save_checkpoint(Context& ctx) override;
@@ -99,6 +101,8 @@ class ModelPruning : public Callback {
     std::string name;
     at::Tensor parameter;
     at::Tensor pruned;
+    /// What a round within a validation has left, until that validation ends.
+    at::Tensor rewound = {};
   };
 
   bool structured() const;

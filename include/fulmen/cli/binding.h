@@ -17,7 +17,9 @@ struct Binding {
   std::string name;
   std::function<Value()> get = {};
   std::function<void(const Value&)> set = {};
-  /// For a struct, in place of those two.
+  /// Whether a dotted name can change a part of what those two hold.
+  bool has_parts = false;
+  /// For a struct, in place of all that.
   std::vector<Binding> members = {};
 };
 
@@ -80,7 +82,7 @@ T parse(const Value& given) {
   } else if constexpr (MapLike<T>) {
     T map;
     for (const auto& [key, item] : parse_map(given)) {
-      map.emplace(parse<typename T::key_type>(key), parse<typename T::mapped_type>(item));
+      map.insert_or_assign(parse<typename T::key_type>(key), parse<typename T::mapped_type>(item));
     }
     return map;
   } else if constexpr (TupleLike<T>) {
@@ -120,6 +122,12 @@ Value show(const T& member) {
   } else if constexpr (HasFields<T>) {
     T copy = member;
     return show_members(detail::bind_option("", copy).members);
+  } else if constexpr (MapLike<T>) {
+    Value::Dict entries;
+    for (const auto& [key, item] : member) entries.emplace_back(show(key), show(item));
+    return entries;
+  } else if constexpr (TupleLike<T>) {
+    return std::apply([](const auto&... items) { return Value::Tuple{{show(items)...}}; }, member);
   } else if constexpr (Sequence<T> && !std::same_as<T, std::filesystem::path>) {
     Value::List items;
     for (const typename T::value_type& item : member) items.push_back(show(item));
@@ -139,6 +147,7 @@ Binding bind_option(std::string name, T& member) {
   } else {
     binding.get = [&member] { return show(member); };
     binding.set = [&member](const Value& given) { member = parse<T>(given); };
+    binding.has_parts = MapLike<T> || OptionalLike<T>;
   }
   return binding;
 }

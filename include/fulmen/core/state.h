@@ -19,7 +19,7 @@ struct RankState;
 }
 
 /// Something whose members go into checkpoints and come back from `ddp_spawn`: a model, a callback, a
-/// logger, a scheduler, or an optimizer of your own. It cannot be copied, as it refers to those members.
+/// logger, or an optimizer of your own. It cannot be copied, as it refers to those members.
 class Stateful {
  public:
   Stateful() = default;

@@ -46,6 +46,7 @@ SourcePtr indexed_source(const char* name, std::int64_t size, Fetch fetch, const
 std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions,
                                     std::uint64_t seed);
 SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const SamplingOptions& options);
+at::Tensor gather_rows(const at::Tensor& all, const at::Tensor& indices);
 std::int64_t common_length(const AnyBatch& data);
 void seed_sample(at::Generator& generator, std::uint64_t seed, std::int64_t index);
 
@@ -71,8 +72,7 @@ Loader<Batch> tensor_loader(Batch data, const LoaderOptions& options = {}) {
   const std::int64_t size = detail::common_length(detail::AnyBatch::of(data));
   auto gather = [data = std::move(data)](const at::Tensor& indices, std::uint64_t) {
     Batch batch = data;
-    detail::for_each_tensor(batch,
-                            [&](at::Tensor& all) { all = all.index_select(0, indices.to(all.device())); });
+    detail::for_each_tensor(batch, [&](at::Tensor& all) { all = detail::gather_rows(all, indices); });
     return detail::AnyBatch::of(std::move(batch));
   };
   return Loader<Batch>(detail::indexed_source("tensor_loader", size, std::move(gather), options));

@@ -55,7 +55,8 @@ class Accelerator {
   at::DeviceType type_;
 };
 
-/// "auto", "cpu", "cuda", "mps", "xpu", "tpu" or "hpu", or an `Accelerator` of your own.
+/// "auto", "cpu", "cuda", "mps", "xpu", "tpu" or "hpu", the name under which a loaded backend has registered
+/// its device, or an `Accelerator` of your own.
 class AcceleratorChoice {
  public:
   AcceleratorChoice(const char* name = "auto") : AcceleratorChoice(std::string(name)) {}

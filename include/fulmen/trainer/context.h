@@ -140,6 +140,8 @@ class Context final : public Collectives {
   at::Tensor batch_indices() const;
   /// What `training_step` returned on this rank, detached; undefined if it returned nothing.
   const at::Tensor& loss() const;
+  /// Collective. The mean of that over the samples of all ranks that returned one, if any did.
+  std::optional<double> mean_loss();
 
   ModelBase& model() const;
   const Optimizers& optimizers() const;

@@ -9,7 +9,7 @@
 
 namespace fulmen::detail {
 
-/// The leaves of nested hyperparameters, with dotted names.
+/// The leaves of nested dictionaries, with dotted names.
 inline std::vector<std::pair<std::string, Value>> flatten(const Value& value, const std::string& name = {}) {
   if (!value.is<Value::Dict>()) return {{name, value}};
   std::vector<std::pair<std::string, Value>> leaves;

@@ -1,0 +1,29 @@
+# Defines fulmen::libtorch, for this build and for find_package(fulmen) alike.
+
+# A CUDA build's own CMake files insist on nvcc. Fulmen has no kernels, so it links the libraries itself.
+function(fulmen_link_cuda_libtorch root)
+  include(${root}/share/cmake/Torch/TorchConfigVersion.cmake)
+  if(PACKAGE_VERSION VERSION_LESS 2.11)
+    message(FATAL_ERROR "The LibTorch in ${root} is ${PACKAGE_VERSION}; Fulmen needs 2.11 or later")
+  endif()
+  set(lib ${root}/lib)
+  target_include_directories(fulmen::libtorch INTERFACE ${root}/include ${root}/include/torch/csrc/api/include)
+  target_compile_definitions(fulmen::libtorch INTERFACE USE_C10D_GLOO USE_C10D_NCCL USE_DISTRIBUTED)
+  # Nothing need refer to libtorch_cuda.so, which registers its kernels as it loads.
+  target_link_libraries(
+    fulmen::libtorch INTERFACE "-Wl,--push-state,--no-as-needed,\"${lib}/libtorch_cuda.so\",--pop-state"
+                               ${lib}/libtorch_cpu.so ${lib}/libc10_cuda.so ${lib}/libc10.so)
+endfunction()
+
+if(NOT TARGET fulmen::libtorch)
+  add_library(fulmen::libtorch INTERFACE IMPORTED GLOBAL)
+  find_path(Torch_DIR TorchConfig.cmake PATHS ${Torch_ROOT} ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH
+            PATH_SUFFIXES share/cmake/Torch Torch NO_DEFAULT_PATH)
+  cmake_path(SET fulmen_libtorch_root NORMALIZE "${Torch_DIR}/../../..")
+  if(NOT TARGET torch AND EXISTS ${fulmen_libtorch_root}/lib/libtorch_cuda.so)
+    fulmen_link_cuda_libtorch(${fulmen_libtorch_root})
+  else()
+    find_package(Torch 2.11 REQUIRED GLOBAL)
+    target_link_libraries(fulmen::libtorch INTERFACE torch)
+  endif()
+endif()

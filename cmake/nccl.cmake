@@ -1,0 +1,22 @@
+# Sets `result` to the folders that LibTorch's NCCL header needs, or to nothing if there is no such header to use.
+function(fulmen_find_nccl_headers result)
+  set(${result} "" PARENT_SCOPE)
+  cmake_path(SET root NORMALIZE "${Torch_DIR}/../../..")
+  if(NOT EXISTS ${root}/lib/libtorch_cuda.so)
+    return()
+  endif()
+  # pip keeps them in packages beside torch, conda in its targets folder, and the rest come with the toolkit.
+  file(GLOB places ${root}/../nvidia/*/include ${root}/targets/*/include)
+  list(APPEND places ${CUDAToolkit_ROOT}/include $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+  foreach(header nccl.h cuda_runtime.h crt/host_defines.h cublas_v2.h cusparse.h nv/target)
+    unset(folder)
+    find_path(folder ${header} HINTS ${places} NO_CACHE)
+    if(NOT folder)
+      message(WARNING "Found no ${header}, so gradients will travel between GPUs by way of the CPU; "
+                      "to use NCCL, add the folder that has it to CMAKE_INCLUDE_PATH")
+      return()
+    endif()
+    list(APPEND folders ${folder})
+  endforeach()
+  set(${result} ${folders} PARENT_SCOPE)
+endfunction()

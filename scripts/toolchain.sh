@@ -1,0 +1,92 @@
+# shellcheck shell=bash
+
+# Installs tools and libraries into a folder. Each function does nothing if its work is already done.
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+conda_tool() {
+  command -v micromamba || command -v mamba || command -v conda
+}
+
+# is_current STAMP TEXT: whether the file STAMP holds TEXT.
+is_current() {
+  [[ -f $1 && $(<"$1") == "$2" ]]
+}
+
+# ensure_environment PREFIX YAML: makes PREFIX hold the conda environment that the text YAML describes.
+ensure_environment() {
+  local prefix=$1 wanted=$2 tool file
+  local stamp="$prefix/.fulmen-environment.yml"
+  is_current "$stamp" "$wanted" && return
+  tool=$(conda_tool) || fail "found none of micromamba, mamba and conda; install one (https://conda-forge.org/download/)"
+  if [[ -d $prefix/conda-meta || -f $prefix/pyvenv.cfg ]]; then
+    rm -rf "$prefix"
+  elif [[ -n $(ls -A "$prefix" 2>/dev/null) ]]; then
+    fail "$prefix is not a conda environment; remove it or name another folder"
+  fi
+  echo "Installing a conda environment into $prefix" >&2
+  file=$(mktemp --suffix .yml)
+  echo "$wanted" >"$file"
+  "$tool" env create --yes --quiet --prefix "$prefix" --file "$file" >&2
+  mv "$file" "$stamp"
+}
+
+# ensure_venv PREFIX: makes PREFIX a Python virtual environment.
+ensure_venv() {
+  local prefix=$1
+  [[ -x $prefix/bin/pip ]] && return
+  if [[ ! -f $prefix/pyvenv.cfg && -n $(ls -A "$prefix" 2>/dev/null) ]]; then
+    fail "$prefix is not a Python virtual environment; remove it or name another folder"
+  fi
+  echo "Installing a Python virtual environment into $prefix" >&2
+  python3 -m venv "$prefix" >&2 || fail "python3 cannot make a virtual environment; install python3-venv, or micromamba"
+}
+
+# ensure_wheels PREFIX REQUIREMENT...: installs packages with the pip of PREFIX.
+ensure_wheels() {
+  local prefix=$1
+  shift
+  is_current "$prefix/.fulmen-wheels" "$*" && return
+  echo "Installing $* into $prefix" >&2
+  "$prefix/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+  echo "$*" >"$prefix/.fulmen-wheels"
+}
+
+# ensure_libraries PREFIX: unpacks into PREFIX/usr the Debian packages of the libraries that the compiler
+# does not find. It needs no root, and leaves the system as it is.
+ensure_libraries() {
+  local prefix=$1 pair file missing=() files=()
+  [[ -f $prefix/.fulmen-libraries ]] && return
+  for pair in CLI/CLI.hpp:libcli11-dev gtest/gtest.h:libgtest-dev nlohmann/json.hpp:nlohmann-json3-dev \
+    yaml-cpp/yaml.h:libyaml-cpp-dev zlib.h:zlib1g-dev; do
+    "${CXX:-c++}" -std=c++20 -E -x c++ - <<<"#include <${pair%:*}>" >/dev/null 2>&1 || missing+=("${pair#*:}")
+  done
+  if ((${#missing[@]} > 0)); then
+    mapfile -t files < <(apt-get install --simulate --no-install-recommends "${missing[@]}" 2>/dev/null |
+      awk '/^Inst/ { print $2 }')
+    if ((${#files[@]} == 0)) || ! (cd "$prefix" && apt-get -qq -o APT::Sandbox::User=root download "${files[@]}" >&2); then
+      fail "the compiler lacks what Debian calls ${missing[*]}; install them (after apt-get update), or micromamba"
+    fi
+    for file in "$prefix"/*.deb; do
+      dpkg --extract "$file" "$prefix"
+      rm "$file"
+    done
+  fi
+  touch "$prefix/.fulmen-libraries"
+}
+
+# torch_folder PYTHON: prints the folder of that interpreter's torch, without importing it.
+torch_folder() {
+  "$1" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])' 2>/dev/null
+}
+
+# use_ccache: has CMake use ccache, if there is one.
+use_ccache() {
+  command -v ccache >/dev/null || return 0
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  # Without these, it gives up on every file that uses the precompiled header.
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+}

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace fulmen::detail {
+
+/// An environment variable without blanks around it, unless it is unset or all blank.
+std::optional<std::string> variable(const char* name);
+/// The same as a whole number. Throws if it is something else.
+std::optional<int> number_variable(const char* name);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "support/subjects.h"
+
+// The accelerators that the checks run on, and a count of waits for them.
+namespace fulmen::testing {
+
+/// The built-in accelerator, or for "pretend" one with copies that do not block and a collective backend.
+AcceleratorChoice rig_for(const std::string& name);
+
+/// Puts every rank on the first device, with no collective backend.
+AcceleratorChoice shared_device(const std::string& name);
+
+/// Has `waits_so_far` count the calls that make the host wait for a device: reads and blocking copies.
+void count_waits();
+int waits_so_far();
+
+}  // namespace fulmen::testing

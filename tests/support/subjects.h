@@ -1,0 +1,70 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <fulmen/fulmen.h>
+
+// Optimizing test bodies would take most of the build's time, and gain nothing.
+#ifdef __clang__
+#pragma clang optimize off
+#endif
+
+// What the tests train, and on what. It needs no test framework.
+namespace fulmen::testing {
+
+namespace fs = std::filesystem;
+using Example = torch::data::Example<>;
+using Hook = std::function<void(Context&)>;
+
+/// Without a bar, a summary, loggers or the default checkpoints; on several ranks, under ddp_spawn.
+TrainerOptions quiet(TrainerOptions options);
+TrainerOptions logged(TrainerOptions options);
+
+/// The same regression samples at every call.
+Example samples(std::int64_t count);
+Loader<Example> loader_of(std::int64_t count, const LoaderOptions& options = {.batch_size = 4});
+
+torch::Tensor flat_weights(const torch::nn::Module& module);
+double distance(const torch::nn::Module& a, const torch::nn::Module& b);
+
+/// A 4-8-3 regressor that always starts from the same weights. Its functions stand in for overrides.
+struct Net : Model<> {
+  Net();
+
+  torch::nn::Linear fc1 = register_module("fc1", torch::nn::Linear(4, 8));
+  torch::nn::Linear fc2 = register_module("fc2", torch::nn::Linear(8, 3));
+  double dropout = 0;
+  std::function<torch::Tensor(const torch::Tensor&)> between;
+  std::function<Optimizers(Context&)> optimizers;
+  std::function<torch::Tensor(const Batch&, Context&)> step;
+  Hook in_training;
+  Hook in_evaluation;
+
+  torch::Tensor forward(const torch::Tensor& x);
+  torch::Tensor loss(const Batch& batch) { return torch::mse_loss(forward(batch.data), batch.target); }
+
+  torch::Tensor training_step(const Batch& batch, Context& ctx) override;
+  void validation_step(const Batch& batch, Context& ctx) override;
+  void test_step(const Batch& batch, Context& ctx) override;
+  void predict_step(const Batch& batch, Context& ctx) override;
+  Optimizers configure_optimizers(Context& ctx) override;
+};
+
+struct Rows : Logger {
+  Rows() { register_state("rows", rows); }
+  void log_metrics(const Metrics& metrics, std::int64_t step) override { rows.emplace_back(step, metrics); }
+  std::vector<std::pair<std::int64_t, Metrics>> rows;
+};
+
+/// Throws in a rank, where an EXPECT would go unseen.
+void require(bool holds, const std::string& what);
+/// Throws unless the value is the same on every rank.
+void require_agreement(Context& ctx, const Value& value);
+
+/// The message of what `work` throws, or "nothing was thrown".
+std::string error_of(const std::function<void()>& work);
+
+}  // namespace fulmen::testing
