@@ -4,6 +4,7 @@ A machine's speed drifts, so each loop runs right before or after Fulmen, and is
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -23,14 +24,17 @@ TITLES = {
     "lightning": "Lightning's defaults",
     "lightning_tuned": "Lightning tuned",
     "fulmen_2": "Fulmen, 2 ranks",
+    "apart_2": "two separate runs at once, the slower",
     "lightning_2": "Lightning's defaults, 2 ranks",
 }
-NATIVE = ("fulmen", "fulmen_2", "tuned", "usual")
+NATIVE = ("apart_2", "fulmen", "fulmen_2", "tuned", "usual")
 TURNS = [
     ["tuned", "fulmen", "usual"],
     ["lightning", "fulmen", "lightning_tuned"],
     ["pytorch", "fulmen", "fulmen_2", "lightning_2"],
+    ["tuned", "fulmen", "fulmen_2", "apart_2"],
 ]
+RATIO = "**{:.2f}×** ({:.2f}-{:.2f})"
 LOOPS_PY = Path(__file__).resolve().with_name("loops.py")
 
 
@@ -44,25 +48,36 @@ Turn = dict[str, Result]
 
 
 class Worker:
-    """A process that does the next of its tasks when it is told to."""
+    """A loop's process, which does the next of its tasks when it is told to."""
 
-    def __init__(self, command: list[str], folder: Path) -> None:
-        self.log = folder / f"{id(self)}.log"
+    def __init__(self, loop: str, tasks: list[str], options: argparse.Namespace, folder: Path) -> None:
+        native = options.build.resolve() / "bench/bench_loops"
+        program = [str(native)] if loop in NATIVE else [sys.executable, str(LOOPS_PY)]
+        self.log = folder / f"{loop}.log"
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-            )
+            self.processes = [
+                subprocess.Popen(
+                    [*program, loop, options.accelerator, *tasks],
+                    cwd=folder,
+                    env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                )
+                for _ in range(2 if loop == "apart_2" else 1)
+            ]
+        # Cores drift apart too. This also leaves Fulmen's writing threads no core of their own.
+        if options.accelerator == "cpu" and not loop.endswith("_2"):
+            os.sched_setaffinity(self.processes[0].pid, {min(os.sched_getaffinity(0))})
 
     def perform(self) -> Result:
-        assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(b"\n")
-        self.process.stdin.flush()
-        for line in self.process.stdout:
+        for process in self.processes:
+            assert process.stdin
+            os.write(process.stdin.fileno(), b"\n")
+        return min(self.result_of(process) for process in self.processes)
+
+    def result_of(self, process: subprocess.Popen[bytes]) -> Result:
+        for line in process.stdout or []:
             if line.startswith(b"RESULT"):
                 return Result(*map(float, line.split()[1:]))
         sys.exit(self.log.read_text())
@@ -80,59 +95,57 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, list[Turn]]:
     ]
     workers = {}
     for loop in options.loops:
-        program = (
-            [options.build.resolve() / "bench/bench_loops"] if loop in NATIVE else [sys.executable, LOOPS_PY]
-        )
         tasks = [
             f"{model}:{TASKS[model] if number else '40:1'}" for number, model, turn in plan if loop in turn
         ]
-        workers[loop] = Worker([*map(str, program), loop, options.accelerator, *tasks], folder)
+        workers[loop] = Worker(loop, tasks, options, folder)
+    processes = [process for worker in workers.values() for process in worker.processes]
     results = defaultdict(list)
     try:
         for number, model, turn in plan:
             done = {loop: workers[loop].perform() for loop in turn}
             if number > 0:
                 results[model].append(done)
-        for worker in workers.values():
-            worker.process.wait(60)
+        for process in processes:
+            process.wait(60)
     finally:
-        for worker in workers.values():
-            worker.process.kill()
+        for process in processes:
+            process.kill()
     return results
 
 
-def spread(values: list[float], digits: int) -> tuple[str, str]:
+def spread(values: list[float], form: str) -> str:
+    """The median and the quartiles."""
     low, middle, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
-    return f"{middle:.{digits}f}", f"({low:.{digits}f}-{high:.{digits}f})"
+    return form.format(middle, low, high)
+
+
+def print_table(title: str, rows: dict[str, list[str]]) -> None:
+    for name, cells in [(title, list(TASKS)), ("---", ["---"] * len(TASKS)), *rows.items()]:
+        print(f"| {name} | " + " | ".join(cells) + " |")
+    print()
 
 
 def report(results: dict[str, list[Turn]], loops: list[str]) -> None:
-    rates, ratios = [], []
-    for loop in loops:
-        ours = "fulmen_2" if loop == "lightning_2" else "fulmen"
-        rates.append([TITLES[loop]])
-        ratios.append(["one rank, in samples a second, with two" if loop == "fulmen_2" else TITLES[loop]])
-        for model, all_turns in results.items():
-            pairs = [(turn[ours], turn[loop]) for turn in all_turns if loop in turn]
-            rates[-1].append(" ".join(spread([theirs.rate for _, theirs in pairs], 0)))
-            two = loop == "fulmen_2"
-            each = [2 * theirs.rate / own.rate if two else own.rate / theirs.rate for own, theirs in pairs]
-            ratios[-1].append("**{}×** {}".format(*spread(each, 2)))
+    rates, ratios, scaling = defaultdict(list), defaultdict(list), defaultdict(list)
+    for loop, (model, turns) in itertools.product(loops, results.items()):
+        title, ours = TITLES[loop], "fulmen_2" if loop == "lightning_2" else "fulmen"
+        pairs = [(turn[ours], turn[loop]) for turn in turns if loop in turn]
+        rates[title].append(spread([theirs.rate for _, theirs in pairs], "{:.0f} ({:.0f}-{:.0f})"))
+        if loop in ("fulmen_2", "apart_2"):
+            scaling[title].append(spread([2 * theirs.rate / own.rate for own, theirs in pairs], RATIO))
+        elif loop != "fulmen":
+            ratios[title].append(spread([own.rate / theirs.rate for own, theirs in pairs], RATIO))
             for own, theirs in pairs:
-                if not two and abs(theirs.loss / own.loss - 1) > 0.05:
-                    sys.exit(
-                        f"{TITLES[loop]}, {model}: the loss is {theirs.loss}, and Fulmen's is {own.loss}"
-                    )
-    for title, rows in (("Fulmen's speed over that of", ratios[1:]), ("Steps a second", rates)):
-        for row in ([title, *results], ["---"] * (len(results) + 1), *rows):
-            print("| " + " | ".join(row) + " |")
-        print()
+                if abs(theirs.loss / own.loss - 1) > 0.05:
+                    sys.exit(f"{title}, {model}: the loss is {theirs.loss}, and Fulmen's is {own.loss}")
+    print_table("Fulmen's speed over that of", ratios)
+    print_table("Samples a second, over one rank's", scaling)
+    print_table("Steps a second", rates)
     for turn in results["tiny"]:
         if "lightning" in turn:  # The first, as later ones follow larger models.
             own_mb, their_mb = turn["fulmen"].peak_kb / 1024, turn["lightning"].peak_kb / 1024
-            print(
-                f"peak memory on tiny: {own_mb:.0f} MiB, and Lightning's is {their_mb:.0f} MiB"
-            )
+            print(f"peak memory on tiny: {own_mb:.0f} MiB, and Lightning's is {their_mb:.0f} MiB")
             break
 
 

@@ -1,6 +1,6 @@
 // bench_loops LOOP ACCELERATOR MODEL:STEPS:EPOCHS...: one of compare.py's workers. At each line of input it
-// does the next task, on the data and weights in the current folder. LOOP is fulmen, fulmen_2, usual or
-// tuned.
+// does the next task, on the data and weights in the current folder. LOOP is usual, tuned, fulmen_2 for
+// Fulmen on two ranks, or any other name for Fulmen on one.
 #include <chrono>
 #include <iostream>
 #include <sys/resource.h>

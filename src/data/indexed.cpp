@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/as_strided_native.h>
 
 #include <fulmen/data/indexed.h>
 
@@ -16,6 +17,11 @@ namespace {
 
 constexpr std::int64_t most_workers = 1024;
 constexpr std::size_t small_batch_bytes = 1U << 20U;
+
+/// `narrow`, without the bookkeeping that autograd does for a view.
+at::Tensor part_of(const at::Tensor& row, std::int64_t first, std::int64_t count) {
+  return at::native::as_strided_tensorimpl(row, {count}, {1}, row.storage_offset() + first);
+}
 
 class IndexedSource final : public Source {
  public:
@@ -82,8 +88,8 @@ class IndexedSource final : public Source {
     const std::int64_t first = pass.from.samples + (number * each * pass.world_size);
     const std::int64_t total = std::min(each * pass.world_size, size() - first);
     const std::int64_t mine = std::clamp<std::int64_t>(total - (pass.rank * each), 0, each);
-    const at::Tensor indices = mine > 0 ? order.narrow(0, first + (pass.rank * each), mine)
-                                        : order.narrow(0, first, std::min(total, each));
+    const at::Tensor indices = mine > 0 ? part_of(order, first + (pass.rank * each), mine)
+                                        : part_of(order, first, std::min(total, each));
     return {.batch = fetch_(indices, seed),
             .indices = mine > 0 ? indices : indices.narrow(0, 0, 0),
             .samples = mine,

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include <ATen/ScalarOps.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/types.h>
 #include <torch/utils.h>
@@ -58,6 +59,7 @@ bool GradientSync::matches(const std::vector<at::Tensor>& wanted) const {
 
 void GradientSync::build(const std::vector<at::Tensor>& wanted) {
   release();
+  share_ = at::native::wrapped_scalar_tensor(1.0 / group_.size());
   std::int64_t total = 0;
   for (std::size_t first = 0; first < wanted.size();) {
     const at::Tensor& model = wanted[first];
@@ -101,7 +103,7 @@ void GradientSync::pack(Slot& slot) {
   }
   const torch::NoGradGuard no_grad;
   if (const at::Tensor& gradient = slot.parameter.grad(); gradient.defined()) {
-    at::mul_out(slot.view, gradient.is_sparse() ? gradient.to_dense() : gradient, 1.0 / group_.size());
+    at::mul_out(slot.view, gradient.is_sparse() ? gradient.to_dense() : gradient, share_);
   } else {
     slot.view.zero_();
   }

@@ -55,6 +55,8 @@ class GradientSync {
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   std::string name_;
+  /// One over the number of ranks. Given a plain number, `mul_out` would go by way of a copy.
+  at::Tensor share_;
   std::size_t launched_ = 0;
   bool armed_ = false;
   bool outdated_ = false;

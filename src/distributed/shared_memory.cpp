@@ -1,3 +1,4 @@
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <fcntl.h>
@@ -24,7 +25,9 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Small enough that what one rank wrote is still in the cache when the others read it.
-constexpr std::size_t slot_size = 256U << 10U;
+constexpr std::size_t slot_size = 1U << 20U;
+/// From here on, moving the bytes costs more than meeting.
+constexpr std::size_t large = 32U << 10U;
 
 struct Header {
   std::uint64_t token;
@@ -65,6 +68,10 @@ class Arena {
   int ranks_;
 };
 
+at::Tensor view(char* bytes, std::size_t size, at::ScalarType type) {
+  return at::from_blob(bytes, static_cast<std::int64_t>(size / c10::elementSize(type)), type);
+}
+
 class DeferredWork final : public c10d::Work {
  public:
   explicit DeferredWork(std::function<void()> run) : run_(std::move(run)) {}
@@ -86,9 +93,8 @@ class SharedMemory final : public c10d::Backend {
         idle_(std::move(idle)),
         spin_(place.world_size <= usable_cores() ? 2ms : 0ms) {}
 
-  const std::string getBackendName() const override {
-    return "shared memory";
-  }  // NOLINT(*-const-return-type)
+  // NOLINTNEXTLINE(*-const-return-type)
+  const std::string getBackendName() const override { return "shared memory"; }
 
   c10::intrusive_ptr<c10d::Work> allreduce(std::vector<at::Tensor>& tensors,
                                            const c10d::AllreduceOptions& options) override {
@@ -97,7 +103,11 @@ class SharedMemory final : public c10d::Backend {
       char* mine = static_cast<char*>(tensor.data_ptr()) + at;
       std::memcpy(slot(rank_), mine, size);
       meet();
-      if (size_ == 2 || size < slot_size / 8) {
+      if (size_ == 2 && op == c10d::ReduceOp::SUM) {  // A sum of two has no order.
+        view(mine, size, tensor.scalar_type()).add_(view(slot(1 - rank_), size, tensor.scalar_type()));
+        return;
+      }
+      if (size < large) {
         combine(mine, 0, size, tensor.scalar_type(), op);
         return;
       }
@@ -134,13 +144,16 @@ class SharedMemory final : public c10d::Backend {
   }
 
  private:
-  char* slot(int rank) const { return arena_->slot(set_, rank); }
+  // The slots go round, so that a rank writes to memory that it has just read. Writing to what another core
+  // has in its cache takes twice as long.
+  char* slot(int rank) const { return arena_->slot(set_, (rank + turns_.at(set_)) % size_); }
 
   template <class Round>
   c10::intrusive_ptr<c10d::Work> in_rounds(const at::Tensor& tensor, Round round) {
     return c10::make_intrusive<DeferredWork>([this, total = tensor.nbytes(), round = std::move(round)] {
       for (std::size_t at = 0; at < total; at += slot_size) {
         round(at, std::min(slot_size, total - at));
+        if (total > large) turns_.at(set_) = (turns_.at(set_) + 1) % size_;
         set_ = 1 - set_;
       }
     });
@@ -149,13 +162,10 @@ class SharedMemory final : public c10d::Backend {
   // Always in the order of the ranks, so that every rank and every run gets the same bits.
   void combine(char* into, std::size_t at, std::size_t size, at::ScalarType type,
                c10d::ReduceOp::RedOpType op) const {
-    const auto view = [&](char* bytes) {
-      return torch::from_blob(bytes, static_cast<std::int64_t>(size / c10::elementSize(type)), type);
-    };
-    at::Tensor result = view(into);
+    at::Tensor result = view(into, size, type);
     for (int rank = 1; rank < size_; ++rank) {
-      const at::Tensor so_far = rank == 1 ? view(slot(0) + at) : result;
-      const at::Tensor next = view(slot(rank) + at);
+      const at::Tensor so_far = rank == 1 ? view(slot(0) + at, size, type) : result;
+      const at::Tensor next = view(slot(rank) + at, size, type);
       if (op == c10d::ReduceOp::MIN) {
         at::minimum_out(result, so_far, next);
       } else if (op == c10d::ReduceOp::MAX) {
@@ -192,6 +202,7 @@ class SharedMemory final : public c10d::Backend {
   std::chrono::milliseconds spin_;
   std::uint32_t goal_ = 0;
   int set_ = 0;
+  std::array<int, 2> turns_{};
 };
 
 Descriptor create_memory(std::size_t size) {

@@ -4,8 +4,8 @@
 #include <unordered_set>
 #include <vector>
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/optim.h>
-#include <torch/utils.h>
 
 namespace fulmen::detail {
 namespace {
@@ -69,7 +69,7 @@ State& state_of(optim::Optimizer& optimizer, const at::Tensor& parameter) {
 }
 
 at::Tensor& or_zeros(at::Tensor& moment, const at::Tensor& parameter) {
-  if (!moment.defined()) moment = torch::zeros_like(parameter);
+  if (!moment.defined()) moment = at::zeros_like(parameter);
   return moment;
 }
 
@@ -109,6 +109,8 @@ void step_adam(optim::Optimizer& optimizer, const optim::OptimizerParamGroup& gr
   Tensors squares;
   Tensors peaks;
   Tensors steps;
+  for (Tensors* list : {&parameters, &gradients, &means, &squares, &steps})
+    list->reserve(group.params().size());
   std::int64_t previous_step = -1;
   for (const at::Tensor& parameter : group.params()) {
     if (!parameter.grad().defined()) continue;
@@ -137,7 +139,7 @@ void step_adam(optim::Optimizer& optimizer, const optim::OptimizerParamGroup& gr
 template <class Kind, class State, class Step>
 bool try_step(optim::Optimizer& optimizer, const Step& step) {
   if (typeid(optimizer) != typeid(Kind) || !can_fuse<State>(optimizer)) return false;
-  const torch::NoGradGuard no_grad;
+  const at::AutoDispatchBelowADInplaceOrView without_autograd;
   for (const auto& group : optimizer.param_groups()) {
     step(optimizer, group);
     for (const at::Tensor& parameter : group.params()) {

@@ -26,6 +26,12 @@ def test_gpt_learns_a_refrain():
     assert [step for step, _ in samples] == ["100", "200"] and "fox jumps over the lazy" in samples[-1][1]
 
 
+def test_the_tutorial_learns_and_then_resumes():
+    first, second = (Job(BUILD / "tests/docs/tutorial").succeed() for _ in range(2))
+    assert float(re.search(r"Test error: (.*)", first.out)[1]) < 0.1
+    assert "resuming from" in second.err and second.out.splitlines()[-1] == first.out.splitlines()[-1]
+
+
 def test_gan_approaches_the_data():
     before, after = re.search(r"went from (\S+) to (\S+)", example("gan")).groups()
     assert float(after) < float(before) / 3

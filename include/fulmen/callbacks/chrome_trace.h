@@ -8,8 +8,9 @@
 namespace fulmen {
 
 struct ChromeTraceOptions {
-  /// The batches to let pass first, and those to record.
+  /// The batches to let pass first.
   Count skip_batches = 5;
+  /// The batches to record.
   Count trace_batches = 5;
 };
 

@@ -19,6 +19,7 @@ struct BackboneFinetuningOptions {
   bool should_align = true;
   /// Whether its batch norm layers train from the start. If not, their statistics are frozen too.
   bool train_bn = true;
+  /// The first epoch in which it trains, from 0.
   Count unfreeze_backbone_at_epoch = 10;
 };
 

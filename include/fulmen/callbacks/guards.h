@@ -11,9 +11,9 @@
 namespace fulmen {
 
 struct SpikeDetectionOptions {
-  /// A spike exceeds the recent mean by more than `atol`, and by more than `rtol` times its size. With
-  /// neither, only NaN and infinities count.
+  /// A spike exceeds the recent mean by more than this.
   std::optional<double> atol = std::nullopt;
+  /// And by more than this many times the mean's size. With neither, only NaN and infinities count.
   std::optional<double> rtol = 2;
   /// Batches at the start in which nothing counts as a spike.
   Count warmup = 1;
@@ -45,6 +45,7 @@ class SpikeDetection : public Callback {
 struct OnExceptionCheckpointOptions {
   /// By default "checkpoints" in the run's folder.
   std::filesystem::path dirpath = {};
+  /// The name, without ".ckpt".
   std::string filename = "on_exception";
 };
 

@@ -23,8 +23,9 @@ struct ModelCheckpointOptions {
   std::filesystem::path dirpath = {};
   /// Whether a name that is taken gets "-v1". If not, that file is overwritten, whoever wrote it.
   bool enable_version_counter = true;
-  /// Set at most one of these two and `train_time_interval`. With none it saves every epoch; 0 means never.
+  /// Saves in every n-th epoch, and with 0 never. It is 1 unless another trigger is set; set one at most.
   std::optional<Count> every_n_epochs = std::nullopt;
+  /// A trigger: saves after every n-th optimizer step.
   std::optional<Count> every_n_train_steps = std::nullopt;
   /// Takes `epoch`, `step` and logged metrics, with Python's format specifications: "{step}-{val_loss:.2f}".
   std::string filename = "{epoch}-{step}";
@@ -36,7 +37,9 @@ struct ModelCheckpointOptions {
   std::optional<bool> save_on_train_epoch_end = std::nullopt;
   /// The files to keep; -1 is all. More than 1 needs a monitor.
   Count save_top_k = 1;
+  /// Leaves out what only a resume needs.
   bool save_weights_only = false;
+  /// A trigger: saves when this much training time has passed since the last.
   std::optional<std::chrono::duration<double>> train_time_interval = std::nullopt;
 };
 

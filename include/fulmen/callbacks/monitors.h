@@ -10,6 +10,7 @@
 namespace fulmen {
 
 struct LearningRateMonitorOptions {
+  /// Whether rates are logged at each optimizer step, or at the start of each epoch.
   Interval logging_interval = Interval::step;
 };
 

@@ -43,6 +43,7 @@ class PruneAmount {
 };
 
 struct ModelPruningOptions {
+  /// What a round removes: a fraction of what is left, a count, or a function of the epoch that gives either.
   PruneAmount amount = 0.5;
   /// Whether there is a round in that epoch. If it is empty, there always is.
   std::function<bool(std::int64_t epoch)> apply_pruning = {};
@@ -55,6 +56,7 @@ struct ModelPruningOptions {
   bool prune_on_train_epoch_end = true;
   /// Required by the structured methods.
   std::optional<Count> pruning_dim = std::nullopt;
+  /// Whether single weights or whole slices go, and whether by size or by chance.
   PruningFn pruning_fn = PruningFn::l1_unstructured;
   /// Required by `ln_structured`.
   std::optional<double> pruning_norm = std::nullopt;

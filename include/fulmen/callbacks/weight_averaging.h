@@ -18,7 +18,9 @@ struct WeightAveragingOptions {
   /// Updates follow the optimizer steps whose number, counted from 0, is a multiple of this. With 0 they
   /// follow each epoch.
   Count update_every_n_steps = 1;
+  /// The first epoch with updates, from 0.
   Count update_starting_at_epoch = 0;
+  /// The optimizer steps to let pass before the first update.
   Count update_starting_at_step = 0;
   /// Whether floating-point buffers, such as batch norm's, are averaged too. If not, they are the latest.
   bool use_buffers = true;
@@ -59,10 +61,15 @@ class WeightAveraging : public Callback {
 };
 
 struct EMAWeightAveragingOptions {
+  /// The old average's weight in each update.
   double decay = 0.999;
+  /// The optimizer steps from one update to the next. With 0, updates follow each epoch.
   Count update_every_n_steps = 1;
+  /// The first epoch with updates, from 0.
   Count update_starting_at_epoch = 0;
+  /// The optimizer steps to let pass before the first update.
   Count update_starting_at_step = 0;
+  /// Whether floating-point buffers are averaged too.
   bool use_buffers = true;
 };
 

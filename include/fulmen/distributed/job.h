@@ -21,13 +21,15 @@ enum class Strategy : std::uint8_t {
 struct Rendezvous {
   /// The host of rank 0.
   std::string address = "127.0.0.1";
-  /// The place among the ranks of this machine, and their number. If they are not given, the ranks are taken
-  /// to share one machine when `address` is a loopback one, and to have one each otherwise.
+  /// The place among the ranks of this machine.
   std::optional<Count> local_rank = std::nullopt;
+  /// Their number. By default it is all ranks if `address` is a loopback one, and else `devices` or 1.
   std::optional<Count> local_size = std::nullopt;
   /// A free port on that host. Required.
   Count port = 0;
+  /// This process's rank, from 0.
   Count rank = 0;
+  /// The number of ranks.
   Count world_size = 1;
 };
 

@@ -44,6 +44,7 @@ enum class Average : std::uint8_t {
 };
 
 struct ClassOptions {
+  /// How the classes are combined: `macro`, `micro` or `weighted`.
   Average average = Average::macro;
 };
 

@@ -71,7 +71,9 @@ class LambdaLR : public Scheduler {
 };
 
 struct StepLROptions {
+  /// What each drop multiplies the rate by.
   double gamma = 0.1;
+  /// The steps between drops.
   Count step_size = 1;
 };
 
@@ -83,7 +85,9 @@ class StepLR : public LambdaLR {
 };
 
 struct MultiStepLROptions {
+  /// What each drop multiplies the rate by.
   double gamma = 0.1;
+  /// The steps at which it drops.
   std::vector<std::int64_t> milestones = {};
 };
 
@@ -95,6 +99,7 @@ class MultiStepLR : public LambdaLR {
 };
 
 struct ExponentialLROptions {
+  /// What each step multiplies the rate by.
   double gamma = 0.95;
 };
 
@@ -106,8 +111,11 @@ class ExponentialLR : public LambdaLR {
 };
 
 struct LinearLROptions {
+  /// The last rate, over the optimizer's.
   double end_factor = 1;
+  /// The first rate, over the optimizer's.
   double start_factor = 1.0 / 3;
+  /// The steps from the one to the other.
   Count total_iters = 5;
 };
 
@@ -119,6 +127,7 @@ class LinearLR : public LambdaLR {
 };
 
 struct CosineAnnealingLROptions {
+  /// The lowest rate.
   double eta_min = 0;
   /// The steps that it takes to reach `eta_min`. Required.
   Count t_max = 0;
@@ -137,15 +146,19 @@ class CosineAnnealingLR : public Scheduler {
 enum class Anneal : std::uint8_t { cos, linear };
 
 struct OneCycleLROptions {
+  /// The shape of the rise and of the fall.
   Anneal anneal_strategy = Anneal::cos;
+  /// The momentum at the highest rate.
   double base_momentum = 0.85;
   /// Whether momentum, or Adam's first beta, moves against the rate.
   bool cycle_momentum = true;
-  /// The first rate is `max_lr / div_factor`, and the last is that over `final_div_factor`.
+  /// The first rate is `max_lr` over this.
   double div_factor = 25;
+  /// The last rate is the first over this.
   double final_div_factor = 1e4;
-  /// Required.
+  /// The highest rate. Required.
   double max_lr = 0;
+  /// The momentum at the start and at the end.
   double max_momentum = 0.95;
   /// The share of the steps in which the rate rises.
   double pct_start = 0.3;
@@ -169,9 +182,11 @@ class OneCycleLR : public Scheduler {
 struct ReduceLROnPlateauOptions {
   /// Steps after a reduction in which bad scores are not counted.
   Count cooldown = 0;
+  /// What a reduction multiplies the rate by.
   double factor = 0.1;
+  /// No reduction goes below this.
   double min_lr = 0;
-  /// Required.
+  /// The metric to watch. Required.
   std::optional<Monitor> monitor = std::nullopt;
   /// Steps without improvement that are let pass.
   Count patience = 10;
@@ -200,8 +215,9 @@ class ReduceLROnPlateau : public Scheduler {
 };
 
 struct WarmupOptions {
+  /// The first rate, over the optimizer's.
   double start_factor = 0.01;
-  /// Required.
+  /// The steps in which the rate rises. Required.
   Count steps = 0;
 };
 

@@ -35,10 +35,12 @@ struct LogOptions {
   std::optional<Count> batch_size = std::nullopt;
   /// Whether loggers get it.
   bool logger = true;
-  /// Training batches log on step by default, and everything else on epoch. With both, the names are
-  /// "NAME_step" and "NAME_epoch", and `callback_metrics` has the later of the two as "NAME" too.
+  /// Whether it is reduced over the epoch. By default it is, except in a training batch.
   std::optional<bool> on_epoch = std::nullopt;
+  /// Whether each step's value is logged, as it is by default in a training batch. With both, the names are
+  /// "NAME_step" and "NAME_epoch", and `callback_metrics` has the later of the two as "NAME" too.
   std::optional<bool> on_step = std::nullopt;
+  /// Whether the progress bar shows it.
   bool prog_bar = false;
   /// How values are combined, across batches and across ranks.
   Reduce reduce_fx = Reduce::mean;
@@ -58,12 +60,14 @@ struct SaveOptions {
   bool overwrite = true;
   /// Files to delete once the new one is safe.
   std::vector<std::filesystem::path> replaces = {};
+  /// When the state is taken and written: `now`, `after_hook` or in the `background`.
   SaveTiming timing = SaveTiming::now;
   /// Leaves out what only a resume needs.
   bool weights_only = false;
 };
 
 struct BackwardOptions {
+  /// Keeps the graph for another backward pass.
   bool retain_graph = false;
   /// Whether gradients are averaged across ranks. Turn it off for all but the last pass of an accumulation.
   bool sync = true;

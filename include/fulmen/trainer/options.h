@@ -43,6 +43,8 @@ struct TrainerOptions {
   bool detect_anomaly = false;
   /// Allows deterministic algorithms only, for the length of the call.
   bool deterministic = false;
+  /// The ranks on each node: a count, a list of devices or `Devices::all()`. Left unset, it is 1, or what a
+  /// launcher has started.
   Devices devices = {};
   /// These add a `ModelCheckpoint`, a `ModelSummary` and a `ProgressBar`, unless you add your own.
   bool enable_checkpointing = true;
@@ -54,11 +56,13 @@ struct TrainerOptions {
   bool find_unused_parameters = false;
   /// Steps plain `SGD`, `Adam` and `AdamW` with ATen's fused kernels. Results differ by rounding only.
   bool fused_optimizers = true;
+  /// Whether `gradient_clip_val` limits the `norm` of all gradients together, or each `value`.
   ClipAlgorithm gradient_clip_algorithm = ClipAlgorithm::norm;
+  /// The limit to which gradients are clipped before each optimizer step.
   std::optional<double> gradient_clip_val = std::nullopt;
   /// Whether SIGINT, SIGTERM and SLURM's warning make `fit` save a checkpoint before they take effect.
   bool handle_signals = true;
-  /// How much of each loader is used. A limit of 0 skips that loop.
+  /// These say how much of each loader is used. A limit of 0 skips that loop.
   BatchAmount limit_predict_batches = fraction(1);
   BatchAmount limit_test_batches = fraction(1);
   BatchAmount limit_train_batches = fraction(1);
@@ -69,7 +73,7 @@ struct TrainerOptions {
   bool logger = true;
   /// Shares the cores out among a machine's ranks for the length of the call, unless OMP_NUM_THREADS is set.
   bool manage_threads = true;
-  /// -1 is no limit. If no maximum at all is set, it is 1000.
+  /// A limit on epochs; -1 is none. If no maximum at all is set, it is 1000.
   std::optional<Count> max_epochs = std::nullopt;
   /// A limit on `global_step`; -1 is none.
   std::optional<Count> max_steps = std::nullopt;
@@ -80,12 +84,13 @@ struct TrainerOptions {
   std::optional<Count> min_steps = std::nullopt;
   /// The interface for traffic between nodes, such as "ib0". By default, the one that leads to rank 0.
   std::string network_interface = {};
-  /// Left unset, it is 1, or what a launcher has started.
+  /// The machines in the job. Left unset, it is 1, or what a launcher has started.
   std::optional<Count> num_nodes = std::nullopt;
   /// Validation batches to run before training, with their metrics thrown away; -1 is all.
   Count num_sanity_val_steps = 2;
   /// Replaces the training and validation limits, and turns shuffling off.
   std::optional<BatchAmount> overfit_batches = std::nullopt;
+  /// `fp32`, `fp64`, `bf16_true`, `bf16_mixed` or `fp16_mixed`.
   Precision precision = Precision::fp32;
   /// Measures where the time goes, prints it, and returns it in `FitResult::profile`.
   bool profiler = false;
@@ -97,6 +102,8 @@ struct TrainerOptions {
   int requeue_signal = SIGUSR1;
   /// The run's folder under the root. By default the next free "version_N", or "slurm_JOB".
   std::string run_name = {};
+  /// How several ranks start: `ddp` runs the program again for each, and `ddp_spawn` forks them for each
+  /// call.
   Strategy strategy = Strategy::ddp;
   /// How long a rank waits for another that is alive, before it ends the job.
   std::chrono::duration<double> timeout = std::chrono::minutes(30);

@@ -15,7 +15,9 @@ namespace fulmen {
 struct LrFindOptions {
   /// The search ends when the smoothed loss is this many times its best.
   std::optional<double> early_stop_threshold = 4;
+  /// The last rate to try.
   double max_lr = 1;
+  /// The first.
   double min_lr = 1e-8;
   /// The steps in which the rate grows from the least to the greatest, by equal factors.
   Count num_training = 100;
@@ -34,7 +36,9 @@ struct ScaleBatchSizeOptions {
   bool bisect = false;
   /// The first size to try; each later one is twice the last.
   Count init_val = 2;
+  /// The largest size to try.
   Count max_val = 8192;
+  /// The optimizer steps that a size must get through.
   Count steps_per_trial = 3;
 };
 

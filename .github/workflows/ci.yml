@@ -1,0 +1,35 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  check:
+    name: ${{ matrix.name }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          # The cluster tests need root.
+          - {name: tests and lint, command: 'sudo --preserve-env env "PATH=$PATH" .ci/run'}
+          - {name: GCC and pip's torch, command: scripts/test-pip}
+          - {name: ASan and UBSan, command: FULMEN_PRESET=asan scripts/test}
+          - {name: TSan, command: FULMEN_PRESET=tsan scripts/test}
+          - {name: conda package, command: scripts/test-packages -k conda}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - name: Make room for LibTorch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: ${{ matrix.command }}

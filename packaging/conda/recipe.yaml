@@ -1,0 +1,43 @@
+# Build it with `rattler-build build --recipe packaging/conda`.
+package:
+  name: fulmen
+  version: 0.1.0
+
+source:
+  path: ../..
+
+build:
+  script:
+    - cmake -B build -G Ninja $CMAKE_ARGS -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX=$PREFIX
+      -DCMAKE_INSTALL_LIBDIR=lib -DFULMEN_BUILD_CHECKS=OFF -DFULMEN_BUILD_EXAMPLES=OFF -DFULMEN_BUILD_MLFLOW=ON
+      -DFULMEN_BUILD_TESTS=OFF
+    - cmake --build build --parallel $CPU_COUNT
+    - cmake --install build
+
+requirements:
+  build:
+    - ${{ compiler('c') }}
+    - ${{ compiler('cxx') }}
+    - ${{ stdlib('c') }}
+    - cmake
+    - ninja
+  host:
+    - cli11
+    - libcurl
+    - libtorch ${{ libtorch }} cpu*
+    - nlohmann_json
+    - yaml-cpp
+  run:
+    # LibTorch promises no ABI from one release to the next.
+    - libtorch ${{ libtorch }}.*
+
+tests:
+  - package_contents:
+      bin: [fulmen-inspect]
+      include: [fulmen/fulmen.h]
+      files: [lib/libfulmen.a, lib/cmake/fulmen/fulmenConfig.cmake]
+
+about:
+  license: MIT
+  license_file: LICENSE
+  summary: A trainer for LibTorch

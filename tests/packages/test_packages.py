@@ -1,0 +1,92 @@
+"""The ways of getting Fulmen that the docs describe, each from a project of its own."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from jobs import BUILD, ROOT, Job
+
+pytestmark = pytest.mark.timeout(2400)
+JOBS = len(os.sched_getaffinity(0))
+
+
+def run(*command):
+    return Job(*command).succeed(2000).out
+
+
+def block(page, language):
+    return re.search(rf"```{language}.*?\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
+
+
+def build_and_train(cmake_lists, *options, launcher=()):
+    Path("main.cpp").write_text(block("README.md", "cpp"))
+    Path("CMakeLists.txt").write_text(cmake_lists)
+    run(*launcher, "cmake", "-B", "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", *options)
+    run(*launcher, "cmake", "--build", "build", "--parallel", JOBS)
+    assert float(run("build/train").split()[-1]) > 0.9
+    return {
+        Path(entry["file"]): entry["command"]
+        for entry in json.loads(Path("build/compile_commands.json").read_text())
+    }
+
+
+@pytest.fixture
+def repository():
+    """A repository that holds the working tree as it is now."""
+    for name in subprocess.check_output(
+        ["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True
+    ).split("\0"):
+        if (ROOT / name).is_file():
+            Path("origin", name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, Path("origin", name))
+    git = ["git", "-C", "origin", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init", "--initial-branch=main"], ["add", "."], ["commit", "--message=all"]):
+        run(*git, *words)
+    return Path("origin").absolute()
+
+
+def test_a_moved_install():
+    run("cmake", "--install", BUILD, "--prefix", "first")
+    os.rename("first", "moved")
+    assert not any(str(ROOT) in file.read_text() for file in Path("moved").rglob("*.cmake"))
+    commands = build_and_train(block("README.md", "cmake"), f"-DCMAKE_PREFIX_PATH={Path.cwd() / 'moved'}")
+    assert "cmake_pch" in commands[Path("main.cpp").absolute()]
+
+
+def test_fetch_content(repository):
+    fetch = block("docs/install.md", "cmake").replace("${FULMEN_URL}", repository.as_uri())
+    commands = build_and_train(block("README.md", "cmake").replace("find_package(fulmen REQUIRED)\n", fetch))
+    assert not [
+        file for file in commands if re.search("/fulmen-(src|build)/(tests|examples|bench|tools)/", str(file))
+    ]
+    assert not re.search(r" -(O|W(all|error|extra|shadow)|fPIC)", commands[Path("main.cpp").absolute()])
+
+
+def test_the_conda_package(repository, monkeypatch):
+    tool = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
+    assert tool, "the conda package needs micromamba, mamba or conda"
+    for name in ("CC", "CXX", "LDFLAGS", "CMAKE_PREFIX_PATH", "CMAKE_CXX_COMPILER_LAUNCHER", "CONDA_PREFIX"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", os.environ["PATH"].partition(":")[2])  # Without the project's toolchain.
+
+    def create(name, *words):
+        run(tool, "create", "--yes", "--prefix", Path(name).absolute(), *words, "--channel", "conda-forge")
+        return [tool, "run", "--prefix", Path(name).absolute()]
+
+    channel = Path("channel").absolute()
+    recipe = repository / "packaging/conda"
+    run(
+        *create("builder", "rattler-build"),
+        "rattler-build",
+        "build",
+        "--recipe",
+        recipe,
+        "--output-dir",
+        channel,
+    )
+    user = create("user", "fulmen", "cxx-compiler", "cmake", "ninja", "--channel", channel.as_uri())
+    build_and_train(block("README.md", "cmake"), launcher=user)
