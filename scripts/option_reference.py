@@ -2,24 +2,12 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 HEADERS = ROOT / "include/fulmen"
 PAGE = ROOT / "docs/options.md"
-ROOMS = [
-    "trainer",
-    "distributed",
-    "data",
-    "optim",
-    "metrics",
-    "callbacks",
-    "loggers",
-    "checkpoint",
-    "core",
-    "tuner",
-    "cli",
-]
 STRUCT = re.compile(r"^struct ((?!Lambda)\w*Options|Rendezvous) \{\n(.*?)^\};", re.M | re.S)
 FIELD = re.compile(r"((?: *///.*\n)*) *([^/;]+?) (\w+) =\s([^;]+);")
 INTRO = """# Options
@@ -49,16 +37,16 @@ def table(struct: str, body: str) -> str:
     return "\n".join(["| Field | Type | Default | Meaning |", "|---|---|---|---|", *lines])
 
 
+def sections(path: Path) -> Iterator[str]:
+    scope = "cli::" if path.parent.name == "cli" else ""
+    link = f"[{path.relative_to(HEADERS)}](../{path.relative_to(ROOT)})"
+    for struct, body in STRUCT.findall(path.read_text()):
+        yield f"\n## {scope}{struct}\n\nIn {link}.\n\n{table(struct, body)}\n"
+
+
 def page() -> str:
-    headers = sorted(HEADERS.glob("*/*.h"), key=lambda path: (path.name != "options.h", path.name))
-    sections = [
-        f"\n## {'cli::' * (room == 'cli')}{struct}\n\nIn [{path.relative_to(HEADERS)}](../{path.relative_to(ROOT)}).\n\n{table(struct, body)}\n"
-        for room in ROOMS
-        for path in headers
-        if path.parent.name == room
-        for struct, body in STRUCT.findall(path.read_text())
-    ]
-    return INTRO + "".join(sections)
+    headers = sorted(HEADERS.glob("*/*.h"), key=lambda path: (path.name != "options.h", path))
+    return INTRO + "".join(section for path in headers for section in sections(path))
 
 
 def undescribed_hooks() -> list[str]:

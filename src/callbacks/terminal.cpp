@@ -100,7 +100,7 @@ std::string table(std::vector<std::vector<std::string>> rows, std::size_t text_c
 std::string count_text(std::int64_t count) {
   std::string text = concat(count);
   for (auto place = std::ssize(text) - 3; place > 0; place -= 3) {
-    text.insert(static_cast<std::size_t>(place), ",");
+    text.insert(static_cast<std::size_t>(place), 1, ',');
   }
   return text;
 }

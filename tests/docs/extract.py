@@ -1,7 +1,7 @@
 """extract.py PAGE...: writes the pages' C++ blocks to tutorial.cpp and snippets.cpp, in the current folder.
 
-The tutorial's blocks, joined, are one program. On other pages, a block holds statements, unless its fence says
-"cpp members" or "cpp global". It may use the names in surroundings.h.
+The tutorial's blocks, joined, are one program. On other pages, a block holds statements, unless its
+fence says "cpp members" or "cpp global". It may use the names in surroundings.h.
 """
 
 import re
