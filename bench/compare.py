@@ -157,7 +157,7 @@ def main() -> None:
     parser.add_argument(
         "--loops", nargs="+", choices=TITLES, help="all by default; on a GPU, those of one rank"
     )
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     wanted = options.loops or [
         loop for loop in TITLES if options.accelerator == "cpu" or not loop.endswith("_2")

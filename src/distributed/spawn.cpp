@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <torch/types.h>
 
 #include "core/messages.h"
@@ -73,6 +74,9 @@ void flush_output() {
     // These take the locks that a fork beside another thread is likeliest to have left locked.
     set_global_random_state(global_random_state());
     torch::ones({1U << 16U}).sum();
+    // LibTorch replaces its thread pool at the first use after a fork, which autograd's threads would race
+    // for.
+    at::init_num_threads();
     report.alive = true;
 
     Supervision supervision;

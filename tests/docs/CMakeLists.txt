@@ -7,7 +7,7 @@ add_custom_command(
 
 add_library(doc_snippets OBJECT snippets.cpp)
 fulmen_compile(doc_snippets)
-target_compile_options(doc_snippets PRIVATE -Wno-shadow -Wno-unused -Wno-unused-parameter)
+target_compile_options(doc_snippets PRIVATE -Wno-return-type -Wno-shadow -Wno-unused -Wno-unused-parameter)
 target_include_directories(doc_snippets PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(doc_snippets PRIVATE fulmen::fulmen)
 

@@ -29,6 +29,8 @@ struct Simulator {
 void refresh_codebook(fulmen::Context& step);
 
 struct Surroundings : fulmen::Model<> {
+  Surroundings();
+
   fulmen::Trainer& trainer;
   fulmen::Context& ctx;
   Classifier& model;

@@ -272,6 +272,22 @@ TEST_F(Ranks, AreNotForkedBesideABusyThread) {
                Trainer(quiet({.devices = 2, .max_steps = 1})).fit(model, loader_of(8)));
 }
 
+TEST_F(Ranks, UseOpenMpAfterTheirCallerHas) {
+  at::set_num_threads(2);
+  const auto wide_sum = [] { return torch::ones({1'000'000}).sum().item<int>(); };
+  Net model;
+  model.in_training = [&](Context&) {
+    require(at::get_num_threads() == 2 && wide_sum() == 1'000'000, "two threads add up");
+  };
+  for (int again = 0; again < 2; ++again) {
+    EXPECT_EQ(wide_sum(), 1'000'000);
+    EXPECT_EQ(Trainer(quiet({.devices = 2, .manage_threads = false, .max_steps = 1}))
+                  .fit(model, loader_of(8))
+                  .global_step,
+              1);
+  }
+}
+
 TEST_F(Ranks, FallBackToGlooWhenSharedMemoryIsShort) {
   rlimit limit{};
   getrlimit(RLIMIT_FSIZE, &limit);
