@@ -4,7 +4,6 @@
 #include <fstream>
 #include <iomanip>
 #include <iostream>
-#include <unistd.h>
 
 #include <fulmen/fulmen.h>
 
@@ -25,10 +24,15 @@ double median_of(int count, const Measure& measure) {
   return values[values.size() / 2];
 }
 
-double resident_mb() {
-  double pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  return pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / 1e6;
+/// The most that the process has held since the last call.
+double peak_mb() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  double kb = 0;
+  status >> kb;
+  std::ofstream("/proc/self/clear_refs") << 5;
+  return kb * 1024 / 1e6;
 }
 
 struct Work {
@@ -123,11 +127,12 @@ int main() try {
   std::cerr << "a 1 GB checkpoint: " << median_of(3, checkpoint_stall) << "× a copy\n";
 
   std::vector<double> memory;
+  peak_mb();
   fit({.epochs = 100, .samples = 10'000}, [&](Context& ctx) {
-    if (ctx.global_step() % 100'000 == 0) memory.push_back(resident_mb());
+    if (ctx.global_step() % 100'000 == 0) memory.push_back(peak_mb());
   });
-  std::cerr << "memory at 100,000 and 1,000,000 steps: " << memory.front() << " and " << memory.back()
-            << " MB\n";
+  std::cerr << "peak memory in the first and the last 100,000 of a million steps: " << memory.front()
+            << " and " << memory.back() << " MB\n";
 
   const Work base{.epochs = 2, .metrics = 10, .samples = 500, .tensors = 10};
   for (const auto& [name, field] :
@@ -135,9 +140,17 @@ int main() try {
         std::pair("parameter tensors", &Work::tensors), std::pair("epochs", &Work::epochs)}) {
     Work more = base;
     more.*field *= 10;
-    const double before = resident_mb();
-    std::cerr << "ten times the " << name << ": " << median_of(3, [&] { return fit(more) / fit(base); })
-              << "× the time, " << resident_mb() / before << "× the memory\n";
+    double memory_ratio = 0;
+    const double time_ratio = median_of(3, [&] {
+      peak_mb();
+      const double seconds = fit(base);
+      const double megabytes = peak_mb();
+      const double ratio = fit(more) / seconds;
+      memory_ratio = std::max(memory_ratio, peak_mb() / megabytes);
+      return ratio;
+    });
+    std::cerr << "ten times the " << name << ": " << time_ratio << "× the time, " << memory_ratio
+              << "× the peak memory\n";
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
