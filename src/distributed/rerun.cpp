@@ -32,6 +32,8 @@ struct Origin {
   std::uint64_t seed = 0;
   std::optional<Placement> place;
   pid_t parent = 0;
+  /// What to say if the parent dies.
+  std::string last_words;
 };
 
 std::string handover_text(const Origin& origin, const Placement& place) {
@@ -58,9 +60,8 @@ void take_over(Origin& origin, const std::string& handover) {
   // A program that never seeds must still make the same random data on every rank.
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   generator.set_current_seed(origin.seed);
-  const auto* last_words =
-      new std::string(concat("fulmen: error: rank ", place.rank - place.local_rank, " died\n"));
-  follow_parent(origin.parent, place.local_rank == 1 ? last_words->c_str() : nullptr);
+  origin.last_words = concat("fulmen: error: rank ", place.rank - place.local_rank, " died\n");
+  follow_parent(origin.parent, place.local_rank == 1 ? origin.last_words.c_str() : nullptr);
 }
 
 const Origin& origin() {
