@@ -44,7 +44,7 @@ struct ResNet18 : nn::Module {
   ResNet18() {
     for (int width = 64; width <= 512; width *= 2) {
       const nn::Sequential layer(Block(std::max(width / 2, 64), width), Block(width, width));
-      layers.push_back(register_module("layer" + std::to_string(layers.size() + 1), layer.ptr()));
+      layers.emplace_back(register_module("layer" + std::to_string(layers.size() + 1), layer.ptr()));
     }
   }
 

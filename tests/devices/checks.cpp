@@ -98,7 +98,7 @@ void check_precision(const std::string& name) {
       require(hidden.scalar_type() == wanted, "the step runs under autocast");
       return hidden;
     };
-    const double before = Net().loss(samples(64)).item<double>();
+    const auto before = Net().loss(samples(64)).item<double>();
     const FitResult fit =
         Trainer(on(name, {.precision = precision})).fit(model, loader_of(64), loader_of(64));
     require(fit.metrics.at("val_loss") < before / 3, "the loss falls");

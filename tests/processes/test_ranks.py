@@ -165,7 +165,7 @@ def test_slurm_host_lists(hosts, first):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 class TestStories:
     def tell(self, story, strategy):
-        return Job(BUILD / "examples" / story, strategy).succeed().out.splitlines()
+        return Job(BUILD / "examples" / story, strategy).succeed(280).out.splitlines()  # 20,000 steps on Gloo
 
     def test_periodic_work(self, strategy):
         cleared = [f"step {step}: rank 0 clears the bias" for step in (10000, 20000)]
