@@ -1,4 +1,7 @@
 # Build it with `rattler-build build --recipe packaging/conda`.
+context:
+  torch_version: "2.14.1"
+
 package:
   name: fulmen
   version: 0.1.0
@@ -24,12 +27,12 @@ requirements:
   host:
     - cli11
     - libcurl
-    - libtorch ${{ libtorch }} cpu*
+    - libtorch ==${{ torch_version }} cpu*
     - nlohmann_json
     - yaml-cpp
   run:
     # LibTorch promises no ABI from one release to the next.
-    - libtorch ${{ libtorch }}.*
+    - libtorch ==${{ torch_version }}
 
 tests:
   - package_contents:

@@ -183,7 +183,8 @@ at::Tensor gather_rows(const at::Tensor& all, const at::Tensor& indices) {
     const at::Tensor source = all.is_cuda() ? indices.pin_memory() : indices;
     return all.index_select(0, source.to(all.device(), /*non_blocking=*/true));
   }
-  const bool plain = all.key_set() == indices.key_set() && all.is_contiguous() && !all.requires_grad();
+  const bool plain =
+      all.key_set() == indices.key_set() && all.is_contiguous() && !all.requires_grad() && all.numel() > 0;
   const std::size_t row = plain ? all.nbytes() / static_cast<std::size_t>(all.size(0)) : 0;
   const auto count = static_cast<std::size_t>(indices.numel());
   // For a small batch, index_select spends more on each row's set-up than on its bytes. A large one it shares
