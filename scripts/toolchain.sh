@@ -16,17 +16,21 @@ is_current() {
   [[ -f $1 && $(<"$1") == "$2" ]]
 }
 
+# expect_ours PREFIX: fails unless PREFIX is empty, or an environment that these scripts made.
+expect_ours() {
+  if [[ ! -f $1/.fulmen-environment.yml && ! -f $1/.fulmen-venv && -n $(ls -A "$1" 2>/dev/null) ]]; then
+    fail "$1 is not an environment that these scripts have finished making; remove it or name another folder"
+  fi
+}
+
 # ensure_environment PREFIX YAML: makes PREFIX hold the conda environment that the text YAML describes.
 ensure_environment() {
   local prefix=$1 wanted=$2 tool file
   local stamp="$prefix/.fulmen-environment.yml"
   is_current "$stamp" "$wanted" && return
+  expect_ours "$prefix"
   tool=$(conda_tool) || fail "found none of micromamba, mamba and conda; install one (https://conda-forge.org/download/)"
-  if [[ -d $prefix/conda-meta || -f $prefix/pyvenv.cfg ]]; then
-    rm -rf "$prefix"
-  elif [[ -n $(ls -A "$prefix" 2>/dev/null) ]]; then
-    fail "$prefix is not a conda environment; remove it or name another folder"
-  fi
+  rm -rf "$prefix"
   echo "Installing a conda environment into $prefix" >&2
   file=$(mktemp --suffix .yml)
   echo "$wanted" >"$file"
@@ -37,12 +41,12 @@ ensure_environment() {
 # ensure_venv PREFIX: makes PREFIX a Python virtual environment.
 ensure_venv() {
   local prefix=$1
-  [[ -x $prefix/bin/pip ]] && return
-  if [[ ! -f $prefix/pyvenv.cfg && -n $(ls -A "$prefix" 2>/dev/null) ]]; then
-    fail "$prefix is not a Python virtual environment; remove it or name another folder"
-  fi
+  [[ -f $prefix/.fulmen-venv ]] && return
+  expect_ours "$prefix"
+  rm -rf "$prefix"
   echo "Installing a Python virtual environment into $prefix" >&2
   python3 -m venv "$prefix" >&2 || fail "python3 cannot make a virtual environment; install python3-venv, or micromamba"
+  touch "$prefix/.fulmen-venv"
 }
 
 # ensure_wheels PREFIX REQUIREMENT...: installs packages with the pip of PREFIX.

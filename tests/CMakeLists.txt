@@ -51,6 +51,7 @@ foreach(name faults interruptions ranks)
   add_module(processes ${name} auto)
   add_module(gloo ${name} gloo)
 endforeach()
+set_tests_properties(gloo.ranks PROPERTIES COST 1000) # The longest starts first.
 add_module(processes examples auto)
 add_module(processes programs auto)
 

@@ -75,7 +75,7 @@ Metrics evaluate(Run& run) {
     if (std::ranges::count(run.group.exchange("the end of an evaluation loader", batches == 0 ? "empty" : ""),
                            "empty") == run.group.size()) {
       throw Error("Trainer: loader ", pass->dataloader_idx, " of ", hooks.step,
-                  " is empty; give it samples, or leave it out");
+                  " is empty; give it samples, turn its drop_last off, or leave it out");
     }
     if (&feed != &run.eval_feeds.back()) ++pass->dataloader_idx;
   }

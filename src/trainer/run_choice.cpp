@@ -115,8 +115,10 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
     }
   }
   if (choice.checkpoint.is_none() && ckpt_path == "last") {
-    rank_zero_info(
-        concat("found no checkpoint under ", options.default_root_dir, ", so this run starts afresh"));
+    rank_zero_info(concat(
+        "found no checkpoint under ",
+        options.run_name.empty() ? options.default_root_dir : options.default_root_dir / options.run_name,
+        ", so this run starts afresh"));
   } else if (choice.checkpoint.is_none() && !ckpt_path.empty()) {
     load(choice, ckpt_path == "best" ? best_of(named_or_newest(options).value_or(options.default_root_dir))
                                      : ckpt_path);

@@ -183,6 +183,15 @@ def test_no_color_and_colab():
     assert set(re.findall(r"Epoch.*?(\d+)/12", output)) == {"12"}  # No batch before the 20th, or the last.
 
 
+@pytest.mark.parametrize("tools", ["conda", "pip"])
+def test_the_scripts_leave_an_environment_of_the_users_alone(tools):
+    Path("mine/conda-meta").mkdir(parents=True)
+    Path("mine/pyvenv.cfg").touch()
+    job = Job(ROOT / "scripts/env", "true", env={"FULMEN_TOOLCHAIN": "mine", "FULMEN_TOOLS": tools})
+    assert job.finish() == 1 and "name another folder" in job.err
+    assert sorted(os.listdir("mine")) == ["conda-meta", "pyvenv.cfg"]
+
+
 def test_an_absent_gpu_is_explained():
     def reason(**env):
         job = scenario(env=env | {"CUDA_VISIBLE_DEVICES": ""}, trainer__accelerator="cuda")

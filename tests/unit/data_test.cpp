@@ -135,6 +135,15 @@ TEST_F(Data, SplitsWeightsAndCombinations) {
       all_of(combined_loader(CombineMode::min_size, all, large, stream_loader([] { return 1; }))).size(), 4);
 }
 
+TEST_F(Data, ATensorThatHasShrunkIsAnError) {
+  const torch::Tensor all = torch::ones({4, 2});
+  const auto loader = tensor_loader(all, {.batch_size = 4});
+  all.resize_({2, 2});
+  EXPECT_ERROR("has shrunk", loader.epoch().begin());
+  all.resize_({0, 2});
+  EXPECT_ERROR("index", loader.epoch().begin());
+}
+
 TEST_F(Data, RowsOfAnyTensorAreGatheredAsByIndexSelect) {
   const torch::Tensor complex = torch::randn({7, 2}, torch::kComplexFloat);
   for (const torch::Tensor& all : {torch::randn({9, 2, 3}).slice(0, 2), torch::randn({3, 7}).t(),
