@@ -14,7 +14,7 @@ def allowed(room: str, target: str, public: bool) -> bool:
     if target == room:
         return True
     if room in TOP:
-        return public or target == "core" or (room, target) == ("mlflow", "loggers")
+        return public or target == "core"
     if room in MIDDLE:
         return target == "core"
     return room != "core" and target not in TOP | {"tuner"}
