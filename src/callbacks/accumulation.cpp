@@ -12,9 +12,8 @@ GradientAccumulationScheduler::GradientAccumulationScheduler(Options options) : 
   }
 }
 
-void GradientAccumulationScheduler::on_train_epoch_start(Context& ctx) {
-  const auto later = options_.scheduling.upper_bound(ctx.current_epoch());
-  if (later != options_.scheduling.begin()) ctx.set_accumulate_grad_batches(std::prev(later)->second);
+void GradientAccumulationScheduler::setup(Context& ctx) {
+  for (const auto& [epoch, count] : options_.scheduling) ctx.set_accumulate_grad_batches(count, epoch);
 }
 
 }  // namespace fulmen

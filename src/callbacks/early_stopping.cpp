@@ -40,10 +40,15 @@ void EarlyStopping::setup(Context& ctx) {
   if (ctx.stage() == Stage::fit) state_ = {.best_score = monitor_.worst()};
 }
 
+void EarlyStopping::on_load_checkpoint(Context& ctx) {
+  detail::keep_state_of_fit(ctx, state_key());
+}
+
 void EarlyStopping::on_train_start(Context& ctx) {
   // A run that had stopped stays so when it is resumed, unless it has been given more patience.
   if (state_.stopping_reason == Reason::patience_exhausted && state_.wait_count < options_.patience) {
     state_.stopping_reason = Reason::not_stopped;
+    ctx.withdraw_stop();
   }
   if (state_.stopping_reason != Reason::not_stopped) {
     ctx.request_stop(state_.stopping_reason_message.value_or("it had stopped early"));
@@ -62,10 +67,26 @@ void EarlyStopping::on_train_epoch_end(Context& ctx) {
   if (checks_at_epoch_end(ctx)) check(ctx);
 }
 
+void EarlyStopping::on_train_end(Context& ctx) {
+  // No validation has come that could show a misspelt name.
+  const bool had_checks = ctx.global_step() > 0 && checks_at_epoch_end(ctx);
+  if (had_checks && ctx.stop_reason() != StopReason::interrupted) latest(ctx);
+}
+
+std::optional<Measurement> EarlyStopping::latest(Context& ctx) const {
+  const std::string& name = monitor_.name();
+  const std::optional<Measurement> measured = ctx.measurement(name);
+  if (!measured && options_.strict && !ctx.awaits_validation_for(name)) {
+    ctx.callback_metrics().at(name, "EarlyStopping");
+  }
+  return measured;
+}
+
 void EarlyStopping::check(Context& ctx) {
   const std::string& name = monitor_.name();
-  if (!options_.strict && !ctx.callback_metrics().contains(name)) return;
-  const double score = ctx.callback_metrics().at(name, "EarlyStopping");
+  const std::optional<Measurement> measured = latest(ctx);
+  if (!measured || std::exchange(state_.checked_at, measured->batches) == measured->batches) return;
+  const double score = measured->value;
   const auto stop = [&](Reason reason, const std::string& why) {
     state_.stopping_reason = reason;
     state_.stopping_reason_message = why;
@@ -81,7 +102,7 @@ void EarlyStopping::check(Context& ctx) {
     stop(Reason::divergence_threshold,
          concat(name, " is ", score, ", past the divergence_threshold of ", *limit));
   } else if (monitor_.better(score, state_.best_score, options_.min_delta)) {
-    state_ = {.stopped_epoch = state_.stopped_epoch, .best_score = score};
+    state_ = {.stopped_epoch = state_.stopped_epoch, .best_score = score, .checked_at = state_.checked_at};
     ctx.withdraw_stop();
   } else if (++state_.wait_count >= options_.patience) {
     stop(Reason::patience_exhausted,

@@ -18,7 +18,7 @@ void EveryNSteps::on_train_start(Context& ctx) {
   if (rounds_ != reached - 1 || rounds_ < 0) rounds_ = reached;
 }
 
-void EveryNSteps::on_train_batch_end(Context& ctx) {
+void EveryNSteps::on_step_end(Context& ctx) {
   const std::int64_t reached = ctx.global_step() / options_.steps;
   if (std::exchange(rounds_, reached) == reached) return;
   if (options_.rank_zero_only) {
@@ -26,10 +26,6 @@ void EveryNSteps::on_train_batch_end(Context& ctx) {
   } else {
     options_.action(ctx);
   }
-}
-
-void EveryNSteps::on_train_epoch_end(Context& ctx) {
-  on_train_batch_end(ctx);  // The end of a stream may have brought one more step.
 }
 
 }  // namespace fulmen

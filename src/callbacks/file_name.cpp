@@ -66,9 +66,12 @@ FileNameTemplate::FileNameTemplate(const std::string& text) {
   if (!rest_.ends_with(".ckpt")) rest_ += ".ckpt";
 }
 
-bool FileNameTemplate::can_fill(const Metrics& metrics) const {
-  return std::ranges::all_of(
-      fields_, [&](const Field& field) { return is_counter(field.name) || metrics.contains(field.name); });
+std::vector<std::string> FileNameTemplate::metrics() const {
+  std::vector<std::string> names;
+  for (const Field& field : fields_) {
+    if (!is_counter(field.name)) names.push_back(field.name);
+  }
+  return names;
 }
 
 std::string FileNameTemplate::fill(std::int64_t epoch, std::int64_t step, const Metrics& metrics,

@@ -14,7 +14,8 @@ class FileNameTemplate {
   /// Throws if the text makes no sense.
   explicit FileNameTemplate(const std::string& text);
 
-  bool can_fill(const Metrics& metrics) const;
+  /// The fields that are neither the epoch nor the step.
+  std::vector<std::string> metrics() const;
   /// One flat name, with ".ckpt" at its end.
   std::string fill(std::int64_t epoch, std::int64_t step, const Metrics& metrics, bool insert_names) const;
 

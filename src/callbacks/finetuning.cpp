@@ -2,6 +2,8 @@
 #include <cmath>
 #include <iomanip>
 
+#include <torch/optim/lbfgs.h>
+
 #include <fulmen/callbacks/finetuning.h>
 #include <fulmen/trainer/model.h>
 
@@ -44,18 +46,57 @@ void BackboneFinetuning::unfreeze(const Context& ctx) {
     });
   }
   group_ = optimizer.param_groups().size();
-  optimizer.add_param_group(thawed);
+  // Not `add_param_group`, which refuses a parameter that has state, as Adagrad's have from the start.
+  optimizer.param_groups().emplace_back(thawed, optimizer.defaults().clone());
   unfrozen_ = true;
+}
+
+// They train from the start, also if `configure_optimizers` has left the backbone out.
+void BackboneFinetuning::adopt_batch_norms(const Context& ctx) {
+  const auto is_held = [&](const at::Tensor& parameter) {
+    return std::ranges::any_of(ctx.optimizers(), [&](const ScheduledOptimizer& entry) {
+      return std::ranges::any_of(entry.optimizer->param_groups(), [&](const auto& group) {
+        return std::ranges::any_of(group.params(),
+                                   [&](const at::Tensor& held) { return held.is_same(parameter); });
+      });
+    });
+  };
+  for (const at::Tensor& parameter : ctx.model().named_modules()[options_.backbone]->parameters()) {
+    if (parameter.requires_grad() && !is_held(parameter))
+      ctx.optimizers()[0].param_groups().front().params().push_back(parameter);
+  }
+  adopted_ = true;
+}
+
+Value BackboneFinetuning::save_state() const {
+  Value state = Callback::save_state();
+  state["adopted"] = adopted_;
+  return state;
+}
+
+void BackboneFinetuning::load_state(const Value& state) {
+  Callback::load_state(state);
+  adopted_ = state.find("adopted") != nullptr && state.at("adopted").as_bool();
 }
 
 void BackboneFinetuning::setup(Context& ctx) {
   if (ctx.stage() != Stage::fit) return;
-  unfrozen_ = false;
+  unfrozen_ = adopted_ = false;
   set_trainable(ctx, false);
 }
 
 void BackboneFinetuning::on_fit_start(Context& ctx) {
-  if (unfrozen_) unfreeze(ctx);  // A resume: the optimizer must have the group before its state is restored.
+  if (dynamic_cast<torch::optim::LBFGS*>(&ctx.optimizers()[0]) != nullptr) {
+    throw Error(
+        "BackboneFinetuning needs a second parameter group, which LBFGS cannot have; use another optimizer");
+  }
+  // A resume: the optimizer must have its parameters before its state is restored.
+  if (adopted_) adopt_batch_norms(ctx);
+  if (unfrozen_) unfreeze(ctx);
+}
+
+void BackboneFinetuning::on_train_start(Context& ctx) {
+  adopt_batch_norms(ctx);
 }
 
 void BackboneFinetuning::on_train_epoch_start(Context& ctx) {

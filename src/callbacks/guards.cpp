@@ -1,8 +1,6 @@
 #include <cmath>
 #include <numeric>
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <fulmen/callbacks/guards.h>
 #include <fulmen/core/messages.h>
 #include <fulmen/trainer/model.h>
@@ -65,27 +63,16 @@ OnExceptionCheckpoint::OnExceptionCheckpoint(Options options) : options_(std::mo
 
 void OnExceptionCheckpoint::setup(Context& /*ctx*/) {
   first_step_.reset();
-  generator_ = {};
 }
 
 void OnExceptionCheckpoint::on_train_start(Context& ctx) {
   first_step_ = ctx.global_step();
 }
 
-void OnExceptionCheckpoint::on_train_batch_start(Context& /*ctx*/) {
-  generator_ = to_value(at::detail::getDefaultCPUGenerator());
-}
-
-void OnExceptionCheckpoint::on_train_batch_end(Context& /*ctx*/) {
-  generator_ = {};
-}
-
 void OnExceptionCheckpoint::on_exception(Context& ctx) {
   if (!first_step_ || first_step_ == ctx.global_step()) {
     return;  // Before a step, there is nothing to lose, and a resume may be half done.
   }
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  from_value(generator_, generator);
   const std::filesystem::path folder =
       options_.dirpath.empty() ? ctx.log_dir() / "checkpoints" : options_.dirpath;
   rank_zero_info(detail::concat("saved ", ctx.save_checkpoint(folder / (options_.filename + ".ckpt"))));

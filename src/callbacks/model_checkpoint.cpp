@@ -6,8 +6,10 @@
 #include <fulmen/core/messages.h>
 
 #include "callbacks/file_name.h"
+#include "callbacks/file_note.h"
 #include "callbacks/lightning_keys.h"
 #include "core/files.h"
+#include "core/random.h"
 
 namespace fulmen {
 namespace {
@@ -19,6 +21,12 @@ using detail::concat;
 auto worst_of(const std::vector<CheckpointInfo>& kept, const Monitor& monitor) {
   return std::ranges::max_element(
       kept, [&](double a, double b) { return monitor.better(a, b); }, &CheckpointInfo::score);
+}
+
+/// Tells a callback's files in the run's index from those of others.
+std::string owner_of_files(const ModelCheckpoint& callback, const ModelCheckpointOptions& options) {
+  return concat(std::hex,
+                detail::hash_of(concat(callback.state_key(), options.filename, options.dirpath.filename())));
 }
 
 }  // namespace
@@ -41,15 +49,16 @@ ModelCheckpoint::ModelCheckpoint(Options options) : options_(std::move(options))
         "ModelCheckpoint: set only one of every_n_epochs, every_n_train_steps and train_time_interval; add a "
         "callback for each");
   }
-  static_cast<void>(detail::FileNameTemplate(options_.filename));
+  needed_metrics_ = detail::FileNameTemplate(options_.filename).metrics();
+  if (options_.monitor) needed_metrics_.insert(needed_metrics_.begin(), options_.monitor->name());
 }
 
 std::optional<CheckpointInfo> ModelCheckpoint::best_checkpoint() const {
-  if (state_.kept.empty()) return std::nullopt;
-  if (!options_.monitor) return state_.kept.back();
+  if (kept_.empty()) return std::nullopt;
+  if (!options_.monitor) return kept_.back();
   const Monitor& monitor = *options_.monitor;
   return *std::ranges::min_element(
-      state_.kept, [&](double a, double b) { return monitor.better(a, b); }, &CheckpointInfo::score);
+      kept_, [&](double a, double b) { return monitor.better(a, b); }, &CheckpointInfo::score);
 }
 
 fs::path ModelCheckpoint::best_model_path() const {
@@ -63,7 +72,7 @@ std::optional<double> ModelCheckpoint::best_model_score() const {
 
 std::map<fs::path, double> ModelCheckpoint::best_k_models() const {
   std::map<fs::path, double> scores;
-  for (const CheckpointInfo& file : state_.kept) {
+  for (const CheckpointInfo& file : kept_) {
     if (options_.monitor) scores[file.path] = file.score;
   }
   return scores;
@@ -78,18 +87,22 @@ std::string ModelCheckpoint::state_key() const {
 }
 
 Value ModelCheckpoint::save_state() const {
+  const std::optional<CheckpointInfo> best = best_checkpoint();
+  // A list of all files in every file would grow with the square. A resume finds the rest in the run's index.
+  const bool brief = fitting_ && options_.save_top_k < 0 && best;
+  const std::vector<CheckpointInfo> kept = brief ? std::vector{*best} : kept_;
   Value saved = to_value(state_);
+  saved["kept"] = to_value(kept);
   saved["monitor"] = options_.monitor ? Value(options_.monitor->name()) : Value();
   saved["best_model_path"] = to_value(best_model_path());
-  const std::optional<double> best = best_model_score();
-  saved["best_model_score"] = best ? detail::score_tensor(*best) : at::Tensor();
+  saved["best_model_score"] = best && options_.monitor ? detail::score_tensor(best->score) : at::Tensor();
   Value::Dict scores;
-  for (const auto& [path, score] : best_k_models()) {
-    scores.emplace_back(path.string(), detail::score_tensor(score));
+  for (const CheckpointInfo& file : kept) {
+    if (options_.monitor) scores.emplace_back(file.path.string(), detail::score_tensor(file.score));
   }
   saved["best_k_models"] = scores;
-  if (options_.monitor && !state_.kept.empty()) {
-    const auto worst = worst_of(state_.kept, *options_.monitor);
+  if (options_.monitor && !kept.empty()) {
+    const auto worst = worst_of(kept, *options_.monitor);
     saved["kth_best_model_path"] = to_value(worst->path);
     saved["kth_value"] = detail::score_tensor(worst->score);
   }
@@ -98,10 +111,14 @@ Value ModelCheckpoint::save_state() const {
 
 void ModelCheckpoint::load_state(const Value& state) {
   from_value(state, state_);
-  if (state.find("kept") != nullptr) return;
+  kept_.clear();
+  if (const Value* kept = state.find("kept")) {
+    from_value(*kept, kept_);
+    return;
+  }
   state_.run_dir.clear();
   for (const auto& [path, score] : state.at("best_k_models").as_dict()) {  // Lightning has only these.
-    state_.kept.push_back({.path = path.as_string(), .score = score.as_double()});
+    kept_.push_back({.path = path.as_string(), .score = score.as_double()});
   }
 }
 
@@ -110,41 +127,96 @@ void ModelCheckpoint::setup(Context& ctx) {
   folder_ = ctx.broadcast(
       detail::normal_path(options_.dirpath.empty() ? ctx.log_dir() / "checkpoints" : options_.dirpath));
   state_ = {.dirpath = folder_, .run_dir = ctx.log_dir()};
+  kept_.clear();
+  saved_files_ = Value::List();
+  fitting_ = true;
   if (ctx.is_global_zero() && (options_.save_top_k != 0 || options_.save_last)) {
     detail::expect_writable(folder_);
+    detail::AtomicFile::remove_abandoned(folder_, ".ckpt");
   }
+}
+
+void ModelCheckpoint::teardown(Context& /*ctx*/) {
+  fitting_ = false;
+}
+
+void ModelCheckpoint::on_save_checkpoint(Context& ctx) {
+  for (const auto& [path, note] : std::exchange(notes_, {})) ctx.checkpoint()["fulmen"]["notes"][path] = note;
+}
+
+void ModelCheckpoint::on_load_checkpoint(Context& ctx) {
+  detail::keep_state_of_fit(ctx, state_key());
+  const Value* own = ctx.checkpoint().find("fulmen");
+  if (const Value* files = own != nullptr ? own->find("saved_files") : nullptr) saved_files_ = *files;
 }
 
 // After a resume, brings the state in line with what the disk holds.
 void ModelCheckpoint::on_train_start(Context& ctx) {
-  seen_step_ = ctx.global_step();
   if (ctx.is_global_zero()) {
-    if (std::exchange(state_.run_dir, ctx.log_dir()) != ctx.log_dir() && !options_.dirpath.empty()) {
-      for (const CheckpointInfo& file : state_.kept) state_.inherited.push_back(file.path);
-      state_.last_model_path.clear();
-      state_.replaced.clear();
-    }
-    const bool moved = std::exchange(state_.dirpath, folder_) != folder_;
-    const auto follow = [&](fs::path& file) {
-      if (moved && options_.dirpath.empty() && fs::is_regular_file(folder_ / file.filename())) {
-        file = folder_ / file.filename();
-      }
-    };
-    follow(state_.last_model_path);
+    follow_moved_files(ctx);
+    recall_saved_files(ctx);
     if (state_.last_model_path.parent_path() != folder_ || state_.last_model_path.extension() != ".ckpt") {
       state_.last_model_path.clear();
     }
-    for (CheckpointInfo& file : state_.kept) follow(file.path);
     const bool all_there =
-        std::erase_if(state_.kept, [](const CheckpointInfo& file) { return !fs::exists(file.path); }) == 0;
+        std::erase_if(kept_, [](const CheckpointInfo& file) { return !fs::exists(file.path); }) == 0;
     for (const fs::path& old : std::exchange(state_.replaced, {})) {
-      if (all_there && may_delete(ctx, old) &&
-          std::ranges::count(state_.kept, old, &CheckpointInfo::path) == 0) {
+      if (all_there && may_delete(ctx, old) && std::ranges::count(kept_, old, &CheckpointInfo::path) == 0) {
         fs::remove(old);
       }
     }
   }
   state_ = ctx.broadcast(state_);
+  kept_ = ctx.broadcast(kept_);
+}
+
+void ModelCheckpoint::follow_moved_files(const Context& ctx) {
+  const fs::path old_folder = std::exchange(state_.dirpath, folder_);
+  const fs::path old_run = std::exchange(state_.run_dir, ctx.log_dir());
+  // Where the run that wrote the state would be, had it moved along with its files.
+  const fs::path carried = detail::normal_path(folder_ / old_run.lexically_relative(old_folder));
+  const bool same_run = carried == ctx.log_dir();
+  const auto follow = [&](fs::path& file) {
+    const fs::path here = folder_ / file.filename();
+    if (fs::is_regular_file(here) && (same_run || !fs::exists(file))) file = here;
+  };
+  follow(state_.last_model_path);
+  for (CheckpointInfo& file : kept_) follow(file.path);
+  for (fs::path& file : state_.inherited) follow(file);
+  for (fs::path& file : state_.replaced) follow(file);
+
+  const bool branched = !same_run && old_run != ctx.log_dir() && (fs::exists(carried) || fs::exists(old_run));
+  if (!branched || options_.dirpath.empty()) return;
+  for (const CheckpointInfo& file : kept_) state_.inherited.push_back(file.path);
+  state_.last_model_path.clear();
+  state_.replaced.clear();
+}
+
+// A file of weights may be newer than the checkpoint that the run resumes from.
+void ModelCheckpoint::recall_saved_files(const Context& ctx) {
+  const std::string owner = owner_of_files(*this, options_);
+  std::map<fs::path, CheckpointInfo> files;
+  for (const CheckpointInfo& file : kept_) files[file.path] = file;
+  for (const Value& entry : saved_files_.as_list()) {
+    const std::int64_t step = entry.at("step").as_int();
+    const bool newer = options_.save_weights_only && step >= ctx.global_step();
+    const fs::path path = entry.at("path").as_string();
+    const std::string& note = entry.at("note").as_string();
+    if (newer && note == owner && state_.inherited.empty()) state_.last_model_path = path;
+    std::optional<CheckpointInfo> file = detail::read_file_note(owner, note);
+    if (!file || !(newer || (options_.save_top_k < 0 && step <= ctx.global_step()))) continue;
+    file->path = path;
+    file->step = step;
+    files[path] = std::move(*file);
+  }
+  saved_files_ = Value::List();
+  kept_.clear();
+  for (auto& [path, file] : files) kept_.push_back(std::move(file));
+  std::ranges::stable_sort(kept_, {}, &CheckpointInfo::step);
+}
+
+bool ModelCheckpoint::has_step_trigger() const {
+  return options_.every_n_train_steps.value_or(0) > 0 || options_.train_time_interval;
 }
 
 std::int64_t ModelCheckpoint::every_n_epochs() const {
@@ -156,55 +228,69 @@ bool ModelCheckpoint::saves_at_epoch_end(const Context& ctx) const {
   return options_.save_on_train_epoch_end.value_or(ctx.validates_once_per_epoch());
 }
 
-void ModelCheckpoint::on_train_batch_end(Context& ctx) {
-  save_for_step(ctx);
-}
-
-void ModelCheckpoint::save_for_step(Context& ctx) {
-  const std::int64_t before = std::exchange(seen_step_, ctx.global_step());
+void ModelCheckpoint::on_step_end(Context& ctx) {
   const std::int64_t every = options_.every_n_train_steps.value_or(0);
   const auto interval = options_.train_time_interval;
-  const bool by_steps = every > 0 && seen_step_ / every > before / every;
-  const bool by_time =
-      interval && seen_step_ > before && ctx.elapsed().count() - state_.saved_seconds >= interval->count();
-  if (!by_steps && !by_time) return;
-  state_.saved_seconds = ctx.elapsed().count();
-  // The first steps may come before the validation that logs what is wanted.
-  const Metrics& metrics = ctx.callback_metrics();
-  const bool ready = (!options_.monitor || metrics.contains(options_.monitor->name())) &&
-                     detail::FileNameTemplate(options_.filename).can_fill(metrics);
-  if (ready || state_.metrics_due) save_if_good(ctx);
-  save_last(ctx);
+  const bool triggered = (every > 0 && ctx.global_step() % every == 0) ||
+                         (interval && ctx.elapsed().count() - state_.saved_seconds >= interval->count());
+  if (triggered) {
+    state_.saved_seconds = ctx.elapsed().count();
+    state_.save_due = true;
+  }
+  save_if_due(ctx);
+  if (triggered) save_last(ctx);
 }
 
 void ModelCheckpoint::on_validation_end(Context& ctx) {
   if (ctx.stage() != Stage::fit || ctx.sanity_checking()) return;
   state_.metrics_due = state_.metrics_due || ctx.current_epoch() > 0;
   if (!saves_at_epoch_end(ctx)) save_for_epoch(ctx);
+  if (has_step_trigger() || !ctx.validates_once_per_epoch()) save_if_due(ctx);
 }
 
 void ModelCheckpoint::on_train_epoch_end(Context& ctx) {
-  save_for_step(ctx);  // The end of a stream may have brought one more step.
   state_.metrics_due = state_.metrics_due || ctx.validates_once_per_epoch();
   if (saves_at_epoch_end(ctx)) save_for_epoch(ctx);
+  save_if_due(ctx);
 }
 
 void ModelCheckpoint::on_train_end(Context& ctx) {
   if (ctx.stop_reason() == StopReason::interrupted) return;
   const bool saved_at_epoch_end = every_n_epochs() > 0 && saves_at_epoch_end(ctx);
   if (state_.last_step != ctx.global_step() || !saved_at_epoch_end) save_last(ctx);
-  if (options_.monitor && options_.save_top_k != 0 && ctx.global_step() > 0 &&
-      !ctx.callback_metrics().contains(options_.monitor->name())) {
-    if (state_.metrics_due) ctx.callback_metrics().at(options_.monitor->name(), "ModelCheckpoint");
-    rank_zero_warn(concat("ModelCheckpoint has saved nothing, as training ended before ",
-                          std::quoted(options_.monitor->name()), " was logged"));
+  if (options_.save_top_k == 0 || ctx.global_step() == 0 || !kept_.empty()) return;
+  if (!options_.monitor && !state_.save_due) return;
+  if (const std::optional<std::string> missing = missing_metric(ctx); missing || state_.save_due) {
+    rank_zero_warn(concat("ModelCheckpoint has saved nothing", options_.save_last ? " but last.ckpt" : "",
+                          ", as training ended before ",
+                          std::quoted(missing ? *missing : needed_metrics_.front()),
+                          missing ? " was logged" : " was measured again"));
   }
 }
 
 void ModelCheckpoint::save_for_epoch(Context& ctx) {
-  if (options_.every_n_train_steps.value_or(0) > 0 || options_.train_time_interval) return;
-  if (every_n_epochs() > 0 && (ctx.current_epoch() + 1) % every_n_epochs() == 0) save_if_good(ctx);
+  if (has_step_trigger()) return;
+  if (every_n_epochs() > 0 && (ctx.current_epoch() + 1) % every_n_epochs() == 0) state_.save_due = true;
+  save_if_due(ctx);
   save_last(ctx);
+}
+
+std::optional<std::string> ModelCheckpoint::missing_metric(Context& ctx) const {
+  for (const std::string& name : needed_metrics_) {
+    if (ctx.measurement(name)) continue;
+    // The first steps may come before the end of the epoch that logs what is wanted.
+    const bool early = !state_.metrics_due && (has_step_trigger() || ctx.stop_reason());
+    if (!early && !ctx.awaits_validation_for(name)) ctx.callback_metrics().at(name, "ModelCheckpoint");
+    return name;
+  }
+  return std::nullopt;
+}
+
+void ModelCheckpoint::save_if_due(Context& ctx) {
+  if (!state_.save_due || options_.save_top_k == 0 || missing_metric(ctx)) return;
+  if (options_.monitor && !ctx.measurement(options_.monitor->name())->current) return;
+  state_.save_due = false;
+  if (state_.saved_step != ctx.global_step()) save_if_good(ctx);
 }
 
 bool ModelCheckpoint::may_delete(const Context& ctx, const fs::path& file) const {
@@ -214,7 +300,6 @@ bool ModelCheckpoint::may_delete(const Context& ctx, const fs::path& file) const
 }
 
 void ModelCheckpoint::save_if_good(Context& ctx) {
-  if (options_.save_top_k == 0 || state_.saved_step == ctx.global_step()) return;
   CheckpointInfo fresh{.epoch = ctx.current_epoch(),
                        .metrics = ctx.callback_metrics(),
                        .score = std::numeric_limits<double>::quiet_NaN(),
@@ -228,23 +313,33 @@ void ModelCheckpoint::save_if_good(Context& ctx) {
       detail::FileNameTemplate(options_.filename)
           .fill(fresh.epoch, fresh.step, fresh.metrics, options_.auto_insert_metric_name);
 
-  const bool full = options_.save_top_k > 0 && std::ssize(state_.kept) >= options_.save_top_k;
-  if (full && monitor && !monitor->better(fresh.score, worst_of(state_.kept, *monitor)->score)) return;
-  state_.replaced.clear();
-  while (options_.save_top_k > 0 && std::ssize(state_.kept) >= options_.save_top_k) {
-    const auto leaving = monitor ? worst_of(state_.kept, *monitor) : state_.kept.cbegin();
-    if (may_delete(ctx, leaving->path)) state_.replaced.push_back(leaving->path);
-    state_.kept.erase(leaving);
+  // After a resume, there may be a file of this step already, which then is the one to beat or to replace.
+  const auto redone = std::ranges::find(kept_, fresh.step, &CheckpointInfo::step);
+  const auto is_full = [&] { return options_.save_top_k > 0 && std::ssize(kept_) >= options_.save_top_k; };
+  if (monitor && (redone != kept_.end()
+                      ? monitor->better(redone->score, fresh.score)
+                      : is_full() && !monitor->better(fresh.score, worst_of(kept_, *monitor)->score))) {
+    return;
   }
+  state_.replaced.clear();
+  const auto drop = [&](std::vector<CheckpointInfo>::const_iterator leaving) {
+    if (may_delete(ctx, leaving->path)) state_.replaced.push_back(leaving->path);
+    kept_.erase(leaving);
+  };
+  if (redone != kept_.end()) drop(redone);
+  while (is_full()) drop(monitor ? worst_of(kept_, *monitor) : kept_.cbegin());
   fresh.path = ctx.save_checkpoint(
       folder_ / name, {.overwrite = !options_.enable_version_counter,
                        .replaces = state_.replaced,
                        .timing = options_.background ? SaveTiming::background : SaveTiming::after_hook,
                        .weights_only = options_.save_weights_only});
   // Files that nothing ranks and nothing deletes need not be remembered.
-  std::erase_if(state_.kept, [&](const CheckpointInfo& file) { return file.path == fresh.path || !monitor; });
+  std::erase_if(kept_, [&](const CheckpointInfo& file) {
+    return file.path.native() == fresh.path.native() || (!monitor && file.step < fresh.step);
+  });
+  notes_[fresh.path] = detail::file_note(owner_of_files(*this, options_), fresh);
   state_.saved_step = fresh.step;
-  state_.kept.push_back(std::move(fresh));
+  kept_.insert(std::ranges::upper_bound(kept_, fresh.step, {}, &CheckpointInfo::step), std::move(fresh));
 }
 
 void ModelCheckpoint::save_last(Context& ctx) {
@@ -256,6 +351,7 @@ void ModelCheckpoint::save_last(Context& ctx) {
                           {.overwrite = ours || !options_.enable_version_counter,
                            .timing = options_.background ? SaveTiming::background : SaveTiming::after_hook,
                            .weights_only = options_.save_weights_only});
+  notes_[state_.last_model_path] = owner_of_files(*this, options_);
 }
 
 }  // namespace fulmen

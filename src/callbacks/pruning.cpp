@@ -111,6 +111,12 @@ void ModelPruning::on_fit_start(Context& ctx) {
     throw Error("ModelPruning: no parameter is called ", std::quoted(wanted), "; the model has ",
                 to_value(parameters.keys()));
   }
+  for (const auto& [name, mask] : masks_) {
+    if (parameters.contains(name)) continue;
+    throw Error(
+        "ModelPruning: it has a mask for ", name,
+        ", which the model lacks; rename that in the checkpoint's callbacks too, or use a new callback");
+  }
   for (const auto& [name, parameter] : parameters.pairs()) {
     const auto named = [&full = name](const std::string& wanted) { return is_called(full, wanted); };
     const auto tied = [&tensor = parameter](const Target& other) { return other.parameter.is_same(tensor); };
@@ -141,12 +147,16 @@ void ModelPruning::on_fit_start(Context& ctx) {
     throw Error("ModelPruning: parameter_names and select leave nothing to prune of ",
                 to_value(parameters.keys()));
   }
-  enforce();
+  mask_all_copies(ctx);
 }
 
-void ModelPruning::enforce() const {
+// An average of zeros stays zero, so it needs this once in a round.
+void ModelPruning::mask_all_copies(const Context& ctx) const {
   const torch::NoGradGuard no_grad;
-  for (const Target& target : targets_) target.parameter.masked_fill_(target.pruned, 0);
+  for (const Target& target : targets_) {
+    for (const at::Tensor& copy : ctx.copies_of(target.parameter))
+      copy.masked_fill_(target.pruned.to(copy.device()), 0);
+  }
 }
 
 void ModelPruning::on_before_optimizer_step(Context& /*ctx*/) {
@@ -157,20 +167,8 @@ void ModelPruning::on_before_optimizer_step(Context& /*ctx*/) {
 }
 
 void ModelPruning::on_after_optimizer_step(Context& /*ctx*/) {
-  enforce();
-}
-
-// Around a validation, a callback before this one may put averaged weights in, and then take them out.
-void ModelPruning::on_validation_epoch_start(Context& /*ctx*/) {
-  enforce();
-}
-
-void ModelPruning::on_validation_end(Context& /*ctx*/) {
   const torch::NoGradGuard no_grad;
-  for (Target& target : targets_) {
-    if (target.rewound.defined()) target.parameter.copy_(std::exchange(target.rewound, {}));
-  }
-  enforce();
+  for (const Target& target : targets_) target.parameter.masked_fill_(target.pruned, 0);
 }
 
 void ModelPruning::on_validation_epoch_end(Context& ctx) {
@@ -182,20 +180,7 @@ void ModelPruning::on_train_epoch_end(Context& ctx) {
   if (options_.prune_on_train_epoch_end) prune(ctx);
 }
 
-void ModelPruning::on_train_end(Context& /*ctx*/) {
-  enforce();  // A callback before this one may have put averaged weights in.
-}
-
 void ModelPruning::on_save_checkpoint(Context& ctx) {
-  for (const auto& named : ctx.model().named_parameters()) {  // A tied parameter has several names.
-    const auto target =
-        std::ranges::find_if(targets_, [&](const Target& one) { return one.parameter.is_same(*named); });
-    if (target == targets_.end()) continue;
-    Value& saved = ctx.checkpoint()["state_dict"][named.key()];
-    if (!saved.as_tensor().is_same(*named)) {
-      saved = saved.as_tensor().to(target->pruned.device()).masked_fill(target->pruned, 0);
-    }
-  }
   if (unscored_step_ == ctx.global_step() && ranks_checkpoints(ctx.checkpoint()) &&
       !std::exchange(told_of_scores_, true)) {
     rank_zero_warn(
@@ -272,11 +257,10 @@ void ModelPruning::prune(Context& ctx) {
   masks_ = ctx.broadcast(masks_);
   for (Target& target : targets_) {
     target.pruned = masks_.at(target.name).logical_not().to(target.parameter.device());
-    if (options_.use_lottery_ticket_hypothesis && !options_.prune_on_train_epoch_end) {
-      target.rewound = target.parameter.detach().clone();
-    }
+    if (options_.use_lottery_ticket_hypothesis)
+      ctx.copies_of(target.parameter).front().copy_(target.parameter);
   }
-  enforce();
+  mask_all_copies(ctx);
   if (options_.use_lottery_ticket_hypothesis || sparsity() != before) unscored_step_ = ctx.global_step();
   if (options_.verbose) {
     rank_zero_info(concat("after pruning in epoch ", ctx.current_epoch(), ":\n", report()));

@@ -8,28 +8,6 @@
 #include <fulmen/trainer/model.h>
 
 namespace fulmen {
-namespace {
-
-using Tensors = std::map<std::string, at::Tensor>;
-
-constexpr const char* own_weights_key = "current_model_state";  // As in Lightning.
-
-void copy_into(const torch::nn::Module& model, const Tensors& weights) {
-  const torch::NoGradGuard no_grad;
-  for (const auto& item : state_dict(model)) {
-    if (const auto found = weights.find(item.key()); found != weights.end()) item->copy_(found->second);
-  }
-}
-
-/// The average of a parameter that has been replaced starts again.
-void forget_resized(const torch::nn::Module& model, Tensors& average) {
-  const StateDict live = state_dict(model);
-  std::erase_if(average, [&](const auto& entry) {
-    return !live.contains(entry.first) || live[entry.first].sizes() != entry.second.sizes();
-  });
-}
-
-}  // namespace
 
 WeightAveraging::WeightAveraging(const Options& options) : options_(options) {
   const detail::OptionCheck check("WeightAveraging");
@@ -39,13 +17,25 @@ WeightAveraging::WeightAveraging(const Options& options) : options_(options) {
   check.at_least(0, "update_starting_at_step", options.update_starting_at_step);
   register_state("average", average_);
   register_state("updates", updates_);
-  register_state("seen_step", seen_step_);
+}
+
+Value WeightAveraging::save_state() const {
+  Value state = Callback::save_state();
+  state["updated_epoch"] = updated_epoch_;
+  return state;
+}
+
+void WeightAveraging::load_state(const Value& state) {
+  Callback::load_state(state);
+  if (const Value* epoch = state.find("updated_epoch")) updated_epoch_ = epoch->as_int();
 }
 
 void WeightAveraging::setup(Context& ctx) {
   if (ctx.stage() != Stage::fit) return;
   average_.clear();
-  updates_ = seen_step_ = 0;
+  updates_ = 0;
+  updated_epoch_ = -1;
+  ctx.evaluate_with(average_);
 }
 
 void WeightAveraging::update(const Context& ctx) {
@@ -55,84 +45,41 @@ void WeightAveraging::update(const Context& ctx) {
   }
   const torch::NoGradGuard no_grad;
   const double share = options_.decay ? 1 - *options_.decay : 1 / static_cast<double>(updates_ + 1);
+  std::map<const void*, at::Tensor> updated;  // A tied parameter has several names, and one average.
   for (const auto& item : options_.use_buffers ? state_dict(ctx.model()) : ctx.model().named_parameters()) {
     if (!item->is_floating_point()) continue;
-    // In float32 at least: in bfloat16, a small share would round to nothing.
-    const at::Tensor latest = item->detach().to(at::promote_types(item->scalar_type(), at::kFloat));
     at::Tensor& mean = average_[item.key()];
-    mean = mean.defined() && mean.sizes() == latest.sizes() ? mean.to(latest.device()).lerp_(latest, share)
-                                                            : latest.clone();
+    at::Tensor& result = updated[item->unsafeGetTensorImpl()];
+    if (!result.defined()) {
+      // In float32 at least: in bfloat16, a small share would round to nothing.
+      const at::Tensor latest = item->detach().to(at::promote_types(item->scalar_type(), at::kFloat));
+      result = mean.defined() && mean.sizes() == latest.sizes()
+                   ? mean.to(latest.device()).lerp_(latest, share)
+                   : latest.clone();
+    }
+    mean = result;
   }
   ++updates_;
 }
 
-void WeightAveraging::on_train_batch_end(Context& ctx) {
-  const bool stepped = std::exchange(seen_step_, ctx.global_step()) != ctx.global_step();
-  if (stepped && options_.update_every_n_steps > 0 &&
-      (ctx.global_step() - 1) % options_.update_every_n_steps == 0) {
-    update(ctx);
-  }
+void WeightAveraging::on_step_end(Context& ctx) {
+  const std::int64_t every = options_.update_every_n_steps;
+  if (every > 0 && (ctx.global_step() - 1) % every == 0) update(ctx);
+}
+
+void WeightAveraging::update_for_epoch(const Context& ctx) {
+  if (options_.update_every_n_steps > 0) return;
+  if (std::exchange(updated_epoch_, ctx.current_epoch()) != ctx.current_epoch()) update(ctx);
+}
+
+// Before the epoch's one validation, so that its score is that of the average in the epoch's checkpoint.
+void WeightAveraging::on_validation_start(Context& ctx) {
+  if (ctx.stage() == Stage::fit && !ctx.sanity_checking() && ctx.validates_once_per_epoch())
+    update_for_epoch(ctx);
 }
 
 void WeightAveraging::on_train_epoch_end(Context& ctx) {
-  WeightAveraging::on_train_batch_end(ctx);  // The end of a stream may have brought one more step.
-  if (options_.update_every_n_steps == 0) update(ctx);
-}
-
-void WeightAveraging::use_average(const Context& ctx) {
-  if (ctx.stage() != Stage::fit) return;
-  forget_resized(ctx.model(), average_);
-  for (const auto& item : state_dict(ctx.model())) {
-    if (average_.contains(item.key())) own_[item.key()] = item->detach().clone();
-  }
-  copy_into(ctx.model(), average_);
-}
-
-void WeightAveraging::use_own(const Context& ctx) {
-  copy_into(ctx.model(), std::exchange(own_, {}));
-}
-
-void WeightAveraging::on_validation_epoch_start(Context& ctx) {
-  if (ctx.stage() == Stage::fit) WeightAveraging::on_train_batch_end(ctx);
-  use_average(ctx);
-}
-
-void WeightAveraging::on_validation_end(Context& ctx) {
-  use_own(ctx);
-}
-
-void WeightAveraging::on_exception(Context& ctx) {
-  use_own(ctx);
-}
-
-void WeightAveraging::on_train_end(Context& ctx) {
-  use_average(ctx);
-}
-
-void WeightAveraging::teardown(Context& /*ctx*/) {
-  own_.clear();
-}
-
-void WeightAveraging::on_save_checkpoint(Context& ctx) {
-  if (ctx.stage() != Stage::fit || average_.empty()) return;
-  forget_resized(ctx.model(), average_);
-  Value::Dict averaged = ctx.checkpoint().at("state_dict").as_dict();
-  Value::Dict own = averaged;
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    const std::string& name = own[i].first.as_string();
-    if (average_.contains(name)) {
-      averaged[i].second = average_.at(name).to(own[i].second.as_tensor().scalar_type());
-    }
-    if (own_.contains(name)) own[i].second = own_.at(name);
-  }
-  ctx.checkpoint()["state_dict"] = averaged;
-  ctx.checkpoint()[own_weights_key] = own;
-}
-
-void WeightAveraging::on_load_checkpoint(Context& ctx) {
-  if (const Value* own = ctx.checkpoint().find(own_weights_key)) {
-    copy_into(ctx.model(), from_value<Tensors>(*own));
-  }
+  update_for_epoch(ctx);
 }
 
 EMAWeightAveraging::EMAWeightAveraging(const Options& options)

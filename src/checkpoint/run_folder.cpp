@@ -4,8 +4,8 @@
 #include <charconv>
 #include <chrono>
 #include <fcntl.h>
-#include <fstream>
-#include <iomanip>
+#include <ranges>
+#include <set>
 #include <thread>
 
 #include <fulmen/core/error.h>
@@ -16,7 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-constexpr const char* index_name = "checkpoints.index";
 constexpr std::string_view version_prefix = "version_";
 
 /// The entries of a folder, or none if it cannot be read.
@@ -44,6 +43,25 @@ bool claim(const fs::path& folder) {
   return created;
 }
 
+void finish_interrupted_save(const fs::path& folder) {
+  std::vector<IndexEntry> entries = read_index(folder);
+  auto entry = std::find_if(entries.rbegin(), entries.rend(), [](const IndexEntry& one) {
+                 return one.kind >= IndexEntry::Kind::done;
+               }).base();
+  if (entry == entries.end()) return;
+  bool all_there = true;
+  for (; entry != entries.end(); ++entry) {
+    if (entry->kind != IndexEntry::Kind::replaced) {
+      AtomicFile::recover(entry->path);
+      all_there = all_there && fs::exists(entry->path);
+    } else if (all_there && entry->path.extension() == ".ckpt") {
+      fs::remove(entry->path);
+    }
+  }
+  entries.push_back({.kind = IndexEntry::Kind::done});
+  write_index(folder, entries);
+}
+
 }  // namespace
 
 RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
@@ -59,6 +77,9 @@ RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
     }
     std::this_thread::sleep_for(20ms);
   }
+  finish_interrupted_save(path_);
+  AtomicFile::remove_abandoned(path_);
+  AtomicFile::remove_abandoned(path_ / "checkpoints");
 }
 
 RunFolder RunFolder::create_next(const fs::path& root) {
@@ -93,8 +114,8 @@ std::optional<fs::path> RunFolder::newest(const fs::path& root) {
 
 std::vector<fs::path> RunFolder::checkpoints(const fs::path& folder) {
   std::vector<fs::path> found;
-  std::ifstream index(folder / index_name);
-  if (!index) {  // Someone has copied the checkpoints alone.
+  if (!has_index(folder)) {
+    // Someone has copied the checkpoints alone.
     for (const auto& entry : entries_of(folder / "checkpoints")) {
       if (entry.path().extension() == ".ckpt" && entry.is_regular_file()) {
         found.push_back(normal_path(entry.path()));
@@ -102,33 +123,54 @@ std::vector<fs::path> RunFolder::checkpoints(const fs::path& folder) {
     }
     std::ranges::sort(found, std::greater(), [](const fs::path& file) { return fs::last_write_time(file); });
   }
-  for (std::string name; index >> std::quoted(name);) {
-    std::error_code ignored;
-    if (fs::is_regular_file(folder / name, ignored)) found.push_back(normal_path(folder / name));
+  for (const std::vector<IndexEntry> live = live_entries(folder);
+       const auto& entry : live | std::views::reverse) {
+    if (entry.kind == IndexEntry::Kind::checkpoint) found.push_back(normal_path(entry.path));
   }
   return found;
 }
 
+std::vector<IndexEntry> RunFolder::live_entries(const fs::path& folder) {
+  std::vector<IndexEntry> live;
+  std::set<std::string> seen;
+  for (const std::vector<IndexEntry> all = read_index(folder);
+       const auto& entry : all | std::views::reverse) {
+    if (entry.kind == IndexEntry::Kind::done || entry.kind == IndexEntry::Kind::replaced ||
+        !seen.insert(entry.path).second)
+      continue;
+    std::error_code ignored;
+    if (entry.kind == IndexEntry::Kind::stopped || fs::is_regular_file(entry.path, ignored))
+      live.push_back(entry);
+  }
+  std::ranges::reverse(live);
+  return live;
+}
+
 void RunFolder::begin_run() {
   lists_earlier_run_ = has_index(path_);
-  if (!lists_earlier_run_) write_index({});
+  if (!lists_earlier_run_) write_index(path_, {});
 }
 
-void RunFolder::record(const fs::path& checkpoint) {
-  std::vector<fs::path> listed = checkpoints(path_);
-  if (std::exchange(lists_earlier_run_, false)) listed.clear();
-  std::erase(listed, checkpoint);
-  listed.insert(listed.begin(), checkpoint);
-  write_index(listed);
-}
-
-void RunFolder::write_index(const std::vector<fs::path>& newest_first) const {
-  std::string text;
-  for (const fs::path& checkpoint : newest_first) {
-    const fs::path relative = checkpoint.lexically_relative(path_);  // So that the folder can be moved.
-    text += concat(relative.empty() || *relative.begin() == ".." ? checkpoint : relative, '\n');
+void RunFolder::resume_run(std::vector<IndexEntry> earlier, IndexEntry checkpoint) {
+  if (const auto listed = std::ranges::find(earlier, checkpoint.path, &IndexEntry::path);
+      listed != earlier.end()) {
+    checkpoint.note = listed->note;
+    earlier.erase(listed);
   }
-  write_file(path_ / index_name, text);
+  earlier.insert(earlier.end(), {checkpoint, {.kind = IndexEntry::Kind::done}});
+  write_index(path_, earlier);
+}
+
+void RunFolder::begin_save(const std::vector<IndexEntry>& entries) {
+  std::exchange(lists_earlier_run_, false) ? write_index(path_, entries) : append_to_index(path_, entries);
+}
+
+void RunFolder::end_save() const {
+  append_to_index(path_, {{.kind = IndexEntry::Kind::done}});
+}
+
+void RunFolder::record_stop(std::int64_t step) const {
+  if (!lists_earlier_run_) append_to_index(path_, {{.kind = IndexEntry::Kind::stopped, .step = step}});
 }
 
 }  // namespace fulmen::detail

@@ -4,15 +4,15 @@
 #include <optional>
 #include <vector>
 
+#include "checkpoint/run_index.h"
 #include "core/files.h"
 
 namespace fulmen::detail {
 
-/// A run's folder, locked against other jobs. Its index lists the run's resumable checkpoints in the order
-/// in which they were written, wherever they are.
+/// A run's folder, locked against other jobs.
 class RunFolder {
  public:
-  /// Creates the folder if need be.
+  /// Creates the folder if need be, and finishes or clears away what a killed job was writing there.
   explicit RunFolder(const std::filesystem::path& path);
   /// The next free `version_N` under `root`.
   static RunFolder create_next(const std::filesystem::path& root);
@@ -25,16 +25,21 @@ class RunFolder {
   static std::optional<std::filesystem::path> newest(const std::filesystem::path& root);
   /// The checkpoints in a run's folder that still exist, newest first.
   static std::vector<std::filesystem::path> checkpoints(const std::filesystem::path& folder);
+  /// The latest entry for each of its files that still exists, and for its latest stop, oldest first.
+  static std::vector<IndexEntry> live_entries(const std::filesystem::path& folder);
 
   const std::filesystem::path& path() const { return path_; }
 
   /// Marks the start of a new run here. An earlier run's checkpoints stay listed until this one has its own.
   void begin_run();
-  void record(const std::filesystem::path& checkpoint);
+  /// Marks that the run goes on from `checkpoint`, which becomes its newest. `earlier` is what it had saved.
+  void resume_run(std::vector<IndexEntry> earlier, IndexEntry checkpoint);
+  /// Lists the files of a save that are synced and about to be committed. From here on, a kill loses none.
+  void begin_save(const std::vector<IndexEntry>& entries);
+  void end_save() const;
+  void record_stop(std::int64_t step) const;
 
  private:
-  void write_index(const std::vector<std::filesystem::path>& newest_first) const;
-
   std::filesystem::path path_;
   Descriptor lock_;
   bool lists_earlier_run_ = false;

@@ -126,10 +126,31 @@ void AtomicFile::write(std::string_view bytes) {
   if (!write_all(file_, bytes)) throw_errno(concat("write ", path_));
 }
 
-void AtomicFile::commit() {
-  if (fsync(file_.get()) != 0 || rename(temporary_name(path_).c_str(), path_.c_str()) != 0) {
-    throw_errno(concat("write ", path_));
+void AtomicFile::sync() {
+  if (!std::exchange(synced_, true) && fsync(file_.get()) != 0) throw_errno(concat("write ", path_));
+}
+
+void AtomicFile::recover(const fs::path& path) {
+  Descriptor file(open(temporary_name(path).c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW));
+  if (file && try_lock(file)) AtomicFile(path, std::move(file)).commit();
+}
+
+void AtomicFile::remove_abandoned(const fs::path& folder, std::string_view ending) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with('.') || !name.ends_with(concat(ending, ".tmp"))) continue;
+    const Descriptor file(open(entry.path().c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+    // Not `try_lock`: on a file system without locks, the file may be a live job's.
+    if (file && flock(file.get(), LOCK_EX | LOCK_NB) == 0 && is_at(file, entry.path())) {
+      fs::remove(entry.path(), ignored);
+    }
   }
+}
+
+void AtomicFile::commit() {
+  sync();
+  if (rename(temporary_name(path_).c_str(), path_.c_str()) != 0) throw_errno(concat("write ", path_));
   file_ = Descriptor();
   // The new name survives a power cut only once its folder is synced.
   const Descriptor folder(

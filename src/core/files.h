@@ -86,13 +86,21 @@ class AtomicFile {
 
   const std::filesystem::path& path() const { return path_; }
   void write(std::string_view bytes);
+  /// Puts the contents on the disk, still under the temporary name. `commit` does it too.
+  void sync();
   void commit();
+
+  /// Finishes the commit of a file that was synced by a process that was then killed.
+  static void recover(const std::filesystem::path& path);
+  /// Deletes the temporary files that killed processes have left in `folder`, for names with that ending.
+  static void remove_abandoned(const std::filesystem::path& folder, std::string_view ending = {});
 
  private:
   AtomicFile(std::filesystem::path path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
 
   std::filesystem::path path_;
   Descriptor file_;
+  bool synced_ = false;
 };
 
 }  // namespace fulmen::detail

@@ -1,5 +1,6 @@
 #include "core/random.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <span>
@@ -11,10 +12,19 @@
 #include <fulmen/core/seed.h>
 
 namespace fulmen {
+namespace {
+
+std::atomic<std::uint64_t> seed_of_latest_fit = 0;
+
+std::uint64_t seed_after(std::uint64_t seed) {
+  return detail::mix({seed, 0, 0, 0});
+}
+
+}  // namespace
 
 void seed_everything(std::uint64_t seed) {
-  seed_cpu(seed);
   torch::manual_seed(seed);
+  std::srand(static_cast<unsigned>(seed));
 }
 
 void seed_cpu(std::uint64_t seed) {
@@ -69,6 +79,21 @@ void set_global_random_state(const at::Tensor& state) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
   generator.set_state(state);
+}
+
+void advance_global_seed() {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(generator.mutex());
+  auto* cpu = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = cpu->engine();
+  at::mt19937_data_pod data = engine.data();
+  seed_of_latest_fit = std::exchange(data.seed_, seed_after(data.seed_));
+  engine.set_data(data);
+  cpu->set_engine(engine);
+}
+
+std::uint64_t evaluation_seed() {
+  return global_seed() == seed_after(seed_of_latest_fit) ? seed_of_latest_fit.load() : global_seed();
 }
 
 }  // namespace detail

@@ -23,4 +23,9 @@ at::Tensor global_random_state();
 std::uint64_t global_random_hash();
 void set_global_random_state(const at::Tensor& state);
 
+/// Gives that generator the seed for the next fit, and leaves what it draws next as it is.
+void advance_global_seed();
+/// The seed of the latest fit, unless the program has seeded the generator since.
+std::uint64_t evaluation_seed();
+
 }  // namespace fulmen::detail

@@ -70,7 +70,12 @@ Value Stateful::save_entries(bool per_rank) const {
 void Stateful::load_entries(const Value& state, bool per_rank) {
   for (const Entry& entry : entries_) {
     const Value* saved = state.find(entry.name);
-    if (entry.per_rank != per_rank || saved == nullptr) continue;
+    if (entry.per_rank != per_rank) continue;
+    if (saved == nullptr) {
+      rank_zero_warn(detail::concat(state_key(), ": the checkpoint has nothing for ", std::quoted(entry.name),
+                                    ", which keeps its present value"));
+      continue;
+    }
     try {
       entry.load(*saved);
     } catch (const std::exception&) {

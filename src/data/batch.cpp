@@ -3,6 +3,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/data/batch.h>
 #include <fulmen/data/collate.h>
+#include <fulmen/data/source.h>
 
 #include "core/text.h"
 
@@ -21,6 +22,13 @@ std::int64_t AnyBatch::guess_size() const {
     if (!size && tensor.dim() > 0) size = tensor.size(0);
   });
   return size.value_or(1);
+}
+
+DataPosition position_after(const DataPosition& from, const Share& share) {
+  return {.batches = from.batches + 1,
+          .samples = from.samples + share.total_samples.value_or(0),
+          .cycles = from.cycles,
+          .parts = share.parts};
 }
 
 at::Tensor stack_samples(const std::vector<at::Tensor>& samples) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include <fulmen/core/error.h>
 #include <fulmen/data/combined.h>
@@ -15,17 +16,55 @@ struct CombinedSource final : Source {
         .opaque = std::ranges::any_of(parts, [](const SourcePtr& part) { return part->traits().opaque; })};
   }
 
-  std::optional<std::int64_t> length(int world_size, DataPosition /*from*/) const override {
-    return parts[leader(world_size)]->length(world_size, {});
+  std::optional<std::int64_t> length(int world_size, const DataPosition& from) const override {
+    std::vector<std::int64_t> left;
+    for (std::size_t i = 0; const DataPosition& at : part_positions(world_size, from)) {
+      if (const auto all = parts[i++]->length(world_size, at))
+        left.push_back(at.cycles > 0 ? 0 : *all - at.batches);
+    }
+    if (left.empty()) return std::nullopt;
+    return from.batches + (mode == CombineMode::min_size ? std::ranges::min(left) : std::ranges::max(left));
   }
 
-  /// The part whose length is that of the epoch.
+  /// Where each part stands. Lightning's checkpoints, and Fulmen's first, have only the count of batches.
+  std::vector<DataPosition> part_positions(int world_size, const DataPosition& from) const {
+    if (from.parts.size() == parts.size()) return from.parts;
+    const std::int64_t each_rank = from.batches * parts[leader(world_size)]->traits().batch_size;
+    const int ranks = each_rank > 0 && from.samples > 0
+                          ? static_cast<int>((from.samples + each_rank - 1) / each_rank)
+                          : world_size;
+    std::vector<DataPosition> positions;
+    for (const SourcePtr& part : parts) {
+      const std::int64_t cycle = std::max<std::int64_t>(part->length(ranks, {}).value_or(INT64_MAX), 1);
+      const std::int64_t within = from.batches % cycle;
+      positions.push_back({.batches = within,
+                           .samples = within * part->traits().batch_size * ranks,
+                           .cycles = from.batches / cycle});
+    }
+    return positions;
+  }
+
+  /// The part whose length is that of the epoch, and whose samples count as the batch's.
   std::size_t leader(int world_size) const {
     const auto rank = [&](const SourcePtr& part) {
       const std::optional<std::int64_t> batches = part->length(world_size, {});
       return std::pair(!batches, batches.value_or(0) * (mode == CombineMode::min_size ? 1 : -1));
     };
     return static_cast<std::size_t>(std::ranges::min_element(parts, {}, rank) - parts.begin());
+  }
+
+  Share combine(const std::vector<Share>& shares, std::size_t leading) const {
+    const Share& lead = shares[leading];
+    Share combined{
+        .batch = {}, .indices = lead.indices, .samples = lead.samples, .total_samples = lead.total_samples};
+    std::vector<AnyBatch> batches;
+    for (const Share& share : shares) {
+      batches.push_back(share.batch);
+      combined.part_samples.push_back(share.samples);
+      std::ranges::copy(share.part_samples, std::back_inserter(combined.part_samples));
+    }
+    combined.batch = join(batches);
+    return combined;
   }
 
   std::unique_ptr<Reader> open() const override;
@@ -43,46 +82,65 @@ class CombinedReader final : public Reader {
 
   void start(const Pass& pass) override {
     pass_ = pass;
-    batch_ = pass.from.batches;
+    const std::int64_t all = source_.length(pass.world_size, pass.from).value_or(INT64_MAX);
+    left_ = std::min(all, pass.limit.value_or(all)) - pass.from.batches;
+    leader_ = source_.leader(pass.world_size);
+    positions_ = source_.part_positions(pass.world_size, pass.from);
     for (std::size_t i = 0; i < readers_.size(); ++i) start_part(i);
   }
 
   std::optional<Share> next() override {
-    const std::optional<std::int64_t> length = source_.length(pass_.world_size, {});
-    if ((length && batch_ >= *length) || (pass_.limit && batch_ >= *pass_.limit)) return std::nullopt;
-    Share combined;
-    std::vector<AnyBatch> batches;
+    if (left_-- <= 0) return std::nullopt;
+    std::vector<Share> shares;
     for (std::size_t i = 0; i < readers_.size(); ++i) {
-      if (batch_ > pass_.from.batches && batch_ % cycle_length(i) == 0) start_part(i);
-      const std::optional<Share> share = readers_[i]->next();
+      std::optional<Share> share = readers_[i]->next();
+      if (!share && source_.mode == CombineMode::max_size_cycle) {
+        positions_[i] = {.cycles = positions_[i].cycles + 1};
+        start_part(i);
+        share = readers_[i]->next();
+      }
       if (!share) return std::nullopt;
-      batches.push_back(share->batch);
-      if (i == source_.leader(pass_.world_size)) combined = *share;
+      positions_[i] = position_after(positions_[i], *share);
+      shares.push_back(std::move(*share));
     }
-    ++batch_;
-    combined.batch = source_.join(batches);
+    const auto recut = [this, shares](std::int64_t first, std::int64_t end, std::int64_t of) {
+      std::vector<Share> cut;
+      for (const Share& share : shares) cut.push_back(share.recut ? share.recut(first, end, of) : share);
+      return source_.combine(cut, leader_);
+    };
+    // One weight has to serve for all parts of a rank's loss, so the rank gets the same fraction of each.
+    const bool uneven = std::ranges::any_of(shares, &Share::uneven);
+    std::int64_t slices = 0;
+    for (const Share& share : shares) slices = std::gcd(slices, share.slices);
+    const auto first_of = [&](int rank) {
+      return ((rank * slices) + pass_.world_size - 1) / pass_.world_size;
+    };
+    Share combined = uneven ? recut(first_of(pass_.rank), first_of(pass_.rank + 1), slices)
+                            : source_.combine(shares, leader_);
+    if (std::ranges::all_of(shares, [](const Share& share) { return static_cast<bool>(share.recut); })) {
+      combined.slices = slices;
+      combined.uneven = uneven;
+      combined.recut = recut;
+    }
+    combined.parts = positions_;
     return combined;
   }
 
  private:
-  std::int64_t cycle_length(std::size_t part) const {
-    return std::max<std::int64_t>(source_.parts[part]->length(pass_.world_size, {}).value_or(INT64_MAX), 1);
-  }
-
   void start_part(std::size_t part) {
-    const std::int64_t within = batch_ % cycle_length(part);
     Pass own = pass_;
-    own.from = {.batches = within,
-                .samples = within * source_.parts[part]->traits().batch_size * pass_.world_size};
+    own.from = positions_[part];
     own.limit.reset();
-    own.seed = mix({pass_.seed, part, static_cast<std::uint64_t>(batch_ / cycle_length(part))});
+    own.seed = mix({pass_.seed, part, static_cast<std::uint64_t>(own.from.cycles)});
     readers_[part]->start(own);
   }
 
   const CombinedSource& source_;
   std::vector<std::unique_ptr<Reader>> readers_;
   Pass pass_;
-  std::int64_t batch_ = 0;
+  std::int64_t left_ = 0;
+  std::size_t leader_ = 0;
+  std::vector<DataPosition> positions_;
 };
 
 std::unique_ptr<Reader> CombinedSource::open() const {

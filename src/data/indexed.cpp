@@ -7,6 +7,7 @@
 
 #include <fulmen/data/indexed.h>
 
+#include "core/messages.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "data/prefetcher.h"
@@ -23,6 +24,11 @@ at::Tensor part_of(const at::Tensor& row, std::int64_t first, std::int64_t count
   return at::native::as_strided_tensorimpl(row, {count}, {1}, row.storage_offset() + first);
 }
 
+template <class... Types>
+void throw_if_one_of(const std::exception& error, const std::string& place) {
+  ((typeid(error) == typeid(Types) ? throw Types(place + ": " + error.what()) : void()), ...);
+}
+
 class IndexedSource final : public Source {
  public:
   IndexedSource(at::Tensor indices, Fetch fetch, const LoaderOptions& options)
@@ -30,7 +36,7 @@ class IndexedSource final : public Source {
 
   SourceTraits traits() const override { return {.batch_size = options_.batch_size, .samples = size()}; }
 
-  std::optional<std::int64_t> length(int world_size, DataPosition from) const override {
+  std::optional<std::int64_t> length(int world_size, const DataPosition& from) const override {
     const std::int64_t whole = options_.batch_size * world_size;
     const std::int64_t left = std::max<std::int64_t>(size() - from.samples, 0);
     return from.batches + (left / whole) + (!options_.drop_last && left % whole > 0 ? 1 : 0);
@@ -87,14 +93,27 @@ class IndexedSource final : public Source {
     const std::int64_t each = options_.batch_size;
     const std::int64_t first = pass.from.samples + (number * each * pass.world_size);
     const std::int64_t total = std::min(each * pass.world_size, size() - first);
-    const std::int64_t mine = std::clamp<std::int64_t>(total - (pass.rank * each), 0, each);
-    const at::Tensor indices = mine > 0 ? part_of(order, first + (pass.rank * each), mine)
-                                        : part_of(order, first, std::min(total, each));
-    return {.batch = fetch_(indices, seed),
-            .indices = mine > 0 ? indices : indices.narrow(0, 0, 0),
-            .samples = mine,
-            .some_rank_is_empty = total <= (pass.world_size - 1) * each,
-            .total_samples = total};
+    const std::int64_t begin = std::min(pass.rank * each, total);
+    const at::Tensor all = part_of(order, first, total);
+    Share share = slice(all, seed, begin, std::min(begin + each, total));
+    if (pass.world_size == 1) return share;
+    share.some_rank_is_empty = total <= (pass.world_size - 1) * each;
+    share.uneven = total < each * pass.world_size;
+    share.recut = [this, all, seed](std::int64_t from, std::int64_t end, std::int64_t of) {
+      return slice(all, seed, all.numel() / of * from, all.numel() / of * end);
+    };
+    return share;
+  }
+
+  Share slice(const at::Tensor& all, std::uint64_t seed, std::int64_t begin, std::int64_t end) const {
+    const at::Tensor own = end - begin == all.numel() ? all : part_of(all, begin, end - begin);
+    const AnyBatch batch = fetch_(
+        begin < end ? own : part_of(all, 0, std::min<std::int64_t>(all.numel(), options_.batch_size)), seed);
+    return {.batch = batch,
+            .indices = own,
+            .samples = begin < end ? batch.samples.value_or(end - begin) : 0,
+            .total_samples = all.numel(),
+            .slices = all.numel()};
   }
 
   at::Tensor indices_;
@@ -221,6 +240,39 @@ std::int64_t common_length(const AnyBatch& data) {
 void seed_sample(at::Generator& generator, std::uint64_t seed, std::int64_t index) {
   if (!generator.defined()) generator = at::detail::createCPUGenerator();
   generator.set_current_seed(mix({seed, static_cast<std::uint64_t>(index)}));
+}
+
+void fail_samples(const char* what, std::span<const std::int64_t> indices) {
+  const std::string place = concat("dataset_loader cannot ", what, ' ', join(indices));
+  try {
+    throw;
+  } catch (c10::Error& error) {
+    error.add_context(place);
+    throw;
+  } catch (const std::exception& error) {
+    throw_if_one_of<Error, std::runtime_error, std::range_error, std::overflow_error, std::logic_error,
+                    std::out_of_range, std::invalid_argument, std::length_error, std::domain_error>(error,
+                                                                                                    place);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): it is thrown again below.
+  }
+  // The program may catch it by its type, which has no way to take another message.
+  report(MessageLevel::warning, concat(place, ": ", describe(std::current_exception())));
+  throw;
+}
+
+std::optional<std::int64_t> joined_rows(const AnyBatch& batch, std::int64_t count, std::int64_t sample_dims) {
+  at::Tensor first;
+  bool equally_long = true;
+  batch.for_each_tensor([&](const at::Tensor& tensor) {
+    if (tensor.dim() == 0) return;
+    if (!first.defined()) first = tensor;
+    equally_long = equally_long && tensor.size(0) == first.size(0);
+  });
+  if (!first.defined() || !equally_long) return std::nullopt;
+  // Sequences may be stacked with time first.
+  const bool stacked =
+      sample_dims >= 0 ? first.dim() > sample_dims : first.dim() > 1 && first.size(1) == count;
+  return stacked ? std::nullopt : std::optional(first.size(0));
 }
 
 std::unique_ptr<Reader> read_alone(const Source& source, std::int64_t epoch) {

@@ -1,5 +1,8 @@
 #include "devices/numerics.h"
 
+#include <algorithm>
+#include <map>
+
 #include <ATen/autocast_mode.h>
 #include <torch/types.h>
 #include <torch/utils.h>
@@ -10,6 +13,13 @@ std::optional<at::ScalarType> storage_type(Precision precision) {
   if (precision == Precision::fp64) return at::kDouble;
   if (precision == Precision::bf16_true) return at::kBFloat16;
   return std::nullopt;
+}
+
+void scale_gradients(const std::vector<at::Tensor>& parameters, double factor) {
+  const torch::NoGradGuard no_grad;
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.grad().defined()) parameter.grad().mul_(factor);
+  }
 }
 
 Autocast::Autocast(Precision precision, at::DeviceType device, bool enabled) : device_(device) {
@@ -26,29 +36,34 @@ Autocast::~Autocast() {
   at::autocast::set_autocast_dtype(device_, previous_->second);
 }
 
-bool GradScaler::unscale(const void* owner, const std::vector<at::Tensor>& parameters) {
-  const auto [entry, is_new] = finite_.try_emplace(owner, true);
+void GradScaler::scaled(const std::vector<at::Tensor>& parameters,
+                        const std::function<void(double)>& backward) const {
+  scale_gradients(parameters, scale);
+  backward(scale);
+  scale_gradients(parameters, 1 / scale);
+}
+
+bool GradScaler::usable(const std::vector<at::Tensor>& parameters) {
   std::map<at::ScalarType, std::vector<at::Tensor>> gradients;
   for (const at::Tensor& parameter : parameters) {
-    const at::Tensor& gradient = parameter.grad();
-    if (is_new && gradient.defined()) {
+    if (const at::Tensor& gradient = parameter.grad(); gradient.defined()) {
       gradients[gradient.scalar_type()].push_back(gradient.is_sparse() ? gradient._values() : gradient);
     }
   }
   const torch::NoGradGuard no_grad;
-  for (const auto& [type, alike] : gradients) {
-    const auto options = at::TensorOptions(alike.front().device()).dtype(at::kFloat);
+  return std::ranges::all_of(gradients, [](const auto& alike) {
+    const auto options = at::TensorOptions(alike.second.front().device()).dtype(at::kFloat);
     at::Tensor found = torch::zeros({1}, options);
-    at::_amp_foreach_non_finite_check_and_unscale_(alike, found, torch::full({1}, 1 / scale, options));
-    entry->second = entry->second && found.item<float>() == 0;
-  }
-  return entry->second;
+    at::_amp_foreach_non_finite_check_and_unscale_(alike.second, found, torch::ones({1}, options));
+    return found.item<float>() == 0;
+  });
 }
 
-void GradScaler::stepped(const void* owner) {
-  if (const auto entry = finite_.extract(owner)) {
-    step_was_finite_ = step_was_finite_.value_or(true) && entry.mapped();
-  }
+bool GradScaler::back_off() {
+  if (scale <= 1) return false;
+  scale *= backoff_factor;
+  _growth_tracker = 0;
+  return true;
 }
 
 void GradScaler::update() {

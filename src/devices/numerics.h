@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -13,6 +13,8 @@ namespace fulmen::detail {
 
 /// The type to which a "true" precision converts floating-point tensors.
 std::optional<at::ScalarType> storage_type(Precision precision);
+
+void scale_gradients(const std::vector<at::Tensor>& parameters, double factor);
 
 /// Turns autocast on or off for a scope, if the precision is a mixed one.
 class Autocast {
@@ -30,11 +32,14 @@ class Autocast {
 /// Keeps float16 gradients in range, by the rule and with the saved form of PyTorch's `GradScaler`.
 class GradScaler {
  public:
-  /// Divides the scale out of the gradients, once in a step for each `owner`. Returns whether they are
-  /// finite.
-  bool unscale(const void* owner, const std::vector<at::Tensor>& parameters);
-  /// `owner` has taken its step, or skipped it.
-  void stepped(const void* owner);
+  /// Runs `backward` with the factor for its loss. Before and after it, the gradients are the true ones.
+  void scaled(const std::vector<at::Tensor>& parameters, const std::function<void(double)>& backward) const;
+  /// Whether the gradients are finite. It waits for the device.
+  static bool usable(const std::vector<at::Tensor>& parameters);
+  /// An optimizer has taken its step, or skipped it.
+  void stepped(bool taken) { step_was_finite_ = step_was_finite_.value_or(true) && taken; }
+  /// Lowers the scale at once, for a pass that can be run again. Returns false if that can help no more.
+  bool back_off();
   /// Ends a training step.
   void update();
 
@@ -46,7 +51,6 @@ class GradScaler {
   FULMEN_FIELDS(scale, growth_factor, backoff_factor, growth_interval, _growth_tracker)
 
  private:
-  std::map<const void*, bool> finite_;
   std::optional<bool> step_was_finite_;
 };
 

@@ -1,11 +1,11 @@
 #include "distributed/gradient_sync.h"
 
 #include <algorithm>
+#include <cstring>
 #include <ranges>
-#include <unordered_set>
 
 #include <ATen/ScalarOps.h>
-#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/types.h>
 #include <torch/utils.h>
 
@@ -16,10 +16,14 @@ namespace {
 constexpr std::size_t first_bucket_bytes = 1U << 20U;
 constexpr std::size_t bucket_bytes = 25U << 20U;
 
-class AfterAccumulate final : public torch::autograd::PostAccumulateGradHook {
+class AfterAccumulate final : public torch::autograd::FunctionPostHook {
  public:
   explicit AfterAccumulate(std::function<void()> call) : call_(std::move(call)) {}
-  void operator()(const at::Tensor& /*parameter*/) override { call_(); }
+  std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& outputs,
+                                     const std::vector<at::Tensor>& /*inputs*/) override {
+    call_();
+    return outputs;
+  }
 
  private:
   std::function<void()> call_;
@@ -37,12 +41,8 @@ at::Tensor view_like(const at::Tensor& flat, std::int64_t offset, const at::Tens
 void GradientSync::prepare(const std::vector<at::Tensor>& parameters) {
   // Backward tends to reach the last parameters first.
   std::vector<at::Tensor> wanted;
-  std::unordered_set<const void*> seen;
-  for (const at::Tensor& parameter : parameters | std::views::reverse) {
-    if (parameter.requires_grad() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
-      wanted.push_back(parameter);
-    }
-  }
+  std::ranges::copy_if(parameters | std::views::reverse, std::back_inserter(wanted),
+                       [](const at::Tensor& parameter) { return parameter.requires_grad(); });
   if (name_.empty() || !matches(wanted)) build(wanted);
   for (Slot& slot : slots_) slot.packed = false;
   for (Bucket& bucket : buckets_) bucket.packed = 0;
@@ -53,7 +53,8 @@ void GradientSync::prepare(const std::vector<at::Tensor>& parameters) {
 bool GradientSync::matches(const std::vector<at::Tensor>& wanted) const {
   return std::ranges::equal(wanted, slots_, [](const at::Tensor& parameter, const Slot& slot) {
     return parameter.is_same(slot.parameter) && parameter.sizes() == slot.view.sizes() &&
-           parameter.dtype() == slot.view.dtype();
+           parameter.dtype() == slot.view.dtype() &&
+           torch::autograd::impl::try_get_grad_accumulator(parameter) == slot.accumulator;
   });
 }
 
@@ -80,17 +81,19 @@ void GradientSync::build(const std::vector<at::Tensor>& wanted) {
     total += elements;
   }
   for (Slot& slot : slots_) {
-    torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter,
-                                                   std::make_unique<AfterAccumulate>([this, &slot] {
-                                                     outdated_ = true;
-                                                     if (armed_) pack(slot);
-                                                   }));
+    slot.accumulator = torch::autograd::impl::grad_accumulator(slot.parameter);
+    slot.hook = slot.accumulator->add_post_hook(std::make_unique<AfterAccumulate>([this, &slot] {
+      outdated_ = true;
+      if (armed_) pack(slot);
+    }));
   }
   name_ = concat("the gradient all-reduce (", total, " values in ", slots_.size(), " tensors)");
 }
 
 void GradientSync::release() {
-  for (const Slot& slot : slots_) torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter, nullptr);
+  for (const Slot& slot : slots_) {
+    if (slot.accumulator) slot.accumulator->del_post_hook(slot.hook);
+  }
   slots_.clear();
   buckets_.clear();
 }
@@ -115,7 +118,7 @@ void GradientSync::pack(Slot& slot) {
   }
 }
 
-std::optional<GradientSync::Unused> GradientSync::finish() {
+GradientSync::Outcome GradientSync::finish(double weight) {
   armed_ = outdated_ = false;
   std::string has_gradient;
   for (Slot& slot : slots_) {
@@ -123,21 +126,27 @@ std::optional<GradientSync::Unused> GradientSync::finish() {
     if (!slot.packed) pack(slot);
   }
   const bool complete = has_gradient.find('n') == std::string::npos;
-  const std::vector<std::string> all = group_.exchange(name_, complete ? "" : has_gradient);
+  std::string payload(reinterpret_cast<const char*>(&weight), sizeof weight);
+  std::vector<std::string> all = group_.exchange(name_, complete ? payload : payload + has_gradient);
   group_.finish_sums();
 
-  std::optional<Unused> unused;
+  Outcome outcome;
+  for (std::string& theirs : all) {
+    std::memcpy(&weight, theirs.data(), sizeof weight);
+    outcome.weight += weight;
+    theirs.erase(0, sizeof weight);
+  }
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     for (int rank = group_.size() - 1; const std::string& flags : all | std::views::reverse) {
       if (flags.empty() || flags[i] == 'y') {
         slots_[i].parameter.mutable_grad() = slots_[i].view;
       } else if (flags.find('y') != std::string::npos) {
-        unused = {.parameter = slots_[i].parameter, .rank = rank};
+        outcome.unused = {.parameter = slots_[i].parameter, .rank = rank};
       }
       --rank;
     }
   }
-  return unused;
+  return outcome;
 }
 
 }  // namespace fulmen::detail

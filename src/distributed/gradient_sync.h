@@ -3,6 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include <torch/csrc/autograd/variable.h>
+
 #include "distributed/group.h"
 
 namespace fulmen::detail {
@@ -26,9 +28,15 @@ class GradientSync {
     int rank;
   };
 
+  struct Outcome {
+    std::optional<Unused> unused;
+    /// The sum of the ranks' weights.
+    double weight = 0;
+  };
+
   /// Call after it, or in place of it. A gradient that a rank lacks counts as zero; one that all lack stays
-  /// undefined.
-  std::optional<Unused> finish();
+  /// undefined. `weight` only travels along, to save an exchange of its own.
+  Outcome finish(double weight);
 
   /// Whether a backward pass has added to the gradients since they were last averaged.
   bool outdated() const { return outdated_; }
@@ -39,6 +47,9 @@ class GradientSync {
     at::Tensor view;
     std::size_t bucket = 0;
     bool packed = false;
+    /// The hook is on autograd's node, as a parameter has room for one only, which is the user's.
+    decltype(torch::autograd::impl::grad_accumulator(at::Tensor())) accumulator = {};
+    std::uintptr_t hook = 0;
   };
   struct Bucket {
     at::Tensor flat;

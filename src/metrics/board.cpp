@@ -2,10 +2,13 @@
 
 namespace fulmen::detail {
 
-void Board::post(const Tallies& reduced, Tallies& row) {
+void Board::post(const Tallies& reduced, std::int64_t batches, Tallies& row) {
   for (const auto& [name, tally] : reduced) {
-    latest_.put(name, tally);
-    if (!tally.route().alias.empty()) latest_.put(tally.route().alias, tally);
+    for (const std::string* shown : {&name, &tally.route().alias}) {
+      if (shown->empty()) continue;
+      latest_.put(*shown, tally);
+      measured_at_[*shown] = batches;
+    }
     if (tally.route().logger) row.put(name, tally);
     stale_ = true;
   }
@@ -24,8 +27,10 @@ Metrics Board::progress_bar_metrics() const {
   return shown;
 }
 
-void Board::load(const Value& saved) {
+void Board::load(const Value& saved, const Value* ages, std::int64_t otherwise) {
   latest_ = Tallies::load(saved);
+  if (ages != nullptr) from_value(*ages, measured_at_);
+  for (const auto& entry : latest_) measured_at_.try_emplace(entry.first, otherwise);
   stale_ = true;
 }
 

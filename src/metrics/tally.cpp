@@ -80,7 +80,7 @@ Tally& Tallies::open(const std::string& name, const MetricRoute& route) {
   return tally;
 }
 
-const Tally* Tallies::find(const std::string& name) const {
+const Tally* Tallies::find(std::string_view name) const {
   const auto found = tallies_.find(name);
   return found == tallies_.end() ? nullptr : &found->second;
 }

@@ -48,7 +48,7 @@ class Tallies {
   /// The tally called `name`, which starts here if it is new. Throws if it has another reduction.
   Tally& open(const std::string& name, const MetricRoute& route);
   void put(const std::string& name, const Tally& tally) { tallies_.insert_or_assign(name, tally); }
-  const Tally* find(const std::string& name) const;
+  const Tally* find(std::string_view name) const;
 
   /// Adds another rank's tallies to these.
   void merge(const Tallies& other);

@@ -41,6 +41,22 @@ void MetricTotals::add_saved(const Value& saved) {
   }
 }
 
+MetricTotals::Mark MetricTotals::mark() const {
+  Mark mark;
+  for (const auto& [name, total] : totals_) {
+    mark[name] = {total.sums, total.samples.empty() ? 0 : total.samples.front().size()};
+  }
+  return mark;
+}
+
+void MetricTotals::rewind(const Mark& mark) {
+  std::erase_if(totals_, [&](const auto& entry) { return !mark.contains(entry.first); });
+  for (auto& [name, total] : totals_) {
+    total.sums = mark.at(name).first;
+    for (Metric::Tensors& pieces : total.samples) pieces.resize(mark.at(name).second);
+  }
+}
+
 Metric::Tensors MetricTotals::joined_samples(const Total& total) {
   Metric::Tensors joined;
   for (Metric::Tensors pieces : total.samples) {

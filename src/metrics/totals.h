@@ -18,6 +18,11 @@ class MetricTotals {
   void add_saved(const Value& saved);
   Value save() const;
 
+  /// How far each total has come: its sums, and the number of its pieces of samples.
+  using Mark = std::map<std::string, std::pair<Metric::Tensors, std::size_t>>;
+  Mark mark() const;
+  void rewind(const Mark& mark);
+
   /// Computes, from the totals of all ranks, each metric that this rank knows how to compute.
   void compute(const std::vector<Value>& all_ranks, Tallies& scalars, Outputs& others) const;
 

@@ -1,7 +1,6 @@
 #include "optim/fused_step.h"
 
 #include <algorithm>
-#include <unordered_set>
 #include <vector>
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -37,12 +36,9 @@ template <class State>
 bool can_fuse(optim::Optimizer& optimizer) {
   for (const auto& group : optimizer.param_groups()) {
     const at::Tensor* first = nullptr;
-    std::unordered_set<const void*> seen;
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
       if (first == nullptr) first = &parameter;
-      // A tied parameter is listed twice, and a GPU would update both entries at once.
-      if (parameter.is_cuda() && !seen.insert(parameter.unsafeGetTensorImpl()).second) return false;
       const bool full_precision =
           parameter.scalar_type() == at::kFloat || parameter.scalar_type() == at::kDouble;
       if (!(parameter.is_cuda() || (parameter.is_cpu() && full_precision)) ||

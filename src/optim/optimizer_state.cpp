@@ -172,18 +172,6 @@ void expect_same_shape(const optim::Optimizer& optimizer, const Value& saved) {
   }
 }
 
-}  // namespace
-
-std::vector<at::Tensor> parameters_of(const optim::Optimizer& optimizer) {
-  std::vector<at::Tensor> parameters;
-  for (const auto& group : optimizer.param_groups()) {
-    parameters.insert(parameters.end(), group.params().begin(), group.params().end());
-  }
-  return parameters;
-}
-
-namespace {
-
 Value save_plain_parts(const ScheduledOptimizer& entry) {
   optim::Optimizer& optimizer = *entry.optimizer;
   Value::List groups;

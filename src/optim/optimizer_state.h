@@ -6,10 +6,9 @@
 #include <fulmen/core/value.h>
 #include <fulmen/optim/optimizers.h>
 
-namespace fulmen::detail {
+#include "optim/parameters.h"
 
-/// The parameters of all groups, in order.
-std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
+namespace fulmen::detail {
 
 /// Just the options of its groups, as in `save_optimizer`.
 Value save_param_groups(const ScheduledOptimizer& entry);

@@ -42,9 +42,7 @@ void Scheduler::step(const Metrics& metrics) {
   if (optimizer_ == nullptr) {
     throw Error("this scheduler has no optimizer; return it from configure_optimizers");
   }
-  if (const Monitor* followed = monitor()) {
-    observe(metrics.at(followed->name(), "the learning-rate scheduler"));
-  }
+  if (needs_score()) observe(metrics.at(monitor()->name(), "the learning-rate scheduler"));
   ++steps_;
   apply_to_groups();
 }
@@ -244,6 +242,10 @@ void Warmup::apply(OptimizerOptions& group, double initial_lr, std::int64_t step
   group.set_lr(initial_lr);
   then_->apply(group, initial_lr, 0);
   group.set_lr(group.get_lr() * std::lerp(options_.start_factor, 1.0, ratio(step, options_.steps)));
+}
+
+bool Warmup::needs_score() const {
+  return steps() >= options_.steps && then_->monitor() != nullptr;
 }
 
 void Warmup::observe(double score) {

@@ -1,10 +1,12 @@
 #include <iomanip>
+#include <ranges>
 
 #include "checkpoint/module_state.h"
 #include "trainer/exchange.h"
 #include "trainer/feeds.h"
 #include "trainer/run.h"
 #include "trainer/saving.h"
+#include "trainer/train_step.h"
 
 namespace fulmen {
 namespace {
@@ -71,9 +73,15 @@ std::int64_t Context::estimated_stepping_batches() const {
   const TrainerOptions& limits = run_.options;
   const auto length = run_.train_feed ? length_of(run_, *run_.train_feed) : std::nullopt;
   if (const std::int64_t epochs = limits.max_epochs.value_or(-1); length && epochs >= 0) {
-    const std::int64_t steps =
-        (*length + limits.accumulate_grad_batches - 1) / limits.accumulate_grad_batches * epochs;
-    return std::min<std::int64_t>(steps, limits.max_steps.value_or(steps));
+    std::map<std::int64_t, std::int64_t> plan = run_.training.accumulation_plan;
+    plan.try_emplace(0, run_.training.first_accumulation.value_or(limits.accumulate_grad_batches));
+    std::int64_t steps = 0;
+    for (std::int64_t end = epochs; const auto& [first, count] : plan | std::views::reverse) {
+      steps += (*length + count - 1) / count * std::max<std::int64_t>(end - first, 0);
+      end = std::min(end, first);
+    }
+    return run_.training.estimated_steps.emplace(
+        std::min<std::int64_t>(steps, limits.max_steps.value_or(steps)));
   }
   if (limits.max_steps) return *limits.max_steps;
   throw Error(
@@ -116,10 +124,8 @@ const at::Tensor& Context::loss() const {
 }
 
 std::optional<double> Context::mean_loss() {
-  const auto own = static_cast<double>(loss().defined() ? batch_size() : 0);
-  const double samples = all_reduce(own);
-  if (samples == 0) return std::nullopt;
-  return all_reduce(own > 0 ? loss().item<double>() * own : 0) / samples;
+  const double own = loss().defined() ? loss_weight() : 0;
+  return detail::mean_of_ranks(group_for("mean_loss"), own > 0 ? loss().item<double>() * own : 0, own);
 }
 
 ModelBase& Context::model() const {
@@ -182,11 +188,28 @@ void Context::set_accumulate_grad_batches(Count count) {
   }
   run_.progress.accumulate = count;
   run_.progress.accumulate_was_set = true;
+  if (run_.training.optimizers.size() == 0) run_.training.first_accumulation = count;
+}
+
+void Context::set_accumulate_grad_batches(Count count, Count epoch) {
+  const detail::OptionCheck check("set_accumulate_grad_batches");
+  check.at_least(1, "the count", count);
+  check.at_least(0, "the epoch", epoch);
+  run_.training.accumulation_plan[epoch] = count;
+}
+
+void Context::evaluate_with(std::map<std::string, at::Tensor>& weights) {
+  if (stage() == Stage::fit) run_.swap.use(weights);
+}
+
+std::vector<at::Tensor> Context::copies_of(const at::Tensor& parameter) const {
+  return run_.swap.copies_of(parameter);
 }
 
 std::filesystem::path Context::save_checkpoint(const std::filesystem::path& path,
                                                const SaveOptions& options) {
   group_for("save_checkpoint");
+  if (exception()) rewind_failed_batch(run_);
   return detail::save_checkpoint(run_, path, options);
 }
 
@@ -208,6 +231,7 @@ const detail::Placement& Context::place() const {
 }
 
 detail::Group& Context::group_for(std::string_view name) {
+  run_.training.communicated = true;
   return detail::user_collective(run_, name);
 }
 

@@ -4,9 +4,11 @@
 
 namespace fulmen::detail {
 
+enum class OnSignal : std::uint8_t { go_on, give_up };
+
 /// One pass over the evaluation loaders: a validation, a test or a prediction, as the stage says. Returns
-/// what it logged.
-Metrics evaluate(Run& run);
+/// what it logged. If it gives up, it returns nothing, and leaves the run as it was before.
+std::optional<Metrics> evaluate(Run& run, OnSignal on_signal = OnSignal::go_on);
 
 /// A few validation batches that leave no trace in the metrics or the generators.
 void sanity_check(Run& run);

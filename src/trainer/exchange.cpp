@@ -168,6 +168,17 @@ void broadcast_tensors(Group& group, std::string_view name, const std::vector<at
   }
 }
 
+double sum_of_ranks(Group& group, std::string_view name, double own) {
+  double sum = 0;
+  for (const Value& theirs : share_values(group, name, own)) sum += theirs.as_double();
+  return sum;
+}
+
+std::optional<double> mean_of_ranks(Group& group, double weighted, double weight) {
+  const double total = sum_of_ranks(group, "the sum of the weights", weight);
+  return total > 0 ? std::optional(sum_of_ranks(group, "the mean loss", weighted) / total) : std::nullopt;
+}
+
 Group& user_collective(Run& run, std::string_view name) {
   if (run.now.alone_on_rank_zero) {
     throw Error(name,
@@ -216,7 +227,7 @@ void settle(Run& run) {
     run.progress.elapsed = all.front().as_list()[3].as_double();
     step = on_cpu ? std::move(merged) : reduce_on_device(run, step, merged);
   }
-  run.journal.board.post(step, run.journal.step_row);
+  run.journal.board.post(step, run.progress.total_batches, run.journal.step_row);
 }
 
 }  // namespace fulmen::detail

@@ -25,6 +25,10 @@ void expect_agreement(Group& group, std::string_view what, const std::vector<std
 
 void broadcast_tensors(Group& group, std::string_view name, const std::vector<at::Tensor>& tensors);
 
+double sum_of_ranks(Group& group, std::string_view name, double own);
+/// The sum of the ranks' `weighted` values over that of their weights, unless that is 0.
+std::optional<double> mean_of_ranks(Group& group, double weighted, double weight);
+
 /// The group, for a collective that the user's code asks for. Throws where ranks might not all get there.
 Group& user_collective(Run& run, std::string_view name);
 

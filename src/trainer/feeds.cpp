@@ -45,8 +45,8 @@ Feed open_feed(Run& run, const SourcePtr& source, const Limit& limit) {
   std::optional<std::int64_t> length = source->length(run.group.size(), {});
   std::optional<std::int64_t> batches = limit.amount.count();
   if (limit.training && !traits.samples) {
-    length = shortest_length(run, length);
-    if (length) batches = std::min(batches.value_or(*length), *length);
+    const std::optional<std::int64_t> own = std::exchange(length, shortest_length(run, length));
+    if (length < own) batches = std::min(batches.value_or(*length), *length);
   }
   if (const double share = limit.amount.share().value_or(1); share < 1) {
     if (!length && share > 0) {
@@ -124,7 +124,7 @@ void open_feeds(Run& run) {
   run.validation_interval = validation_interval(run, *run.train_feed);
 }
 
-std::optional<std::int64_t> length_of(const Run& run, const Feed& feed, DataPosition from) {
+std::optional<std::int64_t> length_of(const Run& run, const Feed& feed, const DataPosition& from) {
   const std::optional<std::int64_t> length = feed.source->length(run.group.size(), from);
   return length && feed.limit ? std::min(length, feed.limit) : std::max(length, feed.limit);
 }

@@ -10,7 +10,7 @@ namespace fulmen::detail {
 void open_feeds(Run& run);
 
 /// This rank's batches in a pass that goes by way of `from`, if that is known.
-std::optional<std::int64_t> length_of(const Run& run, const Feed& feed, DataPosition from = {});
+std::optional<std::int64_t> length_of(const Run& run, const Feed& feed, const DataPosition& from = {});
 
 /// The next batch of a feed that has been started, on the run's device.
 std::optional<Share> next_share(Run& run, const Feed& feed);

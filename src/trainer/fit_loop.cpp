@@ -29,6 +29,23 @@ bool validation_follows(const Run& run) {
   return (done + 1) % *run.validation_interval == 0;
 }
 
+void expect_proportional_parts(const std::vector<Value>& ranks) {
+  const Value& first = ranks.front().as_list()[2];
+  for (const Value& theirs : ranks) {
+    const Value& parts = theirs.as_list()[2];
+    for (std::size_t i = 0; i < parts.as_list().size(); ++i) {
+      if (parts.as_list()[i].as_int() * ranks.front().as_list()[0].as_int() ==
+          first.as_list().at(i).as_int() * theirs.as_list()[0].as_int()) {
+        continue;
+      }
+      throw Error(
+          "combined_loader: the parts of a batch have ", first, " samples on rank 0 and ", parts,
+          " on another, so no weight is right for that rank's loss; give the ranks' streams batches of "
+          "one size, and the other parts drop_last");
+    }
+  }
+}
+
 /// Trains until the data runs out or there is a reason to stop.
 void run_batches(Run& run, const Feed& feed) {
   Progress& at = run.progress;
@@ -67,7 +84,10 @@ std::optional<StopReason> run_epoch(Run& run) {
   const bool last_score =
       told && validates_in_this_epoch(run) && at.validated_at != at.total_batches && at.position.batches > 0;
   if (last_score || !at.exhausted) mark_cut(run);
-  if (last_score) evaluate(run);
+  if (last_score && !evaluate(run, OnSignal::give_up)) {
+    run.saves.cut = {};
+    return StopReason::interrupted;
+  }
   end_epoch(run);
   return std::nullopt;
 }
@@ -130,6 +150,10 @@ void begin_epoch(Run& run) {
   if (run.data.module != nullptr && every > 0 && at.epoch / every != run.feeds_epoch / every) open_feeds(run);
   run.saves.cut = {};  // A request that cut the previous epoch short has been withdrawn.
   at.due = Due::batch;
+  const auto& plan = run.training.accumulation_plan;
+  if (const auto later = plan.upper_bound(at.epoch); later != plan.begin()) {
+    run.context.set_accumulate_grad_batches(std::prev(later)->second);
+  }
   call(run, FULMEN_HOOK(on_train_epoch_start));
   settle(run);
 }
@@ -137,10 +161,12 @@ void begin_epoch(Run& run) {
 bool agree_on_batch(Run& run, std::optional<Share>& share) {
   if (run.train_feed && run.train_feed->source->traits().samples) return share.has_value();
   const Profiler::Part part(run.profiler, run.group.size() > 1 ? "communication" : "trainer");
-  const Value mine = Value::List{share ? share->samples : -1, run.progress.exhausted};
+  const Value mine = Value::List{share ? share->samples : -1, run.progress.exhausted,
+                                 share ? to_value(share->part_samples) : Value()};
+  const std::vector<Value> all = share_values(run.group, "the start of a step", mine);
   std::vector<int> ended;
   std::int64_t total = 0;
-  for (int rank = 0; const Value& theirs : share_values(run.group, "the start of a step", mine)) {
+  for (int rank = 0; const Value& theirs : all) {
     const std::int64_t samples = theirs.as_list()[0].as_int();
     if (samples < 0) ended.push_back(rank);
     if (samples == 0 && share) share->some_rank_is_empty = true;
@@ -153,6 +179,7 @@ bool agree_on_batch(Run& run, std::optional<Share>& share) {
                           ranks_text(ended), " ran out after ", run.progress.position.batches, " batches"));
   }
   if (share) share->total_samples = total;
+  if (ended.empty() && !share->part_samples.empty()) expect_proportional_parts(all);
   return ended.empty();
 }
 
@@ -160,12 +187,13 @@ void run_out_of_data(Run& run) {
   Progress& at = run.progress;
   at.exhausted = true;
   if (at.position.batches == 0) return;
-  flush_gradients(run);
-  step_schedulers(run, Interval::epoch, /*monitored=*/false);
-  const bool ends_with_validation =
-      run.train_feed && run.options.check_val_every_n_epoch && validates_in_this_epoch(run);
-  at.validation_owed = at.validation_owed || (ends_with_validation && at.validated_at != at.total_batches);
-  at.due = Due::step_wrap_up;
+  flush_gradients(run, [&] {
+    step_schedulers(run, Interval::epoch, /*monitored=*/false);
+    const bool ends_with_validation =
+        run.train_feed && run.options.check_val_every_n_epoch && validates_in_this_epoch(run);
+    at.validation_owed = at.validation_owed || (ends_with_validation && at.validated_at != at.total_batches);
+    at.due = Due::step_wrap_up;
+  });
 }
 
 void wrap_up_step(Run& run) {
@@ -176,7 +204,7 @@ void wrap_up_step(Run& run) {
   const std::int64_t every = run.options.log_every_n_steps;
   if (at.stepped && every > 0 && at.global_step % every == 0) write_row(run, run.journal.step_row);
   if (at.validation_owed && at.pending_batches == 0) {
-    evaluate(run);
+    if (!evaluate(run, OnSignal::give_up)) return;
     settle(run);
   }
   if (at.stepped) step_schedulers(run, Interval::step, /*monitored=*/true);
@@ -186,7 +214,7 @@ void wrap_up_step(Run& run) {
 void end_epoch(Run& run) {
   publish(run, run.journal.training);
   run.progress.due = Due::epoch_wrap_up;
-  call(run, FULMEN_HOOK(on_train_epoch_end), Audience::ordinary);
+  notify(run, FULMEN_HOOK(on_train_epoch_end), Audience::ordinary);
   publish(run, run.journal.training);
   call(run, FULMEN_HOOK(on_train_epoch_end), Audience::monitors);
 }
@@ -212,9 +240,19 @@ void end_training(Run& run, StopReason reason) {
   }
   wait_for_saves(run);
   rank_zero_info(message);
+  const auto estimate = run.training.estimated_steps;
+  if (reason == StopReason::max_epochs && estimate && estimate != run.progress.global_step) {
+    rank_zero_warn(concat("estimated_stepping_batches gave ", *estimate, ", but the fit has taken ",
+                          run.progress.global_step,
+                          " steps; a schedule that was built on it is off by that much"));
+  }
   const Moment ending(run, Scope::none);
+  run.swap.swap_in();
   call(run, FULMEN_HOOK(on_train_end));
   wait_for_saves(run);
+  if (run.stop.request && reason != StopReason::interrupted && run.folder) {
+    run.folder->record_stop(run.progress.global_step);
+  }
 }
 
 }  // namespace fulmen::detail

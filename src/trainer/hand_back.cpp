@@ -1,8 +1,11 @@
 #include "trainer/hand_back.h"
 
+#include <fulmen/core/messages.h>
+
 #include "checkpoint/module_state.h"
 #include "checkpoint/torch_file.h"
 #include "core/random.h"
+#include "optim/parameters.h"
 #include "trainer/exchange.h"
 
 namespace fulmen::detail {
@@ -22,6 +25,16 @@ void hand_back(Run& run, const FitResult& result, const Descriptor& file) {
     shared = shared_state();
   }
   if (!first_on_node) return;
+
+  // The caller has no way to find a tensor that only the optimizer knows.
+  std::vector<at::Tensor> registered;
+  shared_state().for_each_tensor([&](const at::Tensor& tensor) { registered.push_back(tensor); });
+  if (const auto lost = distinct(unowned_parameters(run.training.optimizers, run.cast.model), registered);
+      !lost.empty()) {
+    rank_zero_warn(
+        concat("ddp_spawn cannot hand back ", to_value(lost),
+               ", which the optimizer has trained and the model does not own; use register_parameter"));
+  }
 
   Value::List own;
   for (const Listener& listener : run.cast.listeners) own.push_back(RankState::save(*listener.hooks));

@@ -81,12 +81,37 @@ void log_evaluation_steps(Run& run) {
   }
   for (const auto& step : steps) {
     Tallies row;
-    run.journal.board.post(step.second, row);
+    run.journal.board.post(step.second, run.progress.total_batches, row);
     if (!run.now.sanity_checking) write_row(run, row, run.progress.evaluation_steps++);
   }
 }
 
 }  // namespace
+
+void open_loss_weight(Run& run) {
+  run.journal.weight = static_cast<double>(run.now.share->samples);
+  run.journal.weight_is_final = false;
+}
+
+void close_loss_weight(Run& run) {
+  Journal& journal = run.journal;
+  journal.weight_is_final = true;
+  for (const Journal::Waiting& mean : journal.waiting) {
+    if (journal.weight == 0) break;
+    Tally& tally = mean.target->open(mean.name, mean.route);
+    mean.on_device.defined() ? tally.add(mean.on_device, journal.weight)
+                             : tally.add(mean.number, journal.weight);
+  }
+  journal.waiting.clear();
+}
+
+std::optional<Measurement> latest_measurement(const Run& run, std::string_view name) {
+  const Tally* tally = run.journal.board.find(name);
+  if (tally == nullptr) return std::nullopt;
+  const std::int64_t batches = run.journal.board.measured_at(name);
+  return Measurement{
+      .batches = batches, .current = batches == run.progress.total_batches, .value = tally->value()};
+}
 
 Tallies compute_metrics(Run& run, const EpochBook& book, Outputs& others) {
   const std::vector<Value> totals =
@@ -116,7 +141,7 @@ void publish(Run& run, EpochBook& book) {
   for (const auto& [name, tally] : compute_metrics(run, book, run.journal.outputs)) results.put(name, tally);
   book.totals = {};
   book.carried = {};
-  run.journal.board.post(results, book.row);
+  run.journal.board.post(results, run.progress.total_batches, book.row);
   for (const auto& [name, tally] : results) book.posted.put(name, tally);
 }
 

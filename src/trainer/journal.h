@@ -5,6 +5,14 @@
 // The way of logged and collected values: from a step, across ranks, to the board and the loggers.
 namespace fulmen::detail {
 
+/// Starts a batch, whose weight is its samples unless its step says otherwise.
+void open_loss_weight(Run& run);
+/// Adds the logged means that have waited for the weight.
+void close_loss_weight(Run& run);
+
+/// `Context::measurement`, without its exchange.
+std::optional<Measurement> latest_measurement(const Run& run, std::string_view name);
+
 /// Reduces what the book holds, empties it, and posts the results. Collective.
 void publish(Run& run, EpochBook& book);
 

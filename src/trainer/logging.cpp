@@ -4,7 +4,8 @@
 #include <torch/types.h>
 
 #include "core/text.h"
-#include "trainer/run.h"
+#include "trainer/exchange.h"
+#include "trainer/journal.h"
 
 namespace fulmen {
 namespace {
@@ -37,6 +38,25 @@ bool admit(const Run& run, const std::string& name, const LogOptions& options) {
 }
 
 template <class Number>
+void add_value(Run& run, detail::Tallies& target, std::string name, const detail::MetricRoute& route,
+               const Number& value, const LogOptions& options) {
+  detail::Journal& journal = run.journal;
+  if (options.batch_size || !in_batch(run) || route.reduce != Reduce::mean) {
+    target.open(name, route).add(value, static_cast<double>(options.batch_size.value_or(1)));
+    return;
+  }
+  auto& mean = journal.waiting.emplace_back(&target, std::move(name), route, 0, at::Tensor());
+  if constexpr (std::same_as<Number, double>) {
+    mean.number = value;
+  } else if (value.is_cpu()) {
+    mean.number = value.template item<double>();
+  } else {
+    mean.on_device = value.detach().clone();
+  }
+  if (journal.weight_is_final) close_loss_weight(run);
+}
+
+template <class Number>
 void record(Run& run, const std::string& name, const Number& value, const LogOptions& options) {
   if (!admit(run, name, options)) return;
   const bool training_batch = run.now.scope == Scope::train_batch;
@@ -49,8 +69,6 @@ void record(Run& run, const std::string& name, const Number& value, const LogOpt
     throw Error("log: ", std::quoted(name), " has neither on_step nor on_epoch set; set one");
   }
 
-  const auto weight =
-      static_cast<double>(options.batch_size.value_or(in_batch(run) ? run.now.share->samples : 1));
   const std::string suffix = options.add_dataloader_idx ? loader_suffix(run) : "";
   const bool both = on_step && on_epoch;
   const detail::MetricRoute route{.alias = both ? name + suffix : "",
@@ -61,10 +79,10 @@ void record(Run& run, const std::string& name, const Number& value, const LogOpt
     detail::Tallies& step = training_batch
                                 ? run.journal.step
                                 : run.journal.evaluation_steps[{run.now.dataloader_idx, run.now.batch_idx}];
-    step.open(name + (both ? "_step" : "") + suffix, route).add(value, weight);
+    add_value(run, step, name + (both ? "_step" : "") + suffix, route, value, options);
   }
   if (on_epoch) {
-    epoch_book(run).tallies.open(name + (both ? "_epoch" : "") + suffix, route).add(value, weight);
+    add_value(run, epoch_book(run).tallies, name + (both ? "_epoch" : "") + suffix, route, value, options);
   }
 }
 
@@ -97,6 +115,50 @@ void Context::log(const std::string& name, Metric metric, const LogOptions& opti
   if (!admit(run_, name, options)) return;
   epoch_book(run_).totals.add(name + (options.add_dataloader_idx ? loader_suffix(run_) : ""),
                               std::move(metric), {.logger = options.logger, .prog_bar = options.prog_bar});
+}
+
+void Context::set_loss_weight(double weight) {
+  detail::OptionCheck("set_loss_weight")
+      .that(weight >= 0 && std::isfinite(weight), "the weight", weight, "a finite number, 0 or more");
+  if (run_.now.muted) return;  // A step that is run again keeps its weight.
+  if (!in_batch(run_) || run_.journal.weight_is_final) {
+    throw Error("set_loss_weight cannot be called from ", run_.where, "; call it in the step");
+  }
+  if (run_.training.total_weight && !run_.now.evaluating) {
+    throw Error("set_loss_weight was called after a ctx.backward without sync; call it before the first");
+  }
+  if (batch_size() > 0) run_.journal.weight = weight;
+}
+
+void Context::set_loss_weight(const at::Tensor& weight) {
+  if (!weight.defined() || weight.numel() != 1) {
+    throw Error("set_loss_weight: the weight is ", detail::tensor_text(weight),
+                "; it must have one element, such as a mask's sum()");
+  }
+  set_loss_weight(weight.item<double>());
+}
+
+double Context::loss_weight() const {
+  return run_.journal.weight;
+}
+
+std::optional<Measurement> Context::measurement(std::string_view name) {
+  if (run_.now.scope == Scope::train_batch && run_.progress.due == detail::Due::step_wrap_up) {
+    group_for("measurement");
+    settle(run_);
+  }
+  return latest_measurement(run_, name);
+}
+
+bool Context::awaits_validation_for(std::string_view name) const {
+  const detail::Progress& at = run_.progress;
+  const bool by_stepper = !run_.train_feed;
+  if (at.validated_at >= 0 || (!by_stepper && run_.eval_feeds.empty())) return false;
+  if (!run_.stop.reason) return true;
+  // The fit is over. What the sanity check logged, or a stepper's whole epochs, must stand in for a
+  // validation.
+  const std::optional<Metrics>& seen = run_.journal.sanity_check;
+  return by_stepper ? at.epoch <= 1 : !seen || seen->contains(name);
 }
 
 void Context::log_dict(const Metrics& values, const LogOptions& options) {

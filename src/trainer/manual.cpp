@@ -26,7 +26,14 @@ void Context::backward(const at::Tensor& loss, const BackwardOptions& options) {
   expect_manual(run_, "ctx.backward");
   detail::expect_loss(loss, "ctx.backward was given");
   detail::user_collective(run_, "ctx.backward");
-  detail::backward(run_, loss, 1, options);
+  // The ranks may differ in their passes without sync, so only the first pass of an accumulation asks.
+  std::optional<double>& total = run_.training.total_weight;
+  const double weight = loss_weight();
+  if (!total) total = detail::sum_of_ranks(run_.group, "ctx.backward", weight);
+  detail::call(run_, FULMEN_HOOK(on_before_backward));
+  detail::backward(run_, loss, weight > 0 ? weight * world_size() / *total : 0, options, weight);
+  if (options.sync) total.reset();
+  detail::call(run_, FULMEN_HOOK(on_after_backward));
 }
 
 void Context::clip_gradients(torch::optim::Optimizer& optimizer, double limit, ClipAlgorithm algorithm) {
@@ -43,16 +50,16 @@ void Context::step(torch::optim::Optimizer& optimizer, const std::function<at::T
         "ctx.step would use gradients that differ between ranks; call ctx.backward before it, with sync left "
         "on");
   }
-  detail::unscale_gradients(run_, optimizer);
-  detail::call(run_, FULMEN_HOOK(on_before_optimizer_step));
-  const auto evaluate = [&] {
-    if (loss.defined()) return std::exchange(loss, {});
-    const detail::Moment again(run_, detail::Scope::train_batch);
-    again->muted = true;
-    return closure();
+  const auto loss_of_all_ranks = [&] {
+    if (world_size() == 1) return loss.defined() ? loss : torch::zeros({});
+    const double weight = loss.defined() ? loss_weight() : 0;
+    return torch::scalar_tensor(
+        detail::mean_of_ranks(run_.group, weight > 0 ? loss.item<double>() * weight : 0, weight).value_or(0),
+        torch::kDouble);
   };
-  detail::step_optimizer(run_, optimizer, closure ? std::function<at::Tensor()>(evaluate) : nullptr);
-  run_.training.stepped = true;
+  detail::step_optimizer(run_, optimizer,
+                         closure ? std::function<void()>([&] { loss = closure(); }) : nullptr,
+                         loss_of_all_ranks);
 }
 
 void Context::replace_parameter(const at::Tensor& parameter, const at::Tensor& contents,

@@ -10,18 +10,26 @@ namespace fulmen::detail {
 /// Throws unless `loss` is a scalar that has a graph. `origin` starts the message.
 void expect_loss(const at::Tensor& loss, const char* origin);
 
-/// Runs backward on `loss` times `factor`, between its hooks. An undefined loss adds nothing.
-void backward(Run& run, const at::Tensor& loss, double factor, const BackwardOptions& options);
-
-/// Averages the gradients across ranks, while `compute` is still adding to them.
-void average_gradients(Run& run, const std::function<void()>& compute);
-
-/// Undoes the gradient scaler's factor, once in a step. Returns whether the gradients are usable.
-bool unscale_gradients(Run& run, torch::optim::Optimizer& optimizer);
+/// Runs backward on `loss` times `factor`, and averages the gradients across ranks if `options` say so. A
+/// loss that is undefined or has the factor 0 adds nothing. Returns `weight`, added up over the ranks if they
+/// met.
+double backward(Run& run, const at::Tensor& loss, double factor, const BackwardOptions& options,
+                double weight);
 
 void clip_gradients(Run& run, torch::optim::Optimizer& optimizer, double limit, ClipAlgorithm algorithm);
 
-/// `closure` returns this rank's loss; the optimizer gets that of all ranks.
-void step_optimizer(Run& run, torch::optim::Optimizer& optimizer, const std::function<at::Tensor()>& closure);
+/// Whether the optimizer may want the loss, or the batch run again.
+bool uses_closure(const torch::optim::Optimizer& optimizer);
+
+/// Calls the two optimizer hooks, and steps between them unless the gradients have overflowed. `recompute`
+/// gives the gradients anew, and `loss` the loss of all ranks that goes with the present ones.
+void step_optimizer(Run& run, torch::optim::Optimizer& optimizer, const std::function<void()>& recompute,
+                    const std::function<at::Tensor()>& loss);
+
+/// A number that changes whenever a trained tensor does.
+std::int64_t weights_version(const Run& run);
+
+/// Warns of a tensor that has got a gradient in this batch, has outlived it, and is in no optimizer.
+void report_strays(Run& run);
 
 }  // namespace fulmen::detail

@@ -54,15 +54,18 @@ void call_one(Run& run, Hook hook, const Listener& listener) {
   on_behalf_of(run, listener, hook.name, [&] { (listener.hooks->*hook.method)(run.context); });
 }
 
-void call(Run& run, Hook hook, Audience audience) {
+void notify(Run& run, Hook hook, Audience audience) {
   for (const Listener& listener : run.cast.listeners) {
     const bool ordinary = listener.order == CallbackOrder::ordinary;
     if (audience == Audience::all || ordinary == (audience == Audience::ordinary)) {
       call_one(run, hook, listener);
     }
   }
-  // The monitors have yet to see this moment.
-  if (audience != Audience::ordinary) take_requested_checkpoint(run);
+}
+
+void call(Run& run, Hook hook, Audience audience) {
+  notify(run, hook, audience);
+  take_requested_checkpoint(run);
 }
 
 Context* training_context() {

@@ -22,6 +22,7 @@
 #include "trainer/process_settings.h"
 #include "trainer/profiler.h"
 #include "trainer/progress.h"
+#include "trainer/weight_swap.h"
 
 // The state of one call of the Trainer. The other files of this folder are functions on it.
 namespace fulmen::detail {
@@ -42,6 +43,8 @@ struct Cast {
   /// The data module, the callbacks and, last, the model.
   std::vector<Listener> listeners;
   std::vector<Logger*> loggers;
+  /// Their states' names in a checkpoint.
+  std::vector<std::string> logger_keys;
 };
 
 /// A loader in use.
@@ -100,17 +103,73 @@ struct Journal {
   };
   std::map<std::string, std::vector<Piece>> collected;
   Outputs outputs;
+
+  /// The batch's weight in means. Until its step has returned it may change, so logged means wait for it.
+  double weight = 1;
+  bool weight_is_final = true;
+  struct Waiting {
+    Tallies* target;
+    std::string name;
+    MetricRoute route;
+    double number;
+    at::Tensor on_device;
+  };
+  std::vector<Waiting> waiting;
+  /// What the sanity check logged, if there was one.
+  std::optional<Metrics> sanity_check;
+};
+
+/// The batches whose gradients wait for one optimizer step.
+struct AccumulationGroup {
+  /// What each loss was divided by: a guess at the weight of all batches and ranks, which all ranks share.
+  double unit = 0;
+  /// This rank's weights so far, and its losses times those if the optimizer wants the loss.
+  double weight = 0;
+  double loss = 0;
+  FULMEN_FIELDS(unit, weight, loss)
+};
+
+/// How far a batch has come, for a checkpoint after an exception.
+enum class StepPhase : std::uint8_t { none, forward, backward, stepped };
+
+/// The run as it was at the start of a batch.
+struct BatchMark {
+  Progress progress;
+  at::Generator generator;
+  Tallies tallies;
+  MetricTotals::Mark totals;
 };
 
 struct Training {
   Optimizers optimizers;
+  /// Their groups as `configure_optimizers` gave them, with repeats.
+  std::vector<std::vector<std::vector<at::Tensor>>> given_groups;
+  /// The size of all groups when they were last looked over.
+  std::size_t checked_size = 0;
+  /// For each scheduler that follows a metric, when the value that it last got was measured.
+  std::map<std::size_t, std::int64_t> observed;
   std::optional<GradScaler> scaler;
-  /// This rank's samples in the batch, over the mean of all ranks.
-  double weight = 1;
+  AccumulationGroup group;
   at::Tensor loss;
-  /// For manual optimization: whether the current step has stepped, and whether the gradients are averaged.
-  bool stepped = false;
+  /// Whether the step has made a collective call, which its backward pass may answer.
+  bool communicated = false;
+  /// For manual optimization: whether the gradients are averaged, and the weight of all ranks, once it is
+  /// asked.
   bool synced = false;
+  std::optional<double> total_weight;
+
+  /// The batches to accumulate from each epoch on, and before the first of those.
+  std::map<std::int64_t, std::int64_t> accumulation_plan;
+  std::optional<std::int64_t> first_accumulation;
+  mutable std::optional<std::int64_t> estimated_steps;
+
+  /// Leaves of this batch's graph that no optimizer holds.
+  std::vector<at::Tensor> strays;
+  bool told_of_strays = false;
+
+  StepPhase phase = StepPhase::none;
+  std::optional<BatchMark> group_start;
+  std::optional<BatchMark> batch_start;
 };
 
 struct Stop {
@@ -148,6 +207,7 @@ struct Run {
   ProcessSettings settings;
   Profiler profiler;
   Residence residence;
+  WeightSwap swap{cast.model};
   Context context{*this};
 
   std::optional<RunFolder> folder;  // On rank 0.
@@ -199,6 +259,7 @@ struct Hook {
 
 enum class Audience : std::uint8_t { all, ordinary, monitors };
 
+void notify(Run& run, Hook hook, Audience audience = Audience::all);
 /// Calls a hook on the listeners, then takes the checkpoint that any of them asked for.
 void call(Run& run, Hook hook, Audience audience = Audience::all);
 void call_one(Run& run, Hook hook, const Listener& listener);

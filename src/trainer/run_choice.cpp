@@ -23,6 +23,14 @@ void load(RunChoice& choice, const fs::path& file) {
 /// Loads the newest checkpoint of a run that is not damaged. Returns false if the run has none at all.
 bool load_last(RunChoice& choice, const fs::path& folder) {
   const std::vector<fs::path> files = RunFolder::checkpoints(folder);
+  const std::vector<IndexEntry> listed = read_index(folder);
+  const auto newest = std::find_if(listed.rbegin(), listed.rend(), [](const IndexEntry& entry) {
+    return entry.kind == IndexEntry::Kind::checkpoint;
+  });
+  if (newest != listed.rend() && !fs::exists(newest->path)) {
+    rank_zero_warn(concat("the run's newest checkpoint, ", newest->path,
+                          ", is missing; if it has been moved, give its path as ckpt_path"));
+  }
   for (const fs::path& file : files) {
     try {
       load(choice, file);
@@ -100,7 +108,8 @@ bool trace_file(RunChoice& choice, const TrainerOptions& options) {
 
 RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder) {
   RunChoice choice;
-  const std::optional<Attempt> attempt = detect_attempt();
+  // A fit that leaves nothing behind, such as a finder's trial, has no earlier attempt and is none.
+  const std::optional<Attempt> attempt = needs_folder ? detect_attempt() : std::nullopt;
   const bool named_by_job = attempt && !attempt->run_name.empty() && options.run_name.empty();
   std::optional<fs::path> own = attempt ? earlier_attempt(options, *attempt) : std::nullopt;
   const bool restarted = own.has_value();
@@ -137,6 +146,7 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
     }
   }
 
+  if (!choice.logs.previous_dir.empty()) choice.saved = RunFolder::live_entries(choice.logs.previous_dir);
   choice.logs.mode = choice.checkpoint.is_none() ? LogMode::start : LogMode::resume;
   choice.logs.log_dir = choice.folder ? choice.folder->path() : normal_path(options.default_root_dir);
   if (attempt && choice.folder) {

@@ -16,6 +16,8 @@ struct RunChoice {
   /// Nothing, if the call starts from the model as it is.
   Value checkpoint = {};
   std::filesystem::path file = {};
+  /// What the run that the checkpoint is from has saved.
+  std::vector<IndexEntry> saved = {};
 };
 
 RunChoice choose_for_fit(const TrainerOptions& options, const std::filesystem::path& ckpt_path,

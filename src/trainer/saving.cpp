@@ -34,29 +34,39 @@ std::optional<AtomicFile> claim(const Requests& requested, const fs::path& path,
   }
 }
 
-void write_all(Requests requests, const Value& snapshot, RunFolder* folder) {
+void write_all(Requests requests, const Value& snapshot, std::int64_t step, RunFolder* folder) {
   for (auto& [file, options] : requests) {
     if (!file) continue;
     write_torch_file(options.weights_only ? without_resume_state(snapshot) : snapshot,
                      [&out = *file](std::string_view bytes) { out.write(bytes); });
   }
+  using Kind = IndexEntry::Kind;
+  std::vector<IndexEntry> entries;
+  const Value* notes = snapshot.find("fulmen") != nullptr ? snapshot.at("fulmen").find("notes") : nullptr;
   for (auto& [file, options] : requests) {
     if (!file) continue;
-    // Whenever a kill comes, the index must list every file, and must not call an old one the newest.
-    const bool listed = folder != nullptr && !options.weights_only;
-    const bool is_new = !fs::exists(file->path());
-    if (listed && is_new) folder->record(file->path());
-    file->commit();
-    if (listed && !is_new) folder->record(file->path());
+    file->sync();
+    const Value* note = notes != nullptr ? notes->find(file->path().native()) : nullptr;
+    entries.push_back({.kind = options.weights_only ? Kind::weights : Kind::checkpoint,
+                       .step = step,
+                       .path = file->path(),
+                       .note = note != nullptr ? note->as_string() : ""});
   }
   for (const Saves::Request& request : requests) {
     for (const fs::path& old : request.options.replaces) {
-      const auto rewritten = [&](const Saves::Request& other) {
-        return other.file && other.file->path() == old;
-      };
-      if (std::ranges::none_of(requests, rewritten)) fs::remove(old);
+      if (std::ranges::count(entries, old, &IndexEntry::path) == 0) {
+        entries.push_back({.kind = Kind::replaced, .path = old});
+      }
     }
   }
+  if (folder != nullptr) folder->begin_save(entries);
+  for (Saves::Request& request : requests) {
+    if (request.file) request.file->commit();
+  }
+  for (const IndexEntry& entry : entries) {
+    if (entry.kind == Kind::replaced) fs::remove(entry.path);
+  }
+  if (folder != nullptr) folder->end_save();
 }
 
 /// Runs `work` on rank 0. After a rank has died, that is all that can be done.
@@ -83,16 +93,15 @@ void save_requested(Run& run) {
         return request.options.timing == SaveTiming::background;
       })) {
     on_rank_zero(run, [&] {
-      write_all(std::move(requests), snapshot, folder);
+      write_all(std::move(requests), snapshot, run.progress.global_step, folder);
       return Value();
     });
   } else if (run.group.rank() == 0) {
     // The copy is freed as soon as it is written, not when the result is fetched.
-    run.saves.writing =
-        std::async(std::launch::async,
-                   [files = std::move(requests), copy = deep_copy(std::move(snapshot)), folder]() mutable {
-                     write_all(std::move(files), std::exchange(copy, {}), folder);
-                   });
+    run.saves.writing = std::async(
+        std::launch::async,
+        [files = std::move(requests), copy = deep_copy(std::move(snapshot)), step = run.progress.global_step,
+         folder]() mutable { write_all(std::move(files), std::exchange(copy, {}), step, folder); });
   }
 }
 

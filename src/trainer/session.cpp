@@ -71,21 +71,40 @@ Start open_session(Run& run, const FitResult& last_fit) {
   const bool needs_folder =
       (!run.cast.loggers.empty() && run.stage != Stage::predict) || (fitting && saves_checkpoints(run));
   LogTarget logs;
+  std::vector<IndexEntry> saved;
   Value chosen = from_rank_zero(run.group, "the start of a Trainer call", [&] {
     RunChoice choice =
         fitting ? choose_for_fit(run.options, run.request.ckpt_path, needs_folder)
                 : choose_for_evaluation(run.options, run.request.ckpt_path, needs_folder, last_fit);
     run.folder = std::move(choice.folder);
     logs = choice.logs;
+    saved = choice.saved;
     if (!fitting && !choice.checkpoint.is_none())
-      choice.checkpoint = without_resume_state(std::move(choice.checkpoint));
+      choice.checkpoint = for_evaluation(std::move(choice.checkpoint));
+    const Value* step = choice.checkpoint.find("global_step");
+    const bool stop_is_owed =
+        step != nullptr && RunFolder::has_index(logs.previous_dir) &&
+        std::ranges::none_of(saved, [&](const IndexEntry& entry) {
+          return entry.kind == IndexEntry::Kind::stopped && entry.step >= step->as_int();
+        });
+    if (step != nullptr && choice.checkpoint.find("fulmen") != nullptr) {
+      std::vector<IndexEntry> files = saved;
+      std::erase_if(files, [&](const IndexEntry& entry) {
+        return entry.note.empty() || (logs.previous_dir != logs.log_dir && entry.step > step->as_int());
+      });
+      choice.checkpoint["fulmen"]["saved_files"] = to_value(files);
+    }
     return Value::Dict{{"log_dir", to_value(logs.log_dir)},
                        {"file", to_value(choice.file)},
-                       {"seed", global_seed()},
+                       {"seed", fitting ? global_seed() : evaluation_seed()},
+                       {"stop_is_owed", stop_is_owed},
                        {"checkpoint", std::move(choice.checkpoint)}};
   });
-  Start start{
-      .checkpoint = std::move(chosen["checkpoint"]), .file = chosen.at("file").as_string(), .logs = logs};
+  Start start{.checkpoint = std::move(chosen["checkpoint"]),
+              .file = chosen.at("file").as_string(),
+              .logs = logs,
+              .saved = saved,
+              .stop_is_owed = chosen.at("stop_is_owed").as_bool()};
   run.log_dir = chosen.at("log_dir").as_string();
   run.progress = {.epoch = fitting ? 0 : last_fit.current_epoch,
                   .global_step = fitting ? 0 : last_fit.global_step,
@@ -106,8 +125,13 @@ Start open_session(Run& run, const FitResult& last_fit) {
 void open_records(Run& run, const Start& start) {
   if (run.group.rank() != 0 || run.stage == Stage::predict) return;
   if (run.folder && run.stage == Stage::fit) {
-    if (start.logs.previous_dir != run.folder->path()) run.folder->begin_run();
-    if (start.resumed()) run.folder->record(start.file);
+    if (start.resumed()) {
+      run.folder->resume_run(
+          start.logs.previous_dir == run.folder->path() ? start.saved : std::vector<IndexEntry>(),
+          {.kind = IndexEntry::Kind::checkpoint, .step = run.progress.global_step, .path = start.file});
+    } else {
+      run.folder->begin_run();
+    }
   }
   for (Logger* logger : run.cast.loggers) {
     logger->open(start.logs);
@@ -160,6 +184,7 @@ void fail_session(Run& run, const std::exception_ptr& exception) noexcept {
   });
   run.now = {.exception = exception};
   run.saves.requested.clear();
+  despite_failure([&] { run.swap.swap_out(); });
   despite_failure([&] { call(run, FULMEN_HOOK(on_exception)); });
   despite_failure([&] {
     if (run.saves.writing.valid()) run.saves.writing.get();

@@ -13,6 +13,9 @@ struct Start {
   std::filesystem::path file = {};
   /// On rank 0.
   LogTarget logs = {};
+  std::vector<IndexEntry> saved = {};
+  /// Whether the run was cut off after the checkpoint, before a stop request could end it.
+  bool stop_is_owed = false;
 
   bool resumed() const { return !checkpoint.is_none(); }
 };

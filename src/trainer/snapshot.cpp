@@ -35,13 +35,11 @@ Value rank_state(const Run& run) {
   }
   Value::List gradients;
   if (run.progress.pending_batches > 0 || !run.cast.model.automatic_optimization) {
-    for (const ScheduledOptimizer& entry : run.training.optimizers) {
-      for (const at::Tensor& parameter : parameters_of(*entry.optimizer)) {
-        gradients.emplace_back(parameter.grad());
-      }
+    for (const at::Tensor& parameter : parameters_of(run.training.optimizers)) {
+      gradients.emplace_back(parameter.grad());
     }
   }
-  // A request that has had its effect does not stop the resumed run as well.
+  // The others stop a resumed run only if this one is cut off before they have had their effect.
   const bool held_back = !minimum_met(run) || run.progress.pending_batches > 0 || run.stop.signal != 0;
   return Value::Dict{{"generators", run.residence.save_generators()},
                      {"state", registered},
@@ -49,7 +47,9 @@ Value rank_state(const Run& run) {
                      {"epoch_metrics", run.journal.training.tallies.save()},
                      {"metric_totals", run.journal.training.totals.save()},
                      {"gradients", gradients},
-                     {"stop_requests", held_back ? to_value(run.stop.requests) : Value::Dict()}};
+                     {"group", to_value(run.training.group)},
+                     {"stop_requests", held_back ? to_value(run.stop.requests) : Value::Dict()},
+                     {"all_stop_requests", to_value(run.stop.requests)}};
 }
 
 /// What an exact resume needs, beyond Lightning's keys.
@@ -62,7 +62,9 @@ Value resume_state(Run& run) {
     ranks = share_values(run.group, "save_checkpoint", ranks.front(), Receivers::rank_zero);
   }
   Value loggers = Value::Dict();
-  for (const Logger* logger : run.open_loggers) loggers[logger->state_key()] = logger->save_state();
+  for (std::size_t i = 0; i < run.open_loggers.size(); ++i) {
+    loggers[run.cast.logger_keys[i]] = run.open_loggers[i]->save_state();
+  }
   Progress progress = run.progress;
   // A last batch that has begun but not ended is still to come.
   const bool within_batch = run.now.exception || run.now.scope == Scope::train_batch;
@@ -75,6 +77,8 @@ Value resume_state(Run& run) {
       {"world_size", run.group.size()},
       {"samples", to_value(run.train_feed ? run.train_feed->source->traits().samples : std::nullopt)},
       {"metrics", run.journal.board.save()},
+      {"measured_at", run.journal.board.save_ages()},
+      {"observed_at", to_value(run.training.observed)},
       {"carried_metrics", carried.save()},
       {"step_row", run.journal.step_row.save()},
       {"epoch_row", run.journal.training.row.save()},
@@ -124,7 +128,7 @@ void undo_cut(const Run& run, Value& checkpoint) {
 Value take_cut(Run& run) {
   Value resume = resume_state(run);
   if (run.group.rank() != 0) return {};
-  return deep_copy(Value::Dict{{"weights", module_state(run.cast.model)},
+  return deep_copy(Value::Dict{{"weights", run.swap.training_weights()},
                                {"param_groups", optimizer_options(run)},
                                {"resume", std::move(resume)},
                                {"model_state", run.cast.model.save_state()},
@@ -137,7 +141,7 @@ Value take_snapshot(Run& run) {
   Value checkpoint = Value::Dict{{"epoch", run.progress.epoch},
                                  {"global_step", run.progress.global_step},
                                  {"pytorch-lightning_version", lightning_version},
-                                 {"state_dict", module_state(model)},
+                                 {"state_dict", run.swap.training_weights()},
                                  {"loops", lightning_loops(run.progress)},
                                  {"callbacks", callback_states(run)}};
   if (!is_empty(model.hyperparameters())) {
@@ -158,15 +162,34 @@ Value take_snapshot(Run& run) {
     }
     checkpoint["optimizer_states"] = std::move(optimizers);
     checkpoint["lr_schedulers"] = std::move(schedulers);
+    checkpoint["fulmen"]["unowned"] = to_value(unowned_parameters(run.training.optimizers, model));
     if (run.training.scaler) checkpoint["MixedPrecision"] = to_value(*run.training.scaler);
     checkpoint["fulmen"]["resume"] = resume_state(run);
     if (!run.saves.cut.is_none()) undo_cut(run, checkpoint);
   }
 
+  run.swap.save(checkpoint);
+
   const Moment saving(run, Scope::none);
   saving->checkpoint = &checkpoint;
   call(run, FULMEN_HOOK(on_save_checkpoint));
   return checkpoint;
+}
+
+Value for_evaluation(Value checkpoint) {
+  Value lean = without_resume_state(checkpoint);
+  if (const Value* states = checkpoint.find("callbacks");
+      states != nullptr && checkpoint.find("state_dict") != nullptr) {
+    lean["callbacks"] = *states;
+  }
+  const Value* own = checkpoint.find("fulmen");
+  if (const Value* resume = own != nullptr ? own->find("resume") : nullptr) {
+    Value::List ranks;
+    for (const Value& rank : resume->at("ranks").as_list())
+      ranks.emplace_back(Value::Dict{{"state", rank.at("state")}});
+    lean["fulmen"]["resume"]["ranks"] = std::move(ranks);
+  }
+  return lean;
 }
 
 Value without_resume_state(Value checkpoint) {

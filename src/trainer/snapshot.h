@@ -16,9 +16,11 @@ Value take_cut(Run& run);
 
 /// The weights, and what it takes to build a model for them.
 Value without_resume_state(Value checkpoint);
+/// That and all registered state.
+Value for_evaluation(Value checkpoint);
 
 /// A resume has three parts, since hooks that run on every start lie between them.
-/// After `setup`: the weights and, for a fit, all registered state and the progress.
+/// After `setup`: the weights, all registered state and, for a fit, the progress.
 void restore_model(Run& run, Start& start);
 /// After `on_fit_start`: the optimizers, the schedulers and the scaler.
 void restore_optimization(Run& run, const Start& start);

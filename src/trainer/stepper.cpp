@@ -113,7 +113,7 @@ EvalResult StepperBase::validate_any(const std::vector<detail::SourcePtr>& sourc
   return state_->guarded([&]() -> EvalResult {
     run.eval_feeds = evaluation_feeds(run, sources);
     if (run.eval_feeds.empty()) return {};
-    Metrics metrics = detail::evaluate(run);
+    Metrics metrics = detail::evaluate(run).value_or(Metrics());
     settle(run);
     return {.metrics = std::move(metrics), .outputs = run.journal.outputs};
   });
@@ -144,8 +144,9 @@ FitResult StepperBase::finish() {
     settle(run);
     if (reason_to_stop(run) != StopReason::interrupted && run.progress.due != Due::epoch_start) {
       wrap_up_step(run);
+      flush_gradients(run, [] {});
+      wrap_up_step(run);
       mark_cut(run);
-      flush_gradients(run);
       detail::end_epoch(run);
       wrap_up_epoch(run);
     }

@@ -23,7 +23,10 @@ struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
   static variable_list backward(AutogradContext* node, const variable_list& gradients) {
     auto* ctx =
         reinterpret_cast<Context*>(node->saved_data["ctx"].toInt());  // NOLINT(performance-no-int-to-ptr)
-    return {ctx->all_reduce(gradients.front()), at::Tensor()};
+    // The loss of a batch that is left out may be NaN.
+    return {
+        ctx->all_reduce(ctx->loss_weight() > 0 ? gradients.front() : gradients.front().nan_to_num(0, 0, 0)),
+        at::Tensor()};
   }
 };
 

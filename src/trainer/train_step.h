@@ -11,8 +11,13 @@ void configure_optimizers(Run& run);
 /// Runs a batch from `on_train_batch_start` to `on_train_batch_end`. `share.total_samples` must be set.
 void train_batch(Run& run, const Share& share);
 
-/// Steps the optimizer for a group that the end of a stream has left unfinished.
-void flush_gradients(Run& run);
+/// Steps the optimizer for a group that the end of a stream has left unfinished. `before_hooks` runs before
+/// `on_step_end`, or in any case.
+void flush_gradients(Run& run, const std::function<void()>& before_hooks);
+
+/// After an exception: goes back to a point from which a resume does nothing twice and leaves nothing out.
+/// Collective.
+void rewind_failed_batch(Run& run);
 
 /// Steps the schedulers of that interval whose turn it is: those that follow a metric, or the others.
 void step_schedulers(Run& run, Interval interval, bool monitored);

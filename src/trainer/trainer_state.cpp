@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/messages.h"
+#include "core/random.h"
 #include "core/text.h"
 #include "distributed/rerun.h"
 #include "distributed/signals.h"
@@ -47,14 +48,15 @@ Group& TrainerState::group() {
 }
 
 Cast TrainerState::cast(ModelBase& model, const DataPlan& data) const {
-  Cast cast{.model = model, .listeners = {}, .loggers = {}};
+  Cast cast{.model = model, .listeners = {}, .loggers = {}, .logger_keys = {}};
   std::multiset<std::string> keys;
+  const auto unique = [&](const std::string& key) {
+    const std::size_t count = keys.count(*keys.insert(key));
+    return count == 1 ? key : concat(key, '#', count);
+  };
   const auto enlist = [&](Hooks& hooks, const std::string& key, const std::string& name,
                           CallbackOrder order) {
-    keys.insert(key);
-    const std::size_t count = keys.count(key);
-    cast.listeners.push_back(
-        {.hooks = &hooks, .key = count == 1 ? key : concat(key, '#', count), .name = name, .order = order});
+    cast.listeners.push_back({.hooks = &hooks, .key = unique(key), .name = name, .order = order});
   };
   if (data.module != nullptr) {
     enlist(*data.module, data.module->state_key(), "the data module's hooks", CallbackOrder::ordinary);
@@ -68,12 +70,17 @@ Cast TrainerState::cast(ModelBase& model, const DataPlan& data) const {
   }
   enlist(model, "model", "the model's hooks", CallbackOrder::ordinary);
   if (options.fast_dev_run == 0) cast.loggers = with_defaults(loggers, standard_loggers);
+  keys.clear();
+  for (const Logger* logger : cast.loggers) cast.logger_keys.push_back(unique(logger->state_key()));
   return cast;
 }
 
 void TrainerState::conclude(Stage stage, const FitResult& result, int signal) {
   latest_metrics = result.metrics;
-  if (stage == Stage::fit) last_fit = result;
+  if (stage == Stage::fit) {
+    last_fit = result;
+    advance_global_seed();
+  }
   // SLURM's warning has nothing left to stop in a fit that has ended anyway.
   const bool spent = signal != SIGINT && signal != SIGTERM && result.stop_reason != StopReason::interrupted;
   if (signal == 0 || spent) return;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <fulmen/callbacks/lambda.h>
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
 #include <fulmen/tuner/tuner.h>
@@ -9,6 +10,7 @@
 #include "checkpoint/pickler.h"
 #include "core/messages.h"
 #include "core/random.h"
+#include "optim/parameters.h"
 
 namespace fulmen::detail {
 namespace {
@@ -31,7 +33,9 @@ void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
       Value::List{module_state(model), model.save_state(), RankState::save(model), global_random_state()});
   const MessageLevel level = set_message_level(MessageLevel::warning);
   set_message_level(std::max(level, MessageLevel::warning));
+  std::vector<std::pair<at::Tensor, at::Tensor>> unowned;
   const auto restore = [&] {
+    for (const auto& [tensor, before] : unowned) tensor.set_data(before);
     set_message_level(level);
     model.zero_grad();
     load_module_state(model, flatten_tensors(saved.as_list()[0]), Fit::resizing);
@@ -41,6 +45,11 @@ void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
   };
   try {
     Trainer trainer(std::move(options));
+    trainer.add<LambdaCallback>({.on_fit_start = [&](Context& ctx) {
+      for (const at::Tensor& tensor : unowned_parameters(ctx.optimizers(), model)) {
+        unowned.emplace_back(tensor, tensor.detach().clone());
+      }
+    }});
     trial(trainer);
   } catch (...) {
     restore();
@@ -65,8 +74,7 @@ class RateSweep : public Callback {
     }
   }
 
-  void on_train_batch_end(Context& ctx) override {
-    if (ctx.global_step() == std::ssize(result_.rates)) return;
+  void on_step_end(Context& ctx) override {
     const std::optional<double> measured = ctx.mean_loss();
     if (!measured) throw Error("lr_find needs training_step to return its loss");
     constexpr double memory = 0.98;

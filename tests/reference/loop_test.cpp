@@ -41,7 +41,7 @@ Json comparable(const Json& events) {
     const std::string hook = event[1];
     const bool lightnings = hook.ends_with("_dataloader") || hook.ends_with("state_dict") ||
                             hook == "lr_scheduler_step" || hook == "configure_gradient_clipping";
-    const bool fulmens = hook == "on_after_optimizer_step" ||
+    const bool fulmens = hook == "on_after_optimizer_step" || hook == "on_step_end" ||
                          (event[0] == "callback" ? hook == "prepare_data" : hook.starts_with("on_sanity"));
     if (!lightnings && !fulmens) kept.push_back(event);
   }
@@ -227,6 +227,17 @@ TEST_F(Reference, Checkpointing) {
       expected["files"][expected["last_model_path"].get<std::string>()] = {{"epoch", by_steps ? 6 : 5},
                                                                            {"global_step", 18}};
       expected["saved_at_steps"] = by_steps ? Json{4, 8, 12, 16, 18} : Json{3, 6, 9, 12, 15, 18};
+    }
+    if (one["name"] == "every_2_steps_val_metric") {  // Each save waits for the next validation.
+      expected = {{"best_model_path", "epoch=1-step=6.ckpt"},
+                  {"best_model_score", 0.5},
+                  {"last_model_path", nullptr},
+                  {"saved_at_steps", {3, 6, 9}}};
+      for (const int epoch : {0, 1, 2}) {
+        const std::string name = detail::concat("epoch=", epoch, "-step=", 3 * (epoch + 1), ".ckpt");
+        expected["files"][name] = {{"epoch", epoch}, {"global_step", 3 * (epoch + 1)}};
+        expected["best_k_models"][name] = one["val_metrics"]["val_loss"][epoch].get<float>();
+      }
     }
     EXPECT_EQ(got.dump(), expected.dump());
   }

@@ -71,8 +71,10 @@ TEST_F(Reference, AveragingAndMixedPrecisionMatchLightning) {
     const FitResult fit = trainer.fit(model, model.loader(12), model.loader(24));
     // CPUs differ in how they round bfloat16 products.
     model.expect_final(name, mixed ? 2e-4 : 1e-5);
-    EXPECT_NEAR(fit.metrics.at("val_loss"), model.tensors["val_loss/" + name].item<double>(),
-                mixed ? 2e-4 : 1e-5);
+    // Lightning scores an average of epochs before it adds the last. Here the score is that of the result.
+    const torch::Tensor score = name == "swa" ? model.loss({model.tensors["data/x"], model.tensors["data/y"]})
+                                              : model.tensors["val_loss/" + name];
+    EXPECT_NEAR(fit.metrics.at("val_loss"), score.item<double>(), mixed ? 2e-4 : 1e-5);
   }
 }
 

@@ -76,6 +76,34 @@ Optimizers Net::configure_optimizers(Context& ctx) {
   return torch::optim::SGD(parameters(), torch::optim::SGDOptions(0.05).momentum(0.9));
 }
 
+torch::Tensor Adder::training_step(const torch::Tensor& x, Context& ctx) {
+  ctx.log("x", x.mean(), {.on_epoch = true, .on_step = false});
+  return step ? step(x, ctx) : loss(x);
+}
+
+void Adder::validation_step(const torch::Tensor& /*x*/, Context& ctx) {
+  ctx.log("score", score ? score(ctx) : (value() - 4) * (value() - 4));
+}
+
+Optimizers Adder::configure_optimizers(Context& ctx) {
+  if (optimizers) return optimizers(ctx);
+  return torch::optim::SGD(parameters(), 1);
+}
+
+Loader<torch::Tensor> numbers(const std::vector<double>& x, const LoaderOptions& options) {
+  return tensor_loader(torch::tensor(x), options);
+}
+
+Loader<torch::Tensor> ones(std::int64_t count, const LoaderOptions& options) {
+  return tensor_loader(torch::ones({count}), options);
+}
+
+Loader<torch::Tensor> stream_of_ones(std::int64_t count) {
+  return stream_loader([count](StreamPosition& at) {
+    return at.batch_idx < count ? std::optional(torch::ones({1})) : std::nullopt;
+  });
+}
+
 void require(bool holds, const std::string& what) {
   if (!holds) throw Error("untrue: ", what);
 }

@@ -53,6 +53,28 @@ struct Net : Model<> {
   Optimizers configure_optimizers(Context& ctx) override;
 };
 
+/// One weight w = 0 with the loss -mean(w x) and SGD at rate 1, so that each step adds the mean of its x to
+/// w.
+struct Adder : Model<torch::Tensor> {
+  torch::Tensor w = register_parameter("w", torch::zeros({}));
+  std::function<Optimizers(Context&)> optimizers;
+  std::function<torch::Tensor(const torch::Tensor&, Context&)> step;
+  /// What validation logs as "score". By default, (w - 4)^2.
+  std::function<double(Context&)> score;
+
+  double value() const { return w.item<double>(); }
+  torch::Tensor loss(const torch::Tensor& x) const { return -(w * x).mean(); }
+
+  torch::Tensor training_step(const torch::Tensor& x, Context& ctx) override;
+  void validation_step(const torch::Tensor& x, Context& ctx) override;
+  Optimizers configure_optimizers(Context& ctx) override;
+};
+
+Loader<torch::Tensor> numbers(const std::vector<double>& x, const LoaderOptions& options = {});
+Loader<torch::Tensor> ones(std::int64_t count = 4, const LoaderOptions& options = {});
+/// A stream that ends after `count` batches of one 1.
+Loader<torch::Tensor> stream_of_ones(std::int64_t count);
+
 struct Rows : Logger {
   Rows() { register_state("rows", rows); }
   void log_metrics(const Metrics& metrics, std::int64_t step) override { rows.emplace_back(step, metrics); }

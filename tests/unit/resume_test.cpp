@@ -169,6 +169,7 @@ TEST_F(Resume, WithOtherRanksGoesOnFromTheSameSample) {
   Net model;
   const FitResult whole =
       Trainer(quiet({.max_epochs = 2})).fit(straight, loader_of(40, {.batch_size = 6, .shuffle = true}));
+  seed_everything(0);
   Trainer(logged({.devices = 3, .max_steps = 10}))
       .fit(model, loader_of(40, {.batch_size = 2, .shuffle = true}));
   const FitResult rest =

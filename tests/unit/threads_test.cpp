@@ -22,6 +22,7 @@ Loader<Example> noisy_stream(int prefetch) {
 }
 
 FitResult fit_busily(Net& model, const Loader<Example>& data, const std::string& name, bool background) {
+  seed_everything(0);
   Trainer trainer(logged({.log_every_n_steps = 1, .max_epochs = 3, .run_name = name}));
   trainer.add<ModelCheckpoint>({.background = background, .every_n_train_steps = 2, .save_last = true});
   trainer.add<LambdaCallback>({.on_validation_epoch_end = [&](Context& ctx) {

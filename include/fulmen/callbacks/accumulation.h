@@ -18,7 +18,7 @@ class GradientAccumulationScheduler : public Callback {
   using Options = GradientAccumulationSchedulerOptions;
   explicit GradientAccumulationScheduler(Options options);
 
-  void on_train_epoch_start(Context& ctx) override;
+  void setup(Context& ctx) override;
 
  private:
   Options options_;

@@ -37,8 +37,8 @@ enum class EarlyStoppingReason : std::uint8_t {
   non_finite_metric = 4,
 };
 
-/// Stops a fit whose metric no longer improves. If the metric recovers while `min_epochs` or `min_steps`
-/// holds the request back, it withdraws it.
+/// Stops a fit whose metric no longer improves. Each measurement counts once. If the metric recovers while
+/// `min_epochs` or `min_steps` holds the request back, it withdraws it.
 class EarlyStopping : public Callback {
  public:
   using Options = EarlyStoppingOptions;
@@ -56,12 +56,16 @@ class EarlyStopping : public Callback {
   void load_state(const Value& state) override;
 
   void setup(Context& ctx) override;
+  void on_load_checkpoint(Context& ctx) override;
   void on_train_start(Context& ctx) override;
   void on_validation_end(Context& ctx) override;
   void on_train_epoch_end(Context& ctx) override;
+  void on_train_end(Context& ctx) override;
 
  private:
   bool checks_at_epoch_end(const Context& ctx) const;
+  /// Throws if the metric should have been logged by now.
+  std::optional<Measurement> latest(Context& ctx) const;
   void check(Context& ctx);
 
   Options options_;
@@ -73,7 +77,9 @@ class EarlyStopping : public Callback {
     double best_score = 0;
     EarlyStoppingReason stopping_reason = EarlyStoppingReason::not_stopped;
     std::optional<std::string> stopping_reason_message = std::nullopt;
-    FULMEN_FIELDS(wait_count, stopped_epoch, best_score, stopping_reason, stopping_reason_message)
+    /// When the value that it last checked was measured.
+    std::int64_t checked_at = -1;
+    FULMEN_FIELDS(wait_count, stopped_epoch, best_score, stopping_reason, stopping_reason_message, checked_at)
   } state_;
 };
 

@@ -17,7 +17,7 @@ struct EveryNStepsOptions {
   Count steps = 0;
 };
 
-/// Runs a function at the end of each batch that brings `global_step` to a multiple of `steps`.
+/// Runs a function after each optimizer step that brings `global_step` to a multiple of `steps`.
 class EveryNSteps : public Callback {
  public:
   using Options = EveryNStepsOptions;
@@ -25,8 +25,7 @@ class EveryNSteps : public Callback {
 
   void setup(Context& ctx) override;
   void on_train_start(Context& ctx) override;
-  void on_train_batch_end(Context& ctx) override;
-  void on_train_epoch_end(Context& ctx) override;
+  void on_step_end(Context& ctx) override;
 
  private:
   Options options_;

@@ -32,16 +32,21 @@ class BackboneFinetuning : public Callback {
 
   void setup(Context& ctx) override;
   void on_fit_start(Context& ctx) override;
+  void on_train_start(Context& ctx) override;
   void on_train_epoch_start(Context& ctx) override;
   void on_train_batch_start(Context& ctx) override;
+  Value save_state() const override;
+  void load_state(const Value& state) override;
 
  private:
   /// Returns the parameters that it changed.
   std::vector<at::Tensor> set_trainable(const Context& ctx, bool trainable) const;
   void unfreeze(const Context& ctx);
+  void adopt_batch_norms(const Context& ctx);
 
   Options options_;
   bool unfrozen_ = false;
+  bool adopted_ = false;
   std::size_t group_ = 0;
 };
 

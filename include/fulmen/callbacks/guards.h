@@ -50,7 +50,8 @@ struct OnExceptionCheckpointOptions {
 };
 
 /// Saves a checkpoint when an exception ends a fit; "last" then finds it. The resumed run does the failed
-/// step again. If a rank has died, the file has rank 0's per-rank state only.
+/// step again, unless the optimizer had taken it. If a rank has died, the file has rank 0's per-rank state
+/// only.
 class OnExceptionCheckpoint : public Callback {
  public:
   using Options = OnExceptionCheckpointOptions;
@@ -59,15 +60,11 @@ class OnExceptionCheckpoint : public Callback {
   CallbackOrder order() const override { return CallbackOrder::checkpoint; }
   void setup(Context& ctx) override;
   void on_train_start(Context& ctx) override;
-  void on_train_batch_start(Context& ctx) override;
-  void on_train_batch_end(Context& ctx) override;
   void on_exception(Context& ctx) override;
 
  private:
   Options options_;
   std::optional<std::int64_t> first_step_;
-  /// The CPU generator as the unfinished batch found it.
-  Value generator_;
 };
 
 }  // namespace fulmen

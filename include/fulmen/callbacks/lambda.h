@@ -14,6 +14,7 @@
   X(on_predict_batch_end) X(on_predict_batch_start) X(on_predict_end) \
   X(on_predict_epoch_end) X(on_predict_epoch_start) X(on_predict_start) \
   X(on_sanity_check_end) X(on_sanity_check_start) X(on_save_checkpoint) \
+  X(on_step_end) \
   X(on_test_batch_end) X(on_test_batch_start) X(on_test_end) \
   X(on_test_epoch_end) X(on_test_epoch_start) X(on_test_start) \
   X(on_train_batch_end) X(on_train_batch_start) X(on_train_end) \

@@ -29,7 +29,8 @@ struct ModelCheckpointOptions {
   std::optional<Count> every_n_train_steps = std::nullopt;
   /// Takes `epoch`, `step` and logged metrics, with Python's format specifications: "{step}-{val_loss:.2f}".
   std::string filename = "{epoch}-{step}";
-  /// What ranks the files. With none, the latest is the best.
+  /// What ranks the files. A save waits until that is measured on the present weights. With none, the latest
+  /// file is the best.
   std::optional<Monitor> monitor = std::nullopt;
   /// Whether "last.ckpt" holds the latest state: that of each chance to save, and of the end of training.
   bool save_last = false;
@@ -64,8 +65,11 @@ class ModelCheckpoint : public Callback {
   void load_state(const Value& state) override;
 
   void setup(Context& ctx) override;
+  void teardown(Context& ctx) override;
+  void on_save_checkpoint(Context& ctx) override;
+  void on_load_checkpoint(Context& ctx) override;
   void on_train_start(Context& ctx) override;
-  void on_train_batch_end(Context& ctx) override;
+  void on_step_end(Context& ctx) override;
   void on_validation_end(Context& ctx) override;
   void on_train_epoch_end(Context& ctx) override;
   void on_train_end(Context& ctx) override;
@@ -73,8 +77,13 @@ class ModelCheckpoint : public Callback {
  private:
   std::int64_t every_n_epochs() const;
   bool saves_at_epoch_end(const Context& ctx) const;
-  void save_for_step(Context& ctx);
+  bool has_step_trigger() const;
+  void recall_saved_files(const Context& ctx);
+  void follow_moved_files(const Context& ctx);
+  /// The first of the metrics that a save needs that has not been logged. Throws if it should have been.
+  std::optional<std::string> missing_metric(Context& ctx) const;
   void save_for_epoch(Context& ctx);
+  void save_if_due(Context& ctx);
   void save_if_good(Context& ctx);
   void save_last(Context& ctx);
   bool may_delete(const Context& ctx, const std::filesystem::path& file) const;
@@ -87,8 +96,6 @@ class ModelCheckpoint : public Callback {
     /// The files of the run that this one has branched from, which stay that run's.
     std::vector<std::filesystem::path> inherited = {};
     std::filesystem::path last_model_path = {};
-    /// Oldest first.
-    std::vector<CheckpointInfo> kept = {};
     /// What the newest file replaces. A kill may have come before it was deleted.
     std::vector<std::filesystem::path> replaced = {};
     std::int64_t saved_step = -1;
@@ -96,11 +103,20 @@ class ModelCheckpoint : public Callback {
     double saved_seconds = 0;
     /// Whether every metric has had its chance to be logged.
     bool metrics_due = false;
-    FULMEN_FIELDS(dirpath, run_dir, inherited, last_model_path, kept, replaced, saved_step, last_step,
-                  saved_seconds, metrics_due)
+    /// Whether a trigger has fired, and waits for its metrics.
+    bool save_due = false;
+    FULMEN_FIELDS(dirpath, run_dir, inherited, last_model_path, replaced, saved_step, last_step,
+                  saved_seconds, metrics_due, save_due)
   } state_;
+  /// Oldest first.
+  std::vector<CheckpointInfo> kept_;
   std::filesystem::path folder_;
-  std::int64_t seen_step_ = 0;
+  std::vector<std::string> needed_metrics_;
+  bool fitting_ = false;
+  /// For the run's index: what to remember of the files that are about to be saved, and what it has of
+  /// others.
+  std::map<std::string, std::string> notes_;
+  Value saved_files_;
 };
 
 }  // namespace fulmen

@@ -91,11 +91,8 @@ class ModelPruning : public Callback {
   void on_fit_start(Context& ctx) override;
   void on_before_optimizer_step(Context& ctx) override;
   void on_after_optimizer_step(Context& ctx) override;
-  void on_validation_epoch_start(Context& ctx) override;
   void on_validation_epoch_end(Context& ctx) override;
-  void on_validation_end(Context& ctx) override;
   void on_train_epoch_end(Context& ctx) override;
-  void on_train_end(Context& ctx) override;
   void on_save_checkpoint(Context& ctx) override;
 
  private:
@@ -103,15 +100,13 @@ class ModelPruning : public Callback {
     std::string name;
     at::Tensor parameter;
     at::Tensor pruned;
-    /// What a round within a validation has left, until that validation ends.
-    at::Tensor rewound = {};
   };
 
   bool structured() const;
   void prune(Context& ctx);
   void choose(std::int64_t epoch, at::Generator& generator);
   at::Tensor scores(const Target& target, at::Generator& generator) const;
-  void enforce() const;
+  void mask_all_copies(const Context& ctx) const;
 
   Options options_;
   std::vector<Target> targets_;

@@ -37,27 +37,20 @@ class WeightAveraging : public Callback {
 
   std::string sole_role() const override { return "averages the weights"; }
   void setup(Context& ctx) override;
-  void on_exception(Context& ctx) override;
-  void on_train_batch_end(Context& ctx) override;
+  void on_step_end(Context& ctx) override;
+  void on_validation_start(Context& ctx) override;
   void on_train_epoch_end(Context& ctx) override;
-  void on_train_end(Context& ctx) override;
-  void on_validation_epoch_start(Context& ctx) override;
-  void on_validation_end(Context& ctx) override;
-  void on_save_checkpoint(Context& ctx) override;
-  void on_load_checkpoint(Context& ctx) override;
-  void teardown(Context& ctx) override;
+  Value save_state() const override;
+  void load_state(const Value& state) override;
 
  private:
   void update(const Context& ctx);
-  void use_average(const Context& ctx);
-  void use_own(const Context& ctx);
+  void update_for_epoch(const Context& ctx);
 
   Options options_;
   std::map<std::string, at::Tensor> average_;
   std::int64_t updates_ = 0;
-  std::int64_t seen_step_ = 0;
-  /// The weights themselves, while the model has the average.
-  std::map<std::string, at::Tensor> own_;
+  std::int64_t updated_epoch_ = -1;
 };
 
 struct EMAWeightAveragingOptions {

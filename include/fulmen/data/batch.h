@@ -81,6 +81,9 @@ class AnyBatch {
   /// The length of the first tensor that has one, or else 1.
   std::int64_t guess_size() const;
 
+  /// The samples in it, if the loader can tell that they are not those that it asked its dataset for.
+  std::optional<std::int64_t> samples;
+
  private:
   void* get(const std::type_info& wanted) const;
 

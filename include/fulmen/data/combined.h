@@ -12,8 +12,7 @@ namespace fulmen {
 
 enum class CombineMode : std::uint8_t {
   /// The epoch is that of the longest loader, and shorter ones start again, in a new order. None may be a
-  /// finite
-  /// stream.
+  /// finite stream.
   max_size_cycle,
   /// It ends with the shortest.
   min_size,
@@ -24,8 +23,8 @@ SourcePtr combined_source(std::vector<SourcePtr> parts, CombineMode mode,
                           std::function<AnyBatch(std::vector<AnyBatch>&)> join);
 }
 
-/// A tuple of one batch from each loader. The loader that sets the epoch's length also sets each rank's
-/// weight, so several ranks equal one exactly when the others' batches are full, as with `drop_last`.
+/// A tuple of one batch from each loader. Each rank gets the same fraction of every part. Where a part's
+/// last batch is short, that can put several ranks' samples on one; `drop_last` avoids it.
 template <class... Batches>
 Loader<std::tuple<Batches...>> combined_loader(CombineMode mode, const Loader<Batches>&... loaders) {
   const auto join = [](std::vector<detail::AnyBatch>& parts) {

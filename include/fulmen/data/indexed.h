@@ -49,6 +49,10 @@ SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const
 at::Tensor gather_rows(const at::Tensor& all, const at::Tensor& indices);
 std::int64_t common_length(const AnyBatch& data);
 void seed_sample(at::Generator& generator, std::uint64_t seed, std::int64_t index);
+/// Throws the present exception again, and says what failed for which samples.
+[[noreturn]] void fail_samples(const char* what, std::span<const std::int64_t> indices);
+/// The rows of a batch whose `count` samples were batches themselves, and were joined instead of stacked.
+std::optional<std::int64_t> joined_rows(const AnyBatch& batch, std::int64_t count, std::int64_t sample_dims);
 
 template <class Get>
 auto get_sample(const Get& get, std::int64_t index, at::Generator& generator, std::uint64_t seed) {
@@ -83,20 +87,35 @@ Loader<torch::data::Example<>> tensor_loader(at::Tensor data, at::Tensor target,
 
 /// Batches of `size` samples, each from `get(index)` or `get(index, generator)`, put together by
 /// `combine(std::vector<Sample>)`. Workers call both at the same time. Draw randomness from the generator
-/// alone: LibTorch's global one would make the run irreproducible.
+/// alone: LibTorch's global one would make the run irreproducible. If `get` gives ready-made batches, which
+/// `combine` passes on or concatenates, their rows count as the samples.
 template <class Get, std::invocable<std::vector<detail::SampleOf<Get>>> Combine>
 auto dataset_loader(Count size, Get get, Combine combine, const LoaderOptions& options = {}) {
   using Samples = std::vector<detail::SampleOf<Get>>;
   auto fetch = [get = std::move(get), combine = std::move(combine)](const at::Tensor& indices,
                                                                     std::uint64_t seed) {
+    const std::span all(indices.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(indices.numel()));
     at::Generator generator;
     Samples samples;
-    samples.reserve(static_cast<std::size_t>(indices.numel()));
-    for (const std::int64_t index :
-         std::span(indices.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(indices.numel()))) {
-      samples.push_back(detail::get_sample(get, index, generator, seed));
+    samples.reserve(all.size());
+    try {
+      for (const std::int64_t index : all) samples.push_back(detail::get_sample(get, index, generator, seed));
+    } catch (...) {
+      detail::fail_samples("get sample", all.subspan(samples.size(), 1));
     }
-    return detail::AnyBatch::of(combine(std::move(samples)));
+    std::int64_t sample_dims = -1;
+    if constexpr (std::is_class_v<detail::SampleOf<Get>>) {
+      detail::for_each_tensor(samples.front(), [&](const at::Tensor& tensor) {
+        if (sample_dims < 0) sample_dims = tensor.dim();
+      });
+    }
+    try {
+      detail::AnyBatch batch = detail::AnyBatch::of(combine(std::move(samples)));
+      batch.samples = detail::joined_rows(batch, indices.numel(), sample_dims);
+      return batch;
+    } catch (...) {
+      detail::fail_samples("make a batch of the samples", all);
+    }
   };
   using Batch = std::invoke_result_t<Combine, Samples>;
   return Loader<Batch>(detail::indexed_source("dataset_loader", size, std::move(fetch), options));

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include <fulmen/data/batch.h>
 
@@ -14,7 +16,10 @@ struct DataPosition {
   std::int64_t batches = 0;
   /// Of all ranks together, so that it holds for any number of them.
   std::int64_t samples = 0;
-  FULMEN_FIELDS(batches, samples)
+  /// In a combined loader: how often this part has started again, and how far its own parts have come.
+  std::int64_t cycles = 0;
+  std::vector<DataPosition> parts = {};
+  FULMEN_FIELDS(batches, samples, cycles, parts)
 };
 
 /// One rank's way through the data, once.
@@ -39,7 +44,21 @@ struct Share {
   bool some_rank_is_empty = false;
   /// Of all ranks together, where that is known without asking them.
   std::optional<std::int64_t> total_samples = std::nullopt;
+
+  /// From a combined loader: this rank's samples in each part, and where the parts stand after this batch.
+  std::vector<std::int64_t> part_samples = {};
+  std::vector<DataPosition> parts = {};
+
+  /// The batch of all ranks can be cut into this many equal slices, or into none if it is a stream's.
+  std::int64_t slices = 0;
+  /// Whether the ranks have shares of different sizes.
+  bool uneven = false;
+  /// Cuts that batch into `of` slices instead, and gives those from `first` to before `end`.
+  std::function<Share(std::int64_t first, std::int64_t end, std::int64_t of)> recut = {};
 };
+
+/// The position that follows `from` once `share` has been used.
+DataPosition position_after(const DataPosition& from, const Share& share);
 
 /// Makes passes. It owns the worker threads, which last from one pass to the next.
 class Reader {
@@ -62,7 +81,7 @@ class Source {
   virtual ~Source() = default;
   virtual SourceTraits traits() const = 0;
   /// The batches of a whole pass that went by way of `from`, if that is known.
-  virtual std::optional<std::int64_t> length(int world_size, DataPosition from) const = 0;
+  virtual std::optional<std::int64_t> length(int world_size, const DataPosition& from) const = 0;
   virtual std::unique_ptr<Reader> open() const = 0;
 };
 

@@ -14,7 +14,7 @@
 namespace fulmen {
 
 struct ScheduleOptions {
-  /// The scheduler steps every this many epochs, or batches of the epoch.
+  /// The scheduler steps every this many epochs or optimizer steps of the run.
   Count frequency = 1;
   /// By default the epoch, except for `OneCycleLR`.
   std::optional<Interval> interval = std::nullopt;

@@ -37,6 +37,8 @@ class Scheduler {
   /// first.
   virtual const Monitor* monitor() const { return nullptr; }
   virtual void observe(double /*score*/) {}
+  /// Whether the next step needs that metric. If so, the Trainer takes it only when there is a new value.
+  virtual bool needs_score() const { return monitor() != nullptr; }
 
   /// When the Trainer steps it, unless `ScheduleOptions` says otherwise.
   virtual Interval default_interval() const { return Interval::epoch; }
@@ -232,6 +234,7 @@ class Warmup : public Scheduler {
 
   void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
   const Monitor* monitor() const override { return then_->monitor(); }
+  bool needs_score() const override;
   void observe(double score) override;
   Interval default_interval() const override { return then_->default_interval(); }
   Value save_state() const override;

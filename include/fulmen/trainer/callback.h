@@ -12,7 +12,8 @@ namespace fulmen {
 /// Callbacks run in this order, and otherwise in the order in which they were added.
 enum class CallbackOrder : std::uint8_t {
   ordinary,
-  /// From here on, `on_train_epoch_end` comes after the model's, and sees what that has logged.
+  /// From here on, `on_train_epoch_end` comes after the model's, and sees what that has logged. Likewise,
+  /// `on_step_end` comes after everyone's `on_train_batch_end`.
   monitor,
   checkpoint,
 };

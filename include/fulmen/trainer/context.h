@@ -5,6 +5,7 @@
 #include <exception>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,7 +32,7 @@ struct LogOptions {
   /// With several evaluation loaders, whether the name gets "/dataloader_idx_N". If not, they share one
   /// value.
   bool add_dataloader_idx = true;
-  /// The value's weight in a mean. By default, the samples in this rank's batch.
+  /// The value's weight in a mean. By default, the batch's `loss_weight`.
   std::optional<Count> batch_size = std::nullopt;
   /// Whether loggers get it.
   bool logger = true;
@@ -73,6 +74,15 @@ struct BackwardOptions {
   bool sync = true;
 };
 
+/// The latest value of a metric.
+struct Measurement {
+  /// The training batches that the run had seen when it was measured.
+  std::int64_t batches = 0;
+  /// Whether there has been none since, so that it speaks of the present weights.
+  bool current = false;
+  double value = 0;
+};
+
 /// All that a step or a hook sees of the run. Only the collectives, and the calls that say so, communicate.
 class Context final : public Collectives {
  public:
@@ -106,6 +116,18 @@ class Context final : public Collectives {
   /// The latest value of everything that was logged.
   const Metrics& callback_metrics() const;
   Metrics progress_bar_metrics() const;
+  /// Collective. One of those with its age, if it has been logged; what this step's hooks have logged counts.
+  std::optional<Measurement> measurement(std::string_view name);
+  /// Whether a name that is missing so far may be that of a validation metric, and so is no mistake.
+  bool awaits_validation_for(std::string_view name) const;
+
+  /// In a step: what its loss is a mean of, such as the number of tokens. The gradient is that of the mean of
+  /// all batches and ranks of an optimizer step, with these weights, and logged means have them too. With 0,
+  /// the batch is left out, even if its loss is NaN. Under manual optimization, call it before `backward`.
+  void set_loss_weight(double weight);
+  void set_loss_weight(const at::Tensor& weight);
+  /// By default, `batch_size`.
+  double loss_weight() const;
 
   // Where the run stands
 
@@ -144,7 +166,7 @@ class Context final : public Collectives {
   at::Tensor batch_indices() const;
   /// What `training_step` returned on this rank, detached; undefined if it returned nothing.
   const at::Tensor& loss() const;
-  /// Collective. The mean of that over the samples of all ranks that returned one, if any did.
+  /// Collective. The mean of that, by `loss_weight`, over all ranks that returned one, if any did.
   std::optional<double> mean_loss();
 
   ModelBase& model() const;
@@ -171,6 +193,15 @@ class Context final : public Collectives {
   void withdraw_stop();
   /// Changes the option from the next group of batches on. Every rank must do it alike.
   void set_accumulate_grad_batches(Count count);
+  /// The same from the start of `epoch` on. Called in `setup`, it counts in `estimated_stepping_batches`.
+  void set_accumulate_grad_batches(Count count, Count epoch);
+
+  /// In `setup`: names tensors that take the place of the model's in the fit's validations, in a checkpoint's
+  /// `state_dict` and at the end of training. The caller keeps the map alive, and may change it.
+  void evaluate_with(std::map<std::string, at::Tensor>& weights);
+  /// The tensor from which training goes on for that parameter, and then any other that holds a version of
+  /// it.
+  std::vector<at::Tensor> copies_of(const at::Tensor& parameter) const;
 
   /// Collective. Rank 0 writes to its `path`, and every rank gets the absolute name that it used. A resume is
   /// exact from `on_train_batch_end`, `on_validation_end` and `on_train_epoch_end`, if no later hook of that
@@ -188,7 +219,7 @@ class Context final : public Collectives {
 
   // Manual optimization
 
-  /// Collective. Runs backward, with this rank's weight, and averages the gradients.
+  /// Collective. Runs backward, and averages the gradients across ranks by `loss_weight`.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
   void clip_gradients(torch::optim::Optimizer& optimizer, double limit,
                       ClipAlgorithm algorithm = ClipAlgorithm::norm);

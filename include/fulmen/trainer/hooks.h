@@ -35,6 +35,8 @@ class Hooks : public Stateful {
   virtual void on_after_backward(Context&) {}
   virtual void on_before_optimizer_step(Context&) {}
   virtual void on_after_optimizer_step(Context&) {}
+  /// Follows every step that `global_step` counts, the one at the end of a stream too, which has no batch.
+  virtual void on_step_end(Context&) {}
   virtual void on_train_batch_end(Context&) {}
   virtual void on_train_epoch_end(Context&) {}
   virtual void on_train_end(Context&) {}

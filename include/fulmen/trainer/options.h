@@ -26,7 +26,7 @@ struct TrainerOptions {
   /// "auto" is the best kind of device that is present. The model moves there for the call, and back after
   /// it.
   AcceleratorChoice accelerator = {};
-  /// The optimizer steps every this many batches, and at the end of the epoch. Each loss is divided by it.
+  /// The optimizer steps every this many batches, and at the end of the epoch, on the mean of their losses.
   Count accumulate_grad_batches = 1;
   /// Sets cuDNN's search for the fastest algorithms, for the length of the call.
   std::optional<bool> benchmark = std::nullopt;

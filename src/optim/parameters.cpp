@@ -1,0 +1,90 @@
+#include "optim/parameters.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/optim/adagrad.h>
+
+#include <fulmen/core/messages.h>
+
+#include "core/text.h"
+
+namespace fulmen::detail {
+
+std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> parameters;
+  for (const auto& group : optimizer.param_groups()) {
+    parameters.insert(parameters.end(), group.params().begin(), group.params().end());
+  }
+  return parameters;
+}
+
+std::vector<at::Tensor> parameters_of(const Optimizers& optimizers) {
+  std::vector<at::Tensor> all;
+  for (const ScheduledOptimizer& entry : optimizers) {
+    std::ranges::copy(parameters_of(*entry.optimizer), std::back_inserter(all));
+  }
+  return distinct(all);
+}
+
+std::vector<at::Tensor> distinct(const std::vector<at::Tensor>& tensors,
+                                 const std::vector<at::Tensor>& left_out) {
+  std::unordered_set<const void*> seen;
+  for (const at::Tensor& tensor : left_out) seen.insert(tensor.unsafeGetTensorImpl());
+  std::vector<at::Tensor> kept;
+  for (const at::Tensor& tensor : tensors) {
+    if (seen.insert(tensor.unsafeGetTensorImpl()).second) kept.push_back(tensor);
+  }
+  return kept;
+}
+
+std::vector<at::Tensor> unowned_parameters(const Optimizers& optimizers, const torch::nn::Module& model) {
+  return distinct(distinct(parameters_of(optimizers), model.parameters()), model.buffers());
+}
+
+void drop_repeats(torch::optim::Optimizer& optimizer) {
+  std::unordered_map<const void*, std::size_t> first_group;
+  for (std::size_t i = 0; auto& group : optimizer.param_groups()) {
+    std::erase_if(group.params(), [&](const at::Tensor& parameter) {
+      const auto [first, is_new] = first_group.try_emplace(parameter.unsafeGetTensorImpl(), i);
+      if (first->second != i) {
+        rank_zero_warn(concat("a parameter (", tensor_text(parameter), ") is in the optimizer's groups ",
+                              first->second, " and ", i,
+                              "; it is stepped once, with the options of the first"));
+      }
+      return !is_new;
+    });
+    ++i;
+  }
+}
+
+void complete_state(torch::optim::Optimizer& optimizer) {
+  if (dynamic_cast<torch::optim::Adagrad*>(&optimizer) == nullptr) return;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      auto& state = optimizer.state()[parameter.unsafeGetTensorImpl()];
+      if (state) continue;
+      const auto& options = static_cast<const torch::optim::AdagradOptions&>(group.options());
+      auto fresh = std::make_unique<torch::optim::AdagradParamState>();
+      fresh->sum(torch::full_like(parameter.detach(), options.initial_accumulator_value()));
+      state = std::move(fresh);
+    }
+  }
+}
+
+std::vector<at::Tensor> leaves_of(const at::Tensor& loss) {
+  std::vector<at::Tensor> leaves;
+  std::unordered_set<const void*> seen;
+  for (std::vector<torch::autograd::Node*> open = {loss.grad_fn().get()}; !open.empty();) {
+    torch::autograd::Node* node = open.back();
+    open.pop_back();
+    if (node == nullptr || !seen.insert(node).second) continue;
+    if (const auto* end = dynamic_cast<torch::autograd::AccumulateGrad*>(node))
+      leaves.push_back(end->variable);
+    for (const auto& edge : node->next_edges()) open.push_back(edge.function.get());
+  }
+  return leaves;
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include <torch/nn/module.h>
+
+#include <fulmen/optim/optimizers.h>
+
+// Which tensors are trained.
+namespace fulmen::detail {
+
+/// The parameters of all groups, in order.
+std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
+/// Those of all optimizers, each once.
+std::vector<at::Tensor> parameters_of(const Optimizers& optimizers);
+
+/// `tensors` in their order, without repeats and without any that is among `left_out`.
+std::vector<at::Tensor> distinct(const std::vector<at::Tensor>& tensors,
+                                 const std::vector<at::Tensor>& left_out = {});
+
+/// What the optimizers train that the model has not registered.
+std::vector<at::Tensor> unowned_parameters(const Optimizers& optimizers, const torch::nn::Module& model);
+
+/// Leaves each parameter at its first place in the optimizer, which would otherwise step it at every one.
+void drop_repeats(torch::optim::Optimizer& optimizer);
+
+/// LibTorch's Adagrad makes its state when it is built, and fails on a parameter that it is given later.
+void complete_state(torch::optim::Optimizer& optimizer);
+
+/// The tensors into which a backward pass from `loss` would put gradients.
+std::vector<at::Tensor> leaves_of(const at::Tensor& loss);
+
+}  // namespace fulmen::detail

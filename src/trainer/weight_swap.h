@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include <torch/nn/module.h>
+
+#include <fulmen/core/value.h>
+
+namespace fulmen::detail {
+
+/// The key of the training weights in a checkpoint whose `state_dict` has others, as in Lightning.
+inline constexpr const char* training_weights_key = "current_model_state";
+
+/// Puts other weights, such as an average, into the model for a while, and keeps those that are trained.
+class WeightSwap {
+ public:
+  using Weights = std::map<std::string, at::Tensor>;
+
+  explicit WeightSwap(const torch::nn::Module& model) : model_(model) {}
+
+  void use(Weights& evaluation);
+  void swap_in();
+  void swap_out();
+
+  /// `Context::copies_of`.
+  std::vector<at::Tensor> copies_of(const at::Tensor& parameter) const;
+
+  /// As a `state_dict`, whichever the model has at the moment.
+  Value training_weights() const;
+  /// Makes a checkpoint's `state_dict` the weights for evaluation, if there are any.
+  void save(Value& checkpoint) const;
+
+ private:
+  /// Null if there is none, or the parameter has since been given another shape.
+  const at::Tensor* stand_in_for(const std::string& name, const at::Tensor& live) const;
+
+  const torch::nn::Module& model_;
+  Weights* evaluation_ = nullptr;
+  /// By the model's tensor: itself and a copy of what it held.
+  std::map<const void*, std::pair<at::Tensor, at::Tensor>> set_aside_;
+};
+
+}  // namespace fulmen::detail
