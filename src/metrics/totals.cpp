@@ -1,43 +1,69 @@
 #include "metrics/totals.h"
 
 #include <iomanip>
+#include <span>
 
 #include <torch/types.h>
 
 #include <fulmen/core/convert.h>
 
 namespace fulmen::detail {
+namespace {
+
+/// The type of the same kind that has at least the precision of `real`.
+at::ScalarType widened(const at::Tensor& sum, at::ScalarType real) {
+  return sum.is_floating_point() || sum.is_complex() ? at::promote_types(sum.scalar_type(), real) : at::kLong;
+}
+
+}  // namespace
 
 void MetricTotals::add(const std::string& name, Metric metric, const MetricRoute& route) {
   if (!metric.compute) throw Error("log: the Metric ", std::quoted(name), " has no compute function");
-  add_parts(name, metric.sums, metric.samples);
-  totals_[name].compute = std::move(metric.compute);
-  totals_[name].route = route;
+  add_parts(name, metric.sums, metric.samples, false);
+  Total& total = totals_[name];
+  total.types.clear();
+  for (const at::Tensor& sum : metric.sums) total.types.push_back(widened(sum, at::kFloat));
+  if (const auto* merging = metric.compute.target<MergingCompute>()) {
+    for (Metric::Tensors& pieces : total.samples) {
+      for (at::Tensor& piece : pieces) piece = piece.to(pieces.back().device());
+      pieces = {merging->merge(torch::cat(pieces))};
+    }
+  }
+  total.compute = std::move(metric.compute);
+  total.route = route;
 }
 
 void MetricTotals::add_parts(const std::string& name, const Metric::Tensors& sums,
-                             const Metric::Tensors& samples) {
+                             const Metric::Tensors& samples, bool may_lack_parts) {
   const auto [entry, is_new] = totals_.try_emplace(name);
   Total& total = entry->second;
-  if (is_new) {
-    for (const at::Tensor& sum : sums) total.sums.push_back(torch::zeros_like(sum.detach()));
-    total.samples.resize(samples.size());
+  if (is_new || total.may_lack_parts) {
+    for (std::size_t i = total.sums.size(); i < sums.size(); ++i) {
+      total.sums.push_back(torch::zeros_like(sums[i].detach(), widened(sums[i], at::kDouble)));
+    }
+    total.samples.resize(std::max(total.samples.size(), samples.size()));
+    total.may_lack_parts = may_lack_parts;
   }
+  const auto same_count = [&](std::size_t given, std::size_t held) {
+    return given == held || (may_lack_parts && given < held);
+  };
   const auto same_shape = [](const at::Tensor& a, const at::Tensor& b) { return a.sizes() == b.sizes(); };
-  if (!std::ranges::equal(sums, total.sums, same_shape) || samples.size() != total.samples.size()) {
+  if (!same_count(sums.size(), total.sums.size()) || !same_count(samples.size(), total.samples.size()) ||
+      !std::ranges::equal(sums, std::span(total.sums).first(sums.size()), same_shape)) {
     throw Error("log: ", std::quoted(name),
                 " is given two different kinds of Metric; give each its own name");
   }
   for (std::size_t i = 0; i < sums.size(); ++i) {
-    total.sums[i] = total.sums[i].to(sums[i].device()) + sums[i].detach();
+    total.sums[i] = total.sums[i].to(sums[i].device()) + sums[i].detach().to(widened(sums[i], at::kDouble));
   }
   for (std::size_t i = 0; i < samples.size(); ++i) total.samples[i].push_back(samples[i].detach().clone());
 }
 
 void MetricTotals::add_saved(const Value& saved) {
   for (const auto& [name, parts] : saved.as_dict()) {
+    const Value* complete = parts.find("complete");
     add_parts(name.as_string(), from_value<Metric::Tensors>(parts.at("sums")),
-              from_value<Metric::Tensors>(parts.at("samples")));
+              from_value<Metric::Tensors>(parts.at("samples")), complete == nullptr || !complete->as_bool());
   }
 }
 
@@ -53,8 +79,9 @@ Metric::Tensors MetricTotals::joined_samples(const Total& total) {
 Value MetricTotals::save() const {
   Value::Dict saved;
   for (const auto& [name, total] : totals_) {
-    saved.emplace_back(
-        name, Value::Dict{{"sums", to_value(total.sums)}, {"samples", to_value(joined_samples(total))}});
+    saved.emplace_back(name, Value::Dict{{"sums", to_value(total.sums)},
+                                         {"samples", to_value(joined_samples(total))},
+                                         {"complete", !total.may_lack_parts}});
   }
   return saved;
 }
@@ -65,7 +92,9 @@ void MetricTotals::compute(const std::vector<Value>& all_ranks, Tallies& scalars
   for (const auto& [name, own] : totals_) {
     if (!own.compute) continue;
     const Total& total = all.totals_.at(name);
-    const at::Tensor result = own.compute(total.sums, joined_samples(total)).cpu();
+    Metric::Tensors sums;
+    for (std::size_t i = 0; i < own.types.size(); ++i) sums.push_back(total.sums[i].to(own.types[i]));
+    const at::Tensor result = own.compute(sums, joined_samples(total)).cpu();
     if (result.numel() == 1) {
       scalars.open(name, own.route).add(result, 1);
     } else {

@@ -10,6 +10,18 @@
 
 namespace fulmen::detail {
 
+/// A `Metric::compute` whose samples merge as they arrive, so that they take no more room as the epoch goes
+/// on.
+struct MergingCompute {
+  decltype(Metric::compute) compute;
+  /// Gives a tensor of samples with fewer rows and the same result.
+  at::Tensor (*merge)(const at::Tensor& samples);
+
+  at::Tensor operator()(const Metric::Tensors& sums, const Metric::Tensors& samples) const {
+    return compute(sums, samples);
+  }
+};
+
 /// The running totals of each `Metric` that a rank has logged in an epoch.
 class MetricTotals {
  public:
@@ -25,12 +37,18 @@ class MetricTotals {
   struct Total {
     decltype(Metric::compute) compute;
     MetricRoute route;
+    /// In 64 bits, as a sum in half precision soon stops growing.
     Metric::Tensors sums;
+    /// The types in which `compute` gets the sums.
+    std::vector<at::ScalarType> types;
     /// For each tensor of samples, the pieces so far.
     std::vector<Metric::Tensors> samples;
+    /// Whether it all comes from a checkpoint of before the built-in metrics gained parts at their end.
+    bool may_lack_parts = false;
   };
 
-  void add_parts(const std::string& name, const Metric::Tensors& sums, const Metric::Tensors& samples);
+  void add_parts(const std::string& name, const Metric::Tensors& sums, const Metric::Tensors& samples,
+                 bool may_lack_parts);
   static Metric::Tensors joined_samples(const Total& total);
 
   std::map<std::string, Total> totals_;

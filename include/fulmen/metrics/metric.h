@@ -22,7 +22,7 @@ struct Metric {
   std::function<at::Tensor(const Tensors& sums, const Tensors& samples)> compute = {};
   /// These are concatenated along their first dimension, in no particular order.
   Tensors samples = {};
-  /// These are added up.
+  /// These are added up in 64 bits. `log` gives `compute` integers as `int64`, and halves as `float32`.
   Tensors sums = {};
 
   /// The result for this batch alone.
@@ -49,14 +49,15 @@ struct ClassOptions {
 };
 
 /// `scores` has a row for each sample and a column for each class, and `target` holds class numbers. With one
-/// dimension, `scores` holds the probabilities of class 1 in a binary task, and the result is that class's.
+/// dimension, `scores` is that of class 1 in a binary task, and the result is that class's. Scores count as
+/// logits if any in the epoch lies outside [0, 1], and else as probabilities. A NaN makes the result NaN.
 Metric accuracy(const at::Tensor& scores, const at::Tensor& target, const AccuracyOptions& options = {});
 Metric precision(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
 Metric recall(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
 Metric f1_score(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
 /// A row for each true class and a column for each predicted one.
 Metric confusion_matrix(const at::Tensor& scores, const at::Tensor& target);
-/// For several classes, the mean of each against the rest; give it probabilities. It keeps every score.
+/// For several classes, the mean of each against the rest. It keeps every score.
 Metric auroc(const at::Tensor& scores, const at::Tensor& target);
 
 /// `prediction` and `target` have one shape.
