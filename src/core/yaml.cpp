@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <iomanip>
 #include <set>
@@ -15,16 +16,30 @@ bool can_go_unquoted(std::string text) {
   return !text.empty() && text.front() >= 'a' && std::ranges::all_of(text, plain) && !taken.contains(text);
 }
 
+/// Whether YAML forbids the character, or takes it for a line break or a byte order mark.
+bool needs_escape(std::uint32_t point) {
+  return point < 0x20 || (point >= 0x7f && point < 0xa0) || point == 0x2028 || point == 0x2029 ||
+         point == 0xfeff || point == 0xfffe || point == 0xffff;
+}
+
 std::string quote(const std::string& text) {
   if (can_go_unquoted(text)) return text;
   const bool utf8 = is_utf8(text);
   std::string quoted = "\"";
-  for (const unsigned char c : text) {
-    if (c < 0x20 || c == 0x7f || (c > 0x7f && !utf8)) {
-      quoted += concat("\\x", std::hex, std::setw(2), std::setfill('0'), static_cast<int>(c));
-    } else {
-      quoted.append(c == '"' || c == '\\' ? "\\" : "").push_back(static_cast<char>(c));
+  for (std::size_t at = 0; at < text.size();) {
+    const auto lead = static_cast<std::uint8_t>(text[at]);
+    const std::size_t length = utf8 ? static_cast<std::size_t>(std::max(std::countl_one(lead), 1)) : 1;
+    std::uint32_t point = length == 1 ? lead : lead & (0x7fU >> length);
+    for (std::size_t i = 1; i < length; ++i) {
+      point = (point << 6U) | (static_cast<std::uint8_t>(text[at + i]) & 0x3fU);
     }
+    if (needs_escape(point) || (point > 0x7f && !utf8)) {
+      quoted += concat(length == 1 ? "\\x" : "\\u", std::hex, std::setw(length == 1 ? 2 : 4),
+                       std::setfill('0'), point);
+    } else {
+      quoted.append(point == '"' || point == '\\' ? "\\" : "").append(text, at, length);
+    }
+    at += length;
   }
   return quoted + '"';
 }
@@ -37,6 +52,17 @@ std::string real_text(double number) {
   return text.find('.') == std::string::npos ? text.insert(text.find('e'), ".0") : text;
 }
 
+std::string flow(const Value& value);
+
+/// A key, with `gap` before the colon that follows if the key must be marked as one.
+std::string key_text(const Value& key, const std::string& gap) {
+  // Python cannot hash a list, so a compound key goes as text.
+  const bool compound = key.is<Value::Dict>() || key.is<Value::List>() || key.is<Value::Tuple>();
+  const std::string text = compound ? quote(flow(key)) : flow(key);
+  constexpr std::size_t longest_unmarked = 1000;  // YAML looks 1,024 characters ahead for the colon.
+  return text.size() > longest_unmarked ? "? " + text + gap : text;
+}
+
 std::string flow(const Value& value) {
   if (value.is_none()) return "null";
   if (value.is<bool>()) return value.as_bool() ? "true" : "false";
@@ -46,7 +72,7 @@ std::string flow(const Value& value) {
   if (value.is<at::Tensor>()) return quote(concat(value));
   std::vector<std::string> parts;
   if (value.is<Value::Dict>()) {
-    for (const auto& [key, item] : value.as_dict()) parts.push_back(flow(key) + ": " + flow(item));
+    for (const auto& [key, item] : value.as_dict()) parts.push_back(key_text(key, " ") + ": " + flow(item));
     return "{" + join(parts, parts.size()) + "}";
   }
   for (const Value& item : value.as_list()) parts.push_back(flow(item));
@@ -60,8 +86,8 @@ bool is_block(const Value& value) {
 std::string block(const Value& value, const std::string& indent) {
   std::string text;
   for (const auto& [key, item] : value.as_dict()) {
-    text +=
-        indent + flow(key) + (is_block(item) ? ":\n" + block(item, indent + "  ") : ": " + flow(item) + "\n");
+    text += indent + key_text(key, "\n" + indent) +
+            (is_block(item) ? ":\n" + block(item, indent + "  ") : ": " + flow(item) + "\n");
   }
   return text;
 }
