@@ -1,4 +1,4 @@
-// fulmen-inspect FILE: prints what a checkpoint, a torch.save file or a safetensors file holds.
+// fulmen-inspect FILE: prints what a checkpoint, a torch.save file or safetensors hold.
 #include <iostream>
 #include <string_view>
 
@@ -38,7 +38,8 @@ int main(int argc, char** argv) try {
   std::vector<std::string_view> arguments(argv + 1, argv + argc);
   const bool all = std::erase(arguments, "--all") > 0;
   if (arguments.size() != 1 || arguments[0] == "--help" || arguments[0] == "-h") {
-    std::cerr << "usage: fulmen-inspect [--all] FILE\nPrints what a .ckpt, .pt or .safetensors file holds.\n";
+    std::cerr << "usage: fulmen-inspect [--all] FILE\nPrints what a .ckpt, .pt, .safetensors or .index.json "
+                 "file holds.\n";
     return 2;
   }
   Value contents = fulmen::read_checkpoint(arguments[0]);

@@ -28,4 +28,10 @@ std::string_view Cursor::take(std::uint64_t length) {
   return std::string_view(buffer_).substr(std::exchange(used_, used_ + length), length);
 }
 
+void append_utf8(std::string& text, std::uint32_t point) {
+  const unsigned more = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+  text += static_cast<char>((more == 0 ? 0 : 0xff80U >> more) | (point >> (6 * more)));
+  for (unsigned left = more; left-- > 0;) text += static_cast<char>(0x80U | ((point >> (6 * left)) & 0x3fU));
+}
+
 }  // namespace fulmen::detail

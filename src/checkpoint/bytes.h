@@ -44,4 +44,6 @@ class Cursor {
   std::uint64_t consumed_ = 0;
 };
 
+void append_utf8(std::string& text, std::uint32_t point);
+
 }  // namespace fulmen::detail

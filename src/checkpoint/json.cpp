@@ -6,6 +6,7 @@
 
 #include <fulmen/core/error.h>
 
+#include "checkpoint/bytes.h"
 #include "checkpoint/limits.h"
 #include "core/text.h"
 
@@ -14,13 +15,7 @@ namespace {
 
 template <class... Parts>
 [[noreturn]] void bad_json(const Parts&... fault) {
-  throw Error("it is damaged: its header ", fault...);
-}
-
-void append_utf8(std::string& text, std::uint32_t point) {
-  const unsigned more = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  text += static_cast<char>((more == 0 ? 0 : 0xff80U >> more) | (point >> (6 * more)));
-  for (unsigned left = more; left-- > 0;) text += static_cast<char>(0x80U | ((point >> (6 * left)) & 0x3fU));
+  throw Error("it is damaged: its JSON ", fault...);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-// As much JSON as a safetensors header has. It is here so that the library needs nothing but LibTorch.
+// As much JSON as safetensors needs. It is here so that the library needs nothing but LibTorch.
 namespace fulmen::detail {
 
 /// Reads values in the order in which they stand. Each call throws if something else comes next.

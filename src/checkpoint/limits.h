@@ -15,5 +15,6 @@ inline constexpr std::size_t dimensions = 64;
 /// How many times the elements of its storage a tensor may have, by way of strides of 0.
 inline constexpr std::int64_t broadcast = 4096;
 inline constexpr std::uint64_t safetensors_header = 16U << 20U;
+inline constexpr std::uint64_t shard_index = 64U << 20U;
 
 }  // namespace fulmen::detail::limits

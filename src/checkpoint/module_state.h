@@ -19,7 +19,7 @@ NameSet frozen_parameters(const torch::nn::Module& module);
 void set_evaluating_modules(torch::nn::Module& module, const NameSet& names);
 void set_frozen_parameters(torch::nn::Module& module, const NameSet& names);
 
-/// The tensors within `value`, with dotted names.
+/// The tensors within `value`, with dotted names. Throws if two would have one name.
 StateDict flatten_tensors(const Value& value);
 
 enum class Fit : std::uint8_t {
@@ -28,6 +28,7 @@ enum class Fit : std::uint8_t {
   resizing,  ///< Like `strict`, but the module's tensors take on the shapes and types that are given.
 };
 
+/// A tied weight may be given under any of its names.
 LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights, Fit fit);
 
 /// Reads a file in whichever format its contents show.

@@ -4,7 +4,7 @@
 
 namespace fulmen::detail {
 
-/// The binary opcodes of Python's pickle protocols 2 to 5.
+/// The opcodes that Python 2 and 3 write in pickle protocols 2 to 5.
 enum class Op : std::uint8_t {
   mark = '(',
   empty_tuple = ')',
@@ -14,6 +14,7 @@ enum class Op : std::uint8_t {
   bytes4 = 'B',
   bytes1 = 'C',
   binfloat = 'G',
+  int_line = 'I',
   int4 = 'J',
   uint1 = 'K',
   uint2 = 'M',
@@ -30,6 +31,7 @@ enum class Op : std::uint8_t {
   appends = 'e',
   get1 = 'h',
   get4 = 'j',
+  old_object = 'o',
   put1 = 'q',
   put4 = 'r',
   set_item = 's',

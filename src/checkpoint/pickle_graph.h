@@ -9,6 +9,7 @@
 #include <fulmen/core/value.h>
 
 #include "checkpoint/bytes.h"
+#include "checkpoint/unread.h"
 
 namespace fulmen::detail {
 
@@ -20,6 +21,7 @@ struct PickleGraph {
     none,
     boolean,
     integer,
+    large_integer,  // Past 64 bits, so it has no number.
     real,
     text,
     global,
@@ -61,6 +63,6 @@ std::map<std::string, StorageSize> storages_of(const PickleGraph& graph);
 using LoadStorage = std::function<at::Tensor(const std::string& key)>;
 
 /// The plain data in the graph.
-Value unpickle(const PickleGraph& graph, const LoadStorage& load);
+Value unpickle(const PickleGraph& graph, const LoadStorage& load, const OnUnread& on_unread = refuse_unread);
 
 }  // namespace fulmen::detail

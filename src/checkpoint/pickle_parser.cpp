@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <charconv>
 #include <unordered_map>
 
 #include <fulmen/core/error.h>
@@ -40,6 +41,7 @@ class Parser {
       case Op::uint1: return add({.kind = Kind::integer, .number = bytes_.number<std::uint8_t>()});
       case Op::uint2: return add({.kind = Kind::integer, .number = bytes_.number<std::uint16_t>()});
       case Op::int4: return add({.kind = Kind::integer, .number = bytes_.number<std::int32_t>()});
+      case Op::int_line: return add_decimal(line());
       case Op::long1: return add_long(counted<std::uint8_t>());
       case Op::long4: return add_long(counted<std::uint32_t>());
       case Op::binfloat:
@@ -84,6 +86,7 @@ class Parser {
       case Op::set_item: return extend(Kind::dict, pop(2));
       case Op::set_items: return extend(Kind::dict, pop_to_mark());
       case Op::persistent_id: return add({.kind = Kind::storage, .items = pop(1)});
+      case Op::old_object: return add_old_object(pop_to_mark());
       case Op::new_object_ex: pop(1); [[fallthrough]];
       case Op::new_object:
       case Op::reduce: return add({.kind = Kind::call, .items = pop(2)});
@@ -139,10 +142,26 @@ class Parser {
   }
 
   bool add_long(const std::string& digits) {
-    if (digits.size() > sizeof(std::int64_t)) return push(0);  // Too large to hold, so it is passed over.
+    if (digits.size() > sizeof(std::int64_t)) return add({.kind = Kind::large_integer});
     std::int64_t number = !digits.empty() && static_cast<signed char>(digits.back()) < 0 ? -1 : 0;
     std::memcpy(&number, digits.data(), digits.size());
     return add({.kind = Kind::integer, .number = number});
+  }
+
+  /// How Python 2 writes an int that does not fit 32 bits.
+  bool add_decimal(const std::string& digits) {
+    std::int64_t number = 0;
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+    if (error != std::errc() || end != digits.data() + digits.size()) damaged();
+    return add({.kind = Kind::integer, .number = number});
+  }
+
+  /// An instance of one of Python 2's old-style classes: the class, and then its arguments.
+  bool add_old_object(const std::vector<Id>& parts) {
+    if (parts.empty()) damaged();
+    push(parts.front());
+    add({.kind = Kind::tuple, .items = {parts.begin() + 1, parts.end()}});
+    return add({.kind = Kind::call, .items = pop(2)});
   }
 
   void deepen(Node& node, const std::vector<Id>& items) const {

@@ -111,8 +111,7 @@ class Pickler {
     if (dtype == nullptr) throw Error("cannot save a tensor of type ", given.scalar_type());
     const auto [place, is_new] = places_.try_emplace(given.unsafeGetTensorImpl(), out_.storages.size());
     if (is_new) {
-      const at::Tensor dense =
-          (given.layout() == at::kStrided ? given : given.to_dense()).detach().resolve_conj().resolve_neg();
+      const at::Tensor dense = plain_tensor(given);
       const bool in_memory = dense.is_cpu() || dense.is_cuda();
       out_.storages.push_back(in_memory && dense.is_non_overlapping_and_dense() ? dense
                                                                                 : dense.cpu().contiguous());
@@ -161,6 +160,10 @@ Value deep_copy(Value value) {
     original = std::exchange(tensor, copy);
   });
   return value;
+}
+
+at::Tensor plain_tensor(const at::Tensor& tensor) {
+  return (tensor.layout() == at::kStrided ? tensor : tensor.to_dense()).detach().resolve_conj().resolve_neg();
 }
 
 std::string_view bytes_of(const at::Tensor& tensor) {

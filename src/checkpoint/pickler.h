@@ -21,6 +21,9 @@ Pickled pickle(const Value& value);
 /// A copy whose tensors are its own, and on the CPU. Tensors that were one stay one.
 Value deep_copy(Value value);
 
+/// The same elements in a tensor whose memory holds them as they are: not sparse, conjugated or negated.
+at::Tensor plain_tensor(const at::Tensor& tensor);
+
 /// The memory of a CPU tensor that has no gaps.
 std::string_view bytes_of(const at::Tensor& tensor);
 

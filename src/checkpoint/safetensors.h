@@ -1,8 +1,9 @@
 #pragma once
 
-#include <fulmen/core/value.h>
+#include <fulmen/checkpoint/weights.h>
 
 #include "checkpoint/bytes.h"
+#include "checkpoint/unread.h"
 #include "core/files.h"
 
 namespace fulmen::detail {
@@ -10,7 +11,8 @@ namespace fulmen::detail {
 bool is_safetensors(const InputFile& file);
 
 /// The tensors by name, in the order of their data.
-Value read_safetensors(const InputFile& file);
-void write_safetensors(const Value& tensors, const ByteSink& sink);
+Value read_safetensors(const InputFile& file, const OnUnread& on_unread);
+/// Writes a tied weight once, under its first name.
+void write_safetensors(const StateDict& tensors, const ByteSink& sink);
 
 }  // namespace fulmen::detail

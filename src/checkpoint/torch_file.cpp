@@ -69,18 +69,19 @@ void expect_readable(const std::string& pickle_bytes) {
   }
 }
 
-Value read_zip(const InputFile& file) {
+Value read_zip(const InputFile& file, const OnUnread& on_unread) {
   ZipReader zip(file);
   if (zip.contains("byteorder") && bytes_of(zip.read("byteorder")) != "little") {
     throw Error("it was saved on a big-endian machine; load and save it with PyTorch here");
   }
   Cursor bytes{std::string(bytes_of(zip.read("data.pkl")))};
-  return unpickle(parse_pickle(bytes), [&](const std::string& key) { return zip.read("data/" + key); });
+  const auto load = [&](const std::string& key) { return zip.read("data/" + key); };
+  return unpickle(parse_pickle(bytes), load, on_unread);
 }
 
 // Five pickles (a magic number, a version, facts on the machine, the value, the storages' keys), and then
 // each storage as a count and its elements.
-Value read_legacy(const InputFile& file) {
+Value read_legacy(const InputFile& file, const OnUnread& on_unread) {
   Cursor bytes(file, 0, file.size());
   for (int i = 0; i < 3; ++i) parse_pickle(bytes);
   const PickleGraph graph = parse_pickle(bytes);
@@ -101,11 +102,12 @@ Value read_legacy(const InputFile& file) {
     places[key.as_string()] = {offset + 8, size->second.bytes};
     offset += 8 + size->second.bytes;
   }
-  return unpickle(graph, [&](const std::string& key) {
+  const auto load = [&](const std::string& key) {
     const auto place = places.find(key);
     if (place == places.end()) throw Error("it is damaged: a storage is missing");
     return read_memory(file, place->second.first, place->second.second);
-  });
+  };
+  return unpickle(graph, load, on_unread);
 }
 
 std::string start_of(const InputFile& file) {
@@ -138,8 +140,8 @@ bool is_torch_file(const InputFile& file) {
          (start.starts_with('\x80') && start.find(legacy_magic) != std::string::npos);
 }
 
-Value read_torch_file(const InputFile& file) {
-  return start_of(file).starts_with(zip_magic) ? read_zip(file) : read_legacy(file);
+Value read_torch_file(const InputFile& file, const OnUnread& on_unread) {
+  return start_of(file).starts_with(zip_magic) ? read_zip(file, on_unread) : read_legacy(file, on_unread);
 }
 
 }  // namespace fulmen::detail

@@ -3,6 +3,7 @@
 #include <fulmen/core/value.h>
 
 #include "checkpoint/bytes.h"
+#include "checkpoint/unread.h"
 #include "core/files.h"
 
 // The files of torch.save.
@@ -13,6 +14,6 @@ void write_torch_file(const Value& value, const ByteSink& sink);
 
 bool is_torch_file(const InputFile& file);
 /// Reads a zip archive, or the format from before PyTorch 1.6.
-Value read_torch_file(const InputFile& file);
+Value read_torch_file(const InputFile& file, const OnUnread& on_unread = refuse_unread);
 
 }  // namespace fulmen::detail

@@ -1,4 +1,5 @@
-#include <span>
+#include <algorithm>
+#include <array>
 
 #include <torch/types.h>
 
@@ -6,8 +7,9 @@
 
 #include "checkpoint/dtypes.h"
 #include "checkpoint/limits.h"
-#include "checkpoint/pickle_graph.h"
-#include "checkpoint/tensor_view.h"
+#include "checkpoint/numpy.h"
+#include "checkpoint/pickle_nodes.h"
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {
@@ -15,60 +17,70 @@ namespace {
 using Id = PickleGraph::Id;
 using Kind = PickleGraph::Kind;
 using Node = PickleGraph::Node;
-using Ids = std::span<const Id>;
-
-[[noreturn]] void damaged() {
-  throw Error("it is damaged: a tensor's description makes no sense");
-}
-
-/// Typed access to a graph whose contents nobody has vouched for.
-class Nodes {
- public:
-  explicit Nodes(const PickleGraph& graph) : graph_(graph) {}
-
-  const Node& operator[](Id id) const { return graph_.nodes[id]; }
-
-  const Node& as(Kind kind, Ids ids, std::size_t index) const {
-    if (index >= ids.size() || (*this)[ids[index]].kind != kind) damaged();
-    return (*this)[ids[index]];
-  }
-
-  std::vector<std::int64_t> integers(Ids ids, std::size_t index) const {
-    const std::vector<Id>& items = as(Kind::tuple, ids, index).items;
-    expect_dimensions(items.size());
-    std::vector<std::int64_t> numbers(items.size());
-    for (std::size_t i = 0; i < items.size(); ++i) numbers[i] = as(Kind::integer, items, i).number;
-    return numbers;
-  }
-
- private:
-  const PickleGraph& graph_;
-};
+using Ids = PickleNodes::Ids;
 
 struct StorageId {
   std::string key;
   at::ScalarType type;
   std::uint64_t bytes;
+  /// Before PyTorch 1.0, a storage could be a view that starts this many elements into another.
+  std::int64_t offset;
 };
 
-/// Empty for a kind of storage that is not known here, such as a quantized one.
-std::optional<StorageId> identify(const Nodes& nodes, const Node& storage) {
-  const Ids fields = nodes.as(Kind::tuple, storage.items, 0).items;  // "storage", class, key, device, size
-  std::string name = nodes.as(Kind::global, fields, 1).text;
+/// The class of storage whose elements are laid out like those of `name`.
+std::string plain_storage(std::string name) {
   if (name.starts_with("torch.cuda.")) name.erase(name.find("cuda."), std::string_view("cuda.").size());
+  if (name == "torch.QInt32Storage") return "torch.IntStorage";
+  const bool bytes =
+      name.ends_with(".UntypedStorage") || name == "torch.QInt8Storage" || name.starts_with("torch.QUInt");
+  return bytes ? "torch.ByteStorage" : name;
+}
+
+/// Empty for a kind of storage that is not known here.
+std::optional<StorageId> identify(const PickleNodes& nodes, const Node& storage) {
+  // "storage", class, key, device, size and, in the older format, the view.
+  const Ids fields = nodes.as(Kind::tuple, storage.items, 0).items;
   const DtypeNames* dtype =
-      find_dtype(&DtypeNames::storage, name.ends_with(".UntypedStorage") ? "torch.ByteStorage" : name);
+      find_dtype(&DtypeNames::storage, plain_storage(nodes.as(Kind::global, fields, 1).text));
   if (dtype == nullptr) return std::nullopt;
   const std::string& key = nodes.as(Kind::text, fields, 2).text;
-  if (key.size() > 256) damaged();
+  if (key.size() > 256) PickleNodes::damaged();
+  const bool is_view = nodes.is(Kind::tuple, fields, 5);
   return StorageId{.key = key,
                    .type = dtype->type,
-                   .bytes = byte_size({nodes.as(Kind::integer, fields, 4).number}, dtype->type)};
+                   .bytes = byte_size({nodes.as(Kind::integer, fields, 4).number}, dtype->type),
+                   .offset = is_view ? nodes.as(Kind::integer, nodes.tuple(fields[5]), 1).number : 0};
+}
+
+/// For each node, whether a tensor or an array lies anywhere within it.
+std::vector<bool> holders_of_tensors(const PickleGraph& graph) {
+  std::vector<std::pair<Id, Id>> parents;
+  std::vector<Id> due;
+  for (Id id = 0; id < graph.nodes.size(); ++id) {
+    const Node& node = graph.nodes[id];
+    for (const Id item : node.items) parents.emplace_back(item, id);
+    if (node.state != 0) parents.emplace_back(node.state, id);
+    const bool maker = node.text.starts_with("torch._utils._rebuild") || makes_numpy_array(node.text);
+    if (node.kind == Kind::storage || (node.kind == Kind::global && maker)) due.push_back(id);
+  }
+  std::ranges::sort(parents);
+  std::vector<bool> holds(graph.nodes.size());
+  while (!due.empty()) {
+    const Id id = due.back();
+    due.pop_back();
+    if (holds[id]) continue;
+    holds[id] = true;
+    for (const auto& edge : std::ranges::equal_range(parents, id, {}, &std::pair<Id, Id>::first)) {
+      due.push_back(edge.second);
+    }
+  }
+  return holds;
 }
 
 /// What a node stands for, once the calls that are known here have been seen through.
 struct Meaning {
-  enum class Form : std::uint8_t { leaf, tensor, bytes, tuple, list, dict };
+  /// The forms from `latin1` on are made of their items.
+  enum class Form : std::uint8_t { leaf, tensor, latin1, complex, numpy, path, tuple, list, dict, pairs };
   Form form = Form::leaf;
   Id id = 0;
   Ids items = {};
@@ -76,7 +88,8 @@ struct Meaning {
 
 class Unpickler {
  public:
-  Unpickler(const PickleGraph& graph, const LoadStorage& load) : graph_(graph), nodes_(graph), load_(load) {}
+  Unpickler(const PickleGraph& graph, const LoadStorage& load, const OnUnread& on_unread)
+      : graph_(graph), nodes_(graph), load_(load), on_unread_(on_unread) {}
 
   Value run() {
     budget_ = (1U << 20U) + (graph_.size * limits::unfolding);
@@ -94,74 +107,183 @@ class Unpickler {
       if (node.kind == Kind::list) return {Form::list, id, node.items};
       if (node.kind == Kind::dict) return {Form::dict, id, node.items};
       if (node.kind != Kind::call) return {Form::leaf, id};
-
-      const std::string_view name =
-          nodes_[node.items[0]].kind == Kind::global ? nodes_[node.items[0]].text : std::string_view();
-      const Ids arguments =
-          nodes_[node.items[1]].kind == Kind::tuple ? Ids(nodes_[node.items[1]].items) : Ids();
-      if (node.container !=
-          Kind::none) {  // OrderedDict, or any other class that was filled like a dict or a list.
-        return {node.container == Kind::dict ? Form::dict : Form::list, id, Ids(node.items).subspan(2)};
-      }
-      if (name == "collections.OrderedDict") return {Form::dict, id};
-      if (name.starts_with("torch._utils._rebuild_tensor")) return {Form::tensor, id, arguments};
-      if (name == "_codecs.encode") return {Form::bytes, id, arguments};
-      if (name == "torch._tensor._rebuild_from_type_v2" && arguments.size() > 2 &&
-          nodes_[arguments[0]].text.starts_with("torch._utils._rebuild_tensor")) {
-        return {Form::tensor, id, nodes_.as(Kind::tuple, arguments, 2).items};
-      }
-      if (name.starts_with("__torch__.") || name == "argparse.Namespace") {
-        id = node.state;
-      } else if (!arguments.empty() && wraps_its_argument(name)) {
-        id = arguments[0];
-      } else {
-        return {};
-      }
+      const Id inner = wrapped_by(node);
+      if (inner == 0) return interpret_call(id);
+      id = inner;
     }
-    return {};
+    return {Form::leaf, id};
   }
 
-  static bool wraps_its_argument(std::string_view name) {
-    return name.starts_with("torch._utils._rebuild_parameter") || name.starts_with("torch.jit._pickle.") ||
-           name == "torch.Size" || name == "builtins.set" || name == "__builtin__.set";
+  /// Python 2 and 3 differ on the module of the built-in types.
+  std::string_view callee(const Node& call) const {
+    const std::string_view name = nodes_.callee(call);
+    const bool built_in = name.starts_with("builtins.") || name.starts_with("__builtin__.");
+    return built_in ? name.substr(name.find('.') + 1) : name;
+  }
+
+  static bool is_namespace(std::string_view name) {
+    return name.starts_with("__torch__.") || name == "argparse.Namespace" || name == "types.SimpleNamespace";
+  }
+
+  /// The node that has all of a call's data, or 0.
+  Id wrapped_by(const Node& call) const {
+    constexpr auto wrappers = std::to_array<std::string_view>(
+        {"collections.Counter", "collections.deque", "frozenset", "set", "torch.Size",
+         "torch._utils._rebuild_xla_tensor", "torch.nn.parameter.Parameter"});
+    const std::string_view name = callee(call);
+    const Ids arguments = nodes_.arguments(call);
+    if (call.container != Kind::none) return 0;
+    if (is_namespace(name)) return call.state;
+    const bool wraps = std::ranges::count(wrappers, name) > 0 || name.starts_with("torch.jit._pickle.") ||
+                       name.starts_with("torch._utils._rebuild_parameter") ||
+                       name.starts_with("torch._utils._rebuild_device_tensor") ||
+                       (name == "bytearray" && arguments.size() == 1);
+    return wraps && !arguments.empty() ? arguments[0] : 0;
+  }
+
+  Meaning interpret_call(Id id) const {
+    const Node& call = nodes_[id];
+    const std::string_view name = callee(call);
+    const Ids arguments = nodes_.arguments(call);
+    if (call.container != Kind::none) {  // Any class that was filled like a dict or a list.
+      return {call.container == Kind::dict ? Form::dict : Form::list, id, Ids(call.items).subspan(2)};
+    }
+    if (name == "collections.OrderedDict" && !arguments.empty()) {  // As Python 2 writes it.
+      return {Form::pairs, id, sequence(arguments[0])};
+    }
+    if (name == "collections.OrderedDict" || name == "collections.defaultdict" || is_namespace(name)) {
+      return {Form::dict, id};
+    }
+    if (name == "collections.deque") return {Form::list, id};
+    if (name.starts_with("torch._utils._rebuild_tensor")) return {Form::tensor, id, arguments};
+    if (name.starts_with("torch._tensor._rebuild_from_type") && arguments.size() > 2 &&
+        nodes_[arguments[0]].text.starts_with("torch._utils._rebuild_tensor")) {
+      return {Form::tensor, id, nodes_.as(Kind::tuple, arguments, 2).items};
+    }
+    if (name == "_codecs.encode" || name == "bytearray" || name == "bytes")
+      return {Form::latin1, id, arguments};
+    if (name == "complex") return {Form::complex, id, arguments};
+    if (name.starts_with("pathlib.") && name.ends_with("PosixPath")) return {Form::path, id, arguments};
+    if (const auto array = describe_numpy(nodes_, call)) return {Form::numpy, id, array->data};
+    return {Form::leaf, id};
+  }
+
+  Ids sequence(Id id) const {
+    if (nodes_[id].kind != Kind::list && nodes_[id].kind != Kind::tuple) PickleNodes::damaged();
+    return nodes_[id].items;
   }
 
   void weigh(Id id, int depth) {
     if (depth >= limits::nesting) throw Error("it is nested past the limit of ", limits::nesting, " levels");
     const Meaning meaning = interpret(id);
-    const Id text = meaning.form == Form::bytes && !meaning.items.empty() ? meaning.items[0] : meaning.id;
-    const std::uint64_t cost =
-        (meaning.form == Form::tensor ? 512 : sizeof(Value)) + nodes_[text].text.size();
+    const std::uint64_t cost = cost_of(meaning);
     if (cost > budget_) throw Error("it unfolds past the limit of ", limits::unfolding, " times its size");
     budget_ -= cost;
-    if (meaning.form < Form::tuple) return;
+    if (meaning.form < Form::latin1) return;
     for (const Id item : meaning.items) weigh(item, depth + 1);
+  }
+
+  /// Roughly the bytes that it takes, without its items.
+  std::uint64_t cost_of(const Meaning& meaning) const {
+    constexpr std::uint64_t tensor_cost = 512;
+    if (meaning.form == Form::numpy) {
+      const NumpyArray array = *describe_numpy(nodes_, nodes_[meaning.id]);
+      const bool texts = array.type.starts_with('U') || array.type.starts_with('S');
+      const std::uint64_t count = texts ? std::min(byte_size(array.sizes, at::kByte), graph_.size) : 0;
+      return tensor_cost + (count * sizeof(Value));
+    }
+    const bool is_tensor = meaning.form == Form::tensor || meaning.form == Form::complex;
+    return (is_tensor ? tensor_cost : sizeof(Value)) + nodes_[meaning.id].text.size();
   }
 
   Value build(Id id) {
     const Meaning meaning = interpret(id);
-    if (meaning.form == Form::leaf) return leaf(nodes_[meaning.id]);
-    if (meaning.form == Form::tensor) return tensor(meaning.items);
-    if (meaning.form == Form::bytes) return from_latin1(nodes_.as(Kind::text, meaning.items, 0).text);
-    if (meaning.form == Form::dict) {
-      Value::Dict entries;
-      for (std::size_t i = 0; i < meaning.items.size(); i += 2) {
-        entries.emplace_back(build(meaning.items[i]), Value()).second = build(meaning.items[i + 1]);
-      }
-      return entries;
-    }
-    Value::List items;
-    for (const Id item : meaning.items) items.push_back(build(item));
-    return meaning.form == Form::list ? Value(std::move(items)) : Value(Value::Tuple{std::move(items)});
+    if (std::optional<Value> value = try_build(meaning)) return *std::move(value);
+    if (holders_.empty()) holders_ = holders_of_tensors(graph_);
+    return on_unread_({.name = name_, .kind = kind_of(meaning), .holds_tensors = holders_[id]});
   }
 
-  static Value leaf(const Node& node) {
+  /// Builds an item of a container, under its dotted name.
+  Value build(Id id, const Value& key) {
+    constexpr std::size_t longest = 200;
+    const std::size_t length = name_.size();
+    if (length < longest) {
+      name_ += length > 0 ? "." : "";
+      name_ += key.is<std::string>()    ? key.as_string().substr(0, longest)
+               : key.is<std::int64_t>() ? std::to_string(key.as_int())
+                                        : "?";
+    }
+    Value item = build(id);
+    name_.resize(length);
+    return item;
+  }
+
+  std::optional<Value> try_build(const Meaning& meaning) {
+    const Ids items = meaning.items;
+    switch (meaning.form) {
+      case Form::leaf: return leaf(nodes_[meaning.id]);
+      case Form::tensor: return tensor(items);
+      case Form::latin1: return items.empty() ? "" : from_latin1(nodes_.as(Kind::text, items, 0).text);
+      case Form::complex: {
+        const auto part = [&](std::size_t i) { return leaf(nodes_.as(Kind::real, items, i))->as_double(); };
+        return torch::scalar_tensor(c10::complex<double>(part(0), part(1)), at::kComplexDouble);
+      }
+      case Form::numpy: return numpy_value(*describe_numpy(nodes_, nodes_[meaning.id]), build(items[0]));
+      case Form::path: {
+        std::filesystem::path path;
+        for (std::size_t i = 0; i < items.size(); ++i) path /= nodes_.as(Kind::text, items, i).text;
+        return path.empty() ? "." : path.string();
+      }
+      case Form::tuple: return Value::Tuple{list(items)};
+      case Form::list: return list(items);
+      default: return dict(meaning);
+    }
+  }
+
+  Value::List list(Ids ids) {
+    Value::List items;
+    for (const Id id : ids) items.push_back(build(id, items.size()));
+    return items;
+  }
+
+  Value::Dict dict(const Meaning& meaning) {
+    const bool paired = meaning.form == Form::pairs;
+    Value::Dict entries;
+    for (std::size_t i = 0; i < meaning.items.size(); i += paired ? 1 : 2) {
+      const Ids pair = paired ? sequence(meaning.items[i]) : meaning.items.subspan(i, 2);
+      if (pair.size() != 2) PickleNodes::damaged();
+      Value key = build(pair[0]);
+      Value item = build(pair[1], key);
+      entries.emplace_back(std::move(key), std::move(item));
+    }
+    return entries;
+  }
+
+  static std::optional<Value> leaf(const Node& node) {
     switch (node.kind) {
+      case Kind::none: return Value();
       case Kind::boolean: return node.number != 0;
       case Kind::integer: return node.number;
       case Kind::real: return std::bit_cast<double>(node.number);
       case Kind::text: return node.text;
-      default: return {};
+      default: return std::nullopt;
+    }
+  }
+
+  std::string kind_of(const Meaning& meaning) const {
+    const Node& node = nodes_[meaning.id];
+    if (meaning.form == Form::tensor) {
+      const Ids storage = nodes_.tuple(nodes_[meaning.items[0]].items[0]);
+      return nodes_[nodes_.is(Kind::global, meaning.items, 6) ? meaning.items[6] : storage[1]].text;
+    }
+    if (meaning.form == Form::numpy) {
+      return concat("NumPy's ", describe_numpy(nodes_, node)->type.substr(0, 16));
+    }
+    switch (node.kind) {
+      case Kind::large_integer: return "an integer past 64 bits";
+      case Kind::storage: return "a storage";
+      case Kind::global: return node.text;
+      default: return std::string(nodes_.callee(node).empty() ? "a Python object" : nodes_.callee(node));
     }
   }
 
@@ -178,36 +300,54 @@ class Unpickler {
     return bytes;
   }
 
-  // The arguments are the storage, offset, sizes, strides, requires_grad, hooks and, sometimes, the type.
-  Value tensor(Ids arguments) {
+  // The arguments are the storage, offset, sizes, strides, requires_grad, hooks and, sometimes, the type and
+  // the flags.
+  std::optional<Value> tensor(Ids arguments) {
     const std::optional<StorageId> storage = identify(nodes_, nodes_.as(Kind::storage, arguments, 0));
-    if (!storage) return {};
-    at::ScalarType type = storage->type;
-    if (arguments.size() > 6 && nodes_[arguments[6]].kind == Kind::global) {
+    if (!storage) return std::nullopt;
+    TensorView view{.offset = nodes_.as(Kind::integer, arguments, 1).number,
+                    .sizes = nodes_.integers(arguments, 2),
+                    .strides = nodes_.integers(arguments, 3),
+                    .type = storage->type};
+    if (__builtin_add_overflow(view.offset, storage->offset, &view.offset)) PickleNodes::damaged();
+    if (nodes_.is(Kind::global, arguments, 6)) {
       const DtypeNames* dtype = find_dtype(&DtypeNames::torch, nodes_[arguments[6]].text);
-      if (dtype == nullptr) return {};
-      type = dtype->type;
+      if (dtype == nullptr) return std::nullopt;
+      view.type = dtype->type;
     }
-    const TensorView view{.offset = nodes_.as(Kind::integer, arguments, 1).number,
-                          .sizes = nodes_.integers(arguments, 2),
-                          .strides = nodes_.integers(arguments, 3),
-                          .type = type};
     at::Tensor& memory = loaded_[storage->key];
     if (!memory.defined()) memory = load_(storage->key);
-    return view_of(memory, view);
+    const at::Tensor stored = view_of(memory, view);
+    const bool flagged = arguments.size() > 6 && nodes_[arguments.back()].kind == Kind::dict;
+    return flagged ? with_flags(stored, nodes_[arguments.back()].items) : stored;
+  }
+
+  /// A conjugated or negated view is stored as its base and a flag. It stays a view, which costs no memory.
+  at::Tensor with_flags(at::Tensor tensor, Ids flags) const {
+    if (flags.size() > limits::dimensions) PickleNodes::damaged();
+    for (const Id flag : flags) {
+      if (nodes_[flag].text == "conj") tensor = tensor.conj();
+      if (nodes_[flag].text == "neg") tensor = at::_neg_view(tensor);
+    }
+    return tensor;
   }
 
   const PickleGraph& graph_;
-  Nodes nodes_;
+  PickleNodes nodes_;
   const LoadStorage& load_;
+  const OnUnread& on_unread_;
   std::uint64_t budget_ = 0;
   std::map<std::string, at::Tensor> loaded_;
+  /// The dotted name of what is being built.
+  std::string name_;
+  /// From `holders_of_tensors`, once something could not be built.
+  std::vector<bool> holders_;
 };
 
 }  // namespace
 
 std::map<std::string, StorageSize> storages_of(const PickleGraph& graph) {
-  const Nodes nodes(graph);
+  const PickleNodes nodes(graph);
   std::map<std::string, StorageSize> sizes;
   for (const Node& node : graph.nodes) {
     if (node.kind != Kind::storage) continue;
@@ -220,8 +360,8 @@ std::map<std::string, StorageSize> storages_of(const PickleGraph& graph) {
   return sizes;
 }
 
-Value unpickle(const PickleGraph& graph, const LoadStorage& load) {
-  return Unpickler(graph, load).run();
+Value unpickle(const PickleGraph& graph, const LoadStorage& load, const OnUnread& on_unread) {
+  return Unpickler(graph, load, on_unread).run();
 }
 
 }  // namespace fulmen::detail

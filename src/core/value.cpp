@@ -17,6 +17,11 @@ bool is_single_number(const Value& value) {
 
 bool same_tensor(const at::Tensor& a, const at::Tensor& b) {
   if (a.scalar_type() != b.scalar_type() || a.sizes() != b.sizes()) return false;
+  if (c10::isBitsType(a.scalar_type()) ||
+      a.scalar_type() == at::kFloat4_e2m1fn_x2) {  // These have no `equal`.
+    const at::ScalarType plain = a.element_size() == 1 ? at::kByte : at::kShort;
+    return a.view(plain).equal(b.view(plain));
+  }
   return a.equal(b) || a.eq(b).logical_or(a.isnan().logical_and(b.isnan())).all().item<bool>();
 }
 

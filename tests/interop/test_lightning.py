@@ -104,6 +104,8 @@ def test_weights_from_python(form, monkeypatch):
         "fortran": grid.permute(2, 1, 0),
         "slice": grid[1, :, 1::2],
         "flags": grid > 5,
+        "conjugated": torch.tensor([1 + 2j]).conj(),
+        "negated": torch.tensor([1 + 2j]).conj().imag,
     }
     if form == "safetensors":
         save_file({name: tensor.detach().contiguous().clone() for name, tensor in weights.items()}, "weights")
@@ -120,3 +122,13 @@ def test_weights_from_python(form, monkeypatch):
     for copy in (torch.load("copy.pt", weights_only=True), load_file("copy.safetensors")):
         torch.testing.assert_close(copy, weights, atol=0, rtol=0)
     assert not Path("ran").exists()
+
+
+def test_narrow_types_reach_python():
+    narrow = ROOT / "tests/data/reading/narrow.safetensors"
+    Job(BUILD / "tests/convert", narrow, "copy.pt").succeed()
+    Job(BUILD / "tests/convert", narrow, "copy.safetensors").succeed()
+    for copy in (torch.load("copy.pt", weights_only=True), load_file("copy.safetensors")):
+        for name, tensor in load_file(narrow).items():
+            assert copy[name].dtype == tensor.dtype
+            assert copy[name].view(torch.uint8).equal(tensor.view(torch.uint8))

@@ -19,15 +19,16 @@ using StateDict = torch::OrderedDict<std::string, at::Tensor>;
 /// The module's live parameters and buffers, in the order of PyTorch's `state_dict()`.
 StateDict state_dict(const torch::nn::Module& module);
 
-/// All that a checkpoint, a `torch.save` file or a safetensors file holds, with its tensors on the CPU.
-/// Python objects of other kinds come back as nothing.
+/// All that a checkpoint, a `torch.save` file, a safetensors file or an index of shards holds, with its
+/// tensors on the CPU. Python objects of other kinds come back as nothing, and a warning names them.
 Value read_checkpoint(const std::filesystem::path& path);
 
 /// Writes a value as `torch.save` would. The file appears whole or not at all.
 void write_checkpoint(const Value& value, const std::filesystem::path& path);
 
-/// The weights in such a file: those under `key`, or else under a usual key such as "state_dict" or "model",
-/// or else all its tensors. Nested dictionaries give dotted names.
+/// The weights in such a file: those under `key`; or else under a usual key such as "state_dict" or "model",
+/// if the rest is training state; or else all its tensors. Nested dictionaries and lists give dotted names.
+/// Throws if one of the weights cannot be read.
 StateDict read_state_dict(const std::filesystem::path& path, const std::string& key = {});
 
 /// What the model passed to `save_hyperparameters`, to build it again.
@@ -47,20 +48,21 @@ struct LoadOptions {
 
 /// What was not loaded.
 struct LoadReport {
-  /// In both, with different shapes.
+  /// In both, with different shapes or with types that do not convert.
   std::vector<std::string> misshapen;
   /// In the module only.
   std::vector<std::string> missing;
-  /// In the file only.
+  /// In the file only, unreadable, or overridden by another name of a tied weight.
   std::vector<std::string> unexpected;
 };
 
-/// Copies a file's weights into the module's parameters and buffers, which keep their type and device.
+/// Copies a file's weights into the module's parameters and buffers, which keep their type and device. A
+/// tied weight needs only one of its names in the file.
 LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                         const LoadOptions& options = {});
 
 /// Writes the parameters and buffers: as safetensors if the name ends in ".safetensors", else as `torch.save`
-/// would. The file appears whole or not at all.
+/// would. A tied weight is stored once. The file appears whole or not at all.
 void save_weights(const torch::nn::Module& module, const std::filesystem::path& path);
 
 }  // namespace fulmen
