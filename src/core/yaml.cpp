@@ -86,8 +86,8 @@ bool is_block(const Value& value) {
 std::string block(const Value& value, const std::string& indent) {
   std::string text;
   for (const auto& [key, item] : value.as_dict()) {
-    text += indent + key_text(key, "\n" + indent) +
-            (is_block(item) ? ":\n" + block(item, indent + "  ") : ": " + flow(item) + "\n");
+    text.append(indent).append(key_text(key, concat('\n', indent)));
+    text += is_block(item) ? ":\n" + block(item, indent + "  ") : ": " + flow(item) + "\n";
   }
   return text;
 }

@@ -74,7 +74,7 @@ Metric classify(const char* name, const at::Tensor& scores, const at::Tensor& ta
     for (std::size_t i = 0; i < size; ++i) {
       counts.push_back(binary ? totals[i] + (totals[size + i] * totals[2 * size].gt(0)) : totals[i]);
     }
-    const at::Tensor value = result(counts);
+    at::Tensor value = result(counts);
     const at::Tensor spoilt = totals.back().gt(0);
     if (!value.is_floating_point() && !spoilt.item<bool>()) return value;  // Counts stay integers.
     return value.to(at::kDouble).masked_fill(spoilt, NAN);
