@@ -7,6 +7,8 @@
 #include <fulmen/core/messages.h>
 #include <fulmen/trainer/model.h>
 
+#include "core/files.h"
+
 namespace fulmen {
 
 SpikeDetection::SpikeDetection(const Options& options) : options_(options) {
@@ -61,6 +63,7 @@ OnExceptionCheckpoint::OnExceptionCheckpoint(Options options) : options_(std::mo
   detail::OptionCheck("OnExceptionCheckpoint")
       .that(!options_.filename.empty() && options_.filename.find('/') == std::string::npos, "filename",
             std::quoted(options_.filename), "one name; put folders in dirpath");
+  detail::expect_local(options_.dirpath);
 }
 
 void OnExceptionCheckpoint::setup(Context& /*ctx*/) {

@@ -9,6 +9,8 @@
 
 #include <fulmen/core/error.h>
 
+#include "core/files.h"
+
 namespace fulmen::detail {
 namespace {
 
@@ -95,6 +97,7 @@ Value parse_yaml(const std::string& text) {
 }
 
 Value read_config(const std::filesystem::path& path) {
+  expect_local(path);
   std::ifstream file(path, std::ios::binary);
   if (!file) throw Error(std::generic_category().message(errno));
   if (std::filesystem::is_directory(path)) throw Error("it is a folder");

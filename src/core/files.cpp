@@ -1,14 +1,17 @@
 #include "core/files.h"
 
+#include <array>
 #include <cerrno>
 #include <fcntl.h>
-#include <fstream>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <system_error>
 #include <unistd.h>
 
 #include <fulmen/core/error.h>
+
+#include "core/resources.h"
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {
@@ -19,23 +22,38 @@ fs::path temporary_name(const fs::path& path) {
   return path.parent_path() / ("." + path.filename().string() + ".tmp");
 }
 
-bool is_at(const Descriptor& file, const fs::path& path) {
-  struct stat opened{};
-  struct stat named{};
-  return fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
+/// "s3:/bucket" counts, as that is what Python's paths make of a URL.
+bool is_url(std::string_view path) {
+  const std::string scheme = lower_case(std::string(path.substr(0, path.find('/'))));
+  return scheme.size() > 2 && scheme.size() < path.size() && scheme.back() == ':' && scheme.front() >= 'a' &&
+         scheme.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+-.:") == std::string::npos;
 }
 
 Descriptor open_to_read(const fs::path& path) {
+  if (is_url(path.native())) throw Error("it is a URL; download the file, and give its local path");
   // O_NONBLOCK, or a named pipe would wait here for a writer.
   Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (!file) throw Error(std::generic_category().message(errno));
+  if (!file) throw Error(with_limit(std::generic_category().message(errno)));
   return file;
 }
 
 }  // namespace
 
+void expect_local(const fs::path& path) {
+  if (!is_url(path.native())) return;
+  throw Error(
+      "the path ", path,
+      " is a URL, and Fulmen reads and writes local files only; give a local path, or mount the storage");
+}
+
 void throw_errno(const std::string& action) {
-  throw Error("cannot ", action, ": ", std::generic_category().message(errno));
+  throw Error("cannot ", action, ": ", with_limit(std::generic_category().message(errno)));
+}
+
+Descriptor::Descriptor(int number) : number_(number) {
+  if (number < 0 || number > STDERR_FILENO) return;
+  number_ = fcntl(number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(number);
 }
 
 Descriptor::~Descriptor() {
@@ -51,12 +69,19 @@ bool write_all(const Descriptor& file, std::string_view bytes) {
   return true;
 }
 
+bool is_at(const Descriptor& file, const fs::path& path) {
+  struct stat opened{};
+  struct stat named{};
+  return fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
+}
+
 bool try_lock(const Descriptor& file) {
   // Some cluster file systems have no locks. Work must go on there, unguarded.
   return flock(file.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 void create_folder(const fs::path& folder) {
+  expect_local(folder);
   std::error_code error;
   if (!folder.empty()) fs::create_directories(folder, error);
   if (error) throw Error("cannot create the folder ", folder, ": ", error.message());
@@ -99,6 +124,7 @@ std::string InputFile::read(std::uint64_t offset, std::uint64_t length) const {
 }
 
 std::optional<AtomicFile> AtomicFile::try_create(const fs::path& path) {
+  expect_local(path);
   if (!path.has_filename() || fs::is_directory(path)) throw Error("cannot write ", path, ": it is a folder");
   create_folder(path.parent_path());
   const fs::path temporary = temporary_name(path);
@@ -138,12 +164,21 @@ void AtomicFile::commit() {
 }
 
 std::string contents_of(const fs::path& path) {
-  std::ostringstream contents;
-  contents << std::ifstream(path, std::ios::binary).rdbuf();
-  return std::move(contents).str();
+  expect_local(path);
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file && errno == ENOENT) return {};
+  if (!file) throw_errno(concat("read ", path));
+  std::string contents;
+  std::array<char, 1U << 14U> chunk{};
+  while (const ssize_t got = read(file.get(), chunk.data(), chunk.size())) {
+    if (got < 0 && errno != EINTR) throw_errno(concat("read ", path));
+    if (got > 0) contents.append(chunk.data(), static_cast<std::size_t>(got));
+  }
+  return contents;
 }
 
 fs::path normal_path(const fs::path& path) {
+  expect_local(path);
   std::error_code error;
   const fs::path absolute = fs::absolute(path.empty() ? "." : path);
   const fs::path resolved = fs::weakly_canonical(absolute, error);
@@ -156,8 +191,8 @@ void expect_writable(const fs::path& folder) {
   if (access(folder.c_str(), W_OK | X_OK) != 0) throw_errno(concat("write to the folder ", folder));
 }
 
-void set_aside(const fs::path& file) {
-  if (!fs::exists(file)) return;
+fs::path set_aside(const fs::path& file) {
+  if (!fs::exists(file)) return {};
   const auto place = [&](int number) {
     return file.parent_path() / "earlier" / concat(number) / file.filename();
   };
@@ -165,6 +200,7 @@ void set_aside(const fs::path& file) {
   while (fs::exists(place(number))) ++number;
   create_folder(place(number).parent_path());
   fs::rename(file, place(number));
+  return place(number);
 }
 
 void write_file(const fs::path& path, std::string_view contents) {

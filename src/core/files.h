@@ -9,6 +9,9 @@
 
 namespace fulmen::detail {
 
+/// Throws if the path is a URL, such as "s3://bucket/x". The functions below do that themselves.
+void expect_local(const std::filesystem::path& path);
+
 /// Replaces `path` in one move, so that a crash leaves either the old contents or the new.
 void write_file(const std::filesystem::path& path, std::string_view contents);
 
@@ -22,15 +25,16 @@ std::filesystem::path normal_path(const std::filesystem::path& path);
 void expect_writable(const std::filesystem::path& folder);
 
 /// Moves a file that an earlier run has left, if there is one, into the folder "earlier" beside it.
-void set_aside(const std::filesystem::path& file);
+/// Returns where it is now.
+std::filesystem::path set_aside(const std::filesystem::path& file);
 
 /// Throws "cannot <action>: <what errno says>".
 [[noreturn]] void throw_errno(const std::string& action);
 
-/// Owns a file descriptor.
+/// Owns a file descriptor. One that has the number of a closed standard stream is given another.
 class Descriptor {
  public:
-  explicit Descriptor(int number = -1) : number_(number) {}
+  explicit Descriptor(int number = -1);
   Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
   Descriptor& operator=(Descriptor other) noexcept {
     std::swap(number_, other.number_);
@@ -48,6 +52,9 @@ class Descriptor {
 
 /// Writes all of `bytes`, or returns false with errno set.
 bool write_all(const Descriptor& file, std::string_view bytes);
+
+/// Whether `path` still names the open file.
+bool is_at(const Descriptor& file, const std::filesystem::path& path);
 
 /// Takes the lock on an open file, unless someone else has it. It lasts until the file is closed.
 bool try_lock(const Descriptor& file);

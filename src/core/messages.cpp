@@ -8,6 +8,8 @@
 
 #include <c10/util/Exception.h>
 
+#include "core/resources.h"
+
 namespace fulmen {
 namespace {
 
@@ -93,9 +95,9 @@ std::string detail::describe(const std::exception_ptr& exception) {
   try {
     std::rethrow_exception(exception);
   } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
+    return with_limit(error.what_without_backtrace());
   } catch (const std::exception& error) {
-    return error.what();
+    return with_limit(error.what());
   } catch (...) {
     return "an exception that is not a std::exception";
   }

@@ -17,7 +17,7 @@ void report(MessageLevel level, std::string_view message);
 /// Notes that a failure's cause has been reported, by whichever rank.
 void note_reported(const std::string& cause);
 
-/// An exception's message, without the stack trace that LibTorch appends.
+/// An exception's message, without the stack trace that LibTorch appends, and with the limit that it met.
 std::string describe(const std::exception_ptr& exception);
 
 }  // namespace fulmen::detail

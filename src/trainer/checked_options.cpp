@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <set>
 
+#include "core/files.h"
 #include "core/text.h"
 #include "distributed/launchers.h"
 #include "distributed/spawn.h"
@@ -69,6 +70,7 @@ TrainerOptions resolve_options(TrainerOptions options) {
   const OptionCheck check("Trainer");
   check_job(check, options);
   check_loops(check, options);
+  expect_local(options.default_root_dir);
 
   if (options.network_interface.empty()) {
     options.network_interface = variable("GLOO_SOCKET_IFNAME").value_or("");

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/resources.h"
 #include "distributed/job_plan.h"
 #include "trainer/run.h"
 
@@ -58,6 +59,7 @@ class Busy {
 
  private:
   TrainerState& trainer_;
+  StandardStreamGuard streams_;
 };
 
 }  // namespace fulmen::detail
