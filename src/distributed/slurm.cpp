@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cerrno>
+#include <fstream>
 #include <iomanip>
 #include <spawn.h>
 #include <sstream>
@@ -10,6 +11,8 @@
 #include <unistd.h>
 
 #include <fulmen/core/messages.h>
+
+#include "distributed/rerun.h"
 
 namespace fulmen::detail {
 namespace {
@@ -44,13 +47,36 @@ int tasks_on_node(const std::string& counts, int node) {
   throw Error("SLURM_STEP_TASKS_PER_NODE is ", std::quoted(counts), ", which does not cover this node");
 }
 
+/// Empty if the process cannot be seen, as from a container.
+std::optional<bool> has_terminal(pid_t process) {
+  std::string status;  // "id (name) state parent group session terminal ..."
+  std::getline(std::ifstream(concat("/proc/", process, "/stat")), status);
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string skipped;
+  int terminal = 0;
+  fields >> skipped >> skipped >> skipped >> skipped >> terminal;
+  return fields ? std::optional(terminal != 0) : std::nullopt;
+}
+
+// Taken before main, as the ranks of ddp_spawn have others.
+const pid_t first_process = getpid();
+const pid_t first_parent = getppid();
+
+/// Under `srun --pty bash` only the first task has a terminal, so a program typed there starts once. The
+/// variable alone does not tell: the steps that are started from that shell inherit it, but not the terminal.
+bool typed_in_shell() {
+  if (!variable("SLURM_PTY_PORT") || number_variable("SLURM_PROCID").value_or(0) != 0) return false;
+  const std::optional<int> task = number_variable("SLURM_TASK_PID");
+  if (task == (inherited_place() ? first_parent : first_process)) return false;  // `srun --pty ./train`
+  return has_terminal(task.value_or(getpid())).value_or(has_terminal(getpid()).value_or(false));
+}
+
 }  // namespace
 
 std::optional<Launch> slurm_step() {
   const std::optional<std::string> step = variable("SLURM_STEP_ID");
   const std::optional<int> tasks = number_variable("SLURM_STEP_NUM_TASKS");
-  // Under `srun --pty` only the first task has a terminal, so a program typed there starts once.
-  if (!step || !tasks || *tasks == 1 || variable("SLURM_PTY_PORT")) return std::nullopt;
+  if (!step || !tasks || *tasks == 1 || typed_in_shell()) return std::nullopt;
   Placement place{.rank = number_variable("SLURM_PROCID").value_or(-1),
                   .world_size = *tasks,
                   .local_rank = number_variable("SLURM_LOCALID").value_or(0),

@@ -79,6 +79,26 @@ def test_an_allocation_without_srun_starts_its_own_ranks(on_head, local):
     )
 
 
+@pytest.mark.parametrize(
+    ("start", "typed", "ranks"),
+    [
+        ("srun -n2 --pty bash", "./train", 1),
+        ("srun -n2 --pty bash", "setsid -w ./train", 1),
+        ("srun -n2 --pty bash", "srun --overlap -n2 ./train", 2),
+        ("srun -n2 --pty bash", "srun --overlap -n2 --unbuffered sh -c './train; exit'", 2),
+        ("salloc -n2 srun --interactive --preserve-env --pty bash", "srun -n2 ./train", 2),
+        ("srun -n2 --pty ./train", "", 2),
+    ],
+)
+def test_interactive_shells(on_head, start, typed, ranks):
+    Path("train").symlink_to(SCENARIO)
+    # The keyboard stays open until the job has ended.
+    keyboard = 'mkfifo keys && exec 3<>keys && echo "$2; exit" >&3 && exec script -qec "$1" /dev/null <keys'
+    job = on_head("sh", "-c", keyboard, "sh", start, typed).succeed(60)
+    assert ("2 ranks on 1 node" in job.out) == (ranks == 2) and "RESULT" in job.out
+    assert len(list(Path("runs").iterdir())) == 1
+
+
 def test_a_conflict_gives_the_right_lines(on_head):
     job = on_head(*FOUR_TASKS, SCENARIO, "--trainer.devices=4")
     assert job.finish(30) != 0

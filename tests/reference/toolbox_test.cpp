@@ -1,3 +1,8 @@
+#include <csignal>
+#include <pty.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "reference/replay.h"
 
 namespace fulmen::testing {
@@ -76,6 +81,29 @@ TEST_F(Reference, AveragingAndMixedPrecisionMatchLightning) {
   }
 }
 
+/// The shell of `srun --pty`: a task that has a terminal, which the recorded variables cannot give.
+class PtyTask {
+ public:
+  PtyTask() : pid_(forkpty(&terminal_, nullptr, nullptr, nullptr)) {
+    char ready = 0;
+    if (pid_ == 0) _exit(write(STDOUT_FILENO, "$", 1) == 1 ? pause() : 1);
+    require(pid_ > 0 && read(terminal_, &ready, 1) == 1, "a process with a terminal");
+    setenv("SLURM_TASK_PID", std::to_string(pid_).c_str(), 1);
+  }
+  PtyTask(const PtyTask&) = delete;
+  PtyTask& operator=(const PtyTask&) = delete;
+  ~PtyTask() {
+    unsetenv("SLURM_TASK_PID");
+    kill(pid_, SIGKILL);
+    waitpid(pid_, nullptr, 0);
+    close(terminal_);
+  }
+
+ private:
+  int terminal_ = -1;
+  pid_t pid_;
+};
+
 TEST_F(Reference, LaunchersEnvironments) {
   const Json cases = Json::parse(std::ifstream(data_file("launchers.json")));
   ASSERT_EQ(cases.size(), 35);
@@ -85,6 +113,8 @@ TEST_F(Reference, LaunchersEnvironments) {
       for (const auto& [name, value] : one["tasks"][task].items()) {
         setenv(name.c_str(), value.get<std::string>().c_str(), 1);
       }
+      std::optional<PtyTask> shell;
+      if (one["tasks"][task].contains("SLURM_PTY_PORT")) shell.emplace();
       const Json& expected = one["expected"];
       const Trainer trainer(quiet({}));
       if (expected.is_string()) {
