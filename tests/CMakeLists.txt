@@ -47,7 +47,7 @@ function(add_module prefix name transport)
     ${prefix}.${name} PROPERTIES ENVIRONMENT "${no_gpu};FULMEN_BUILD=${PROJECT_BINARY_DIR};FULMEN_TRANSPORT=${transport}"
                                  TIMEOUT 1800)
 endfunction()
-foreach(name faults interruptions ranks)
+foreach(name faults interruptions ranks surroundings)
   add_module(processes ${name} auto)
   add_module(gloo ${name} gloo)
 endforeach()

@@ -6,6 +6,7 @@
 #include <fulmen/core/error.h>
 
 #include "core/messages.h"
+#include "core/resources.h"
 #include "distributed/backends.h"
 
 namespace fulmen::detail {
@@ -19,7 +20,8 @@ Backend make_gloo(const Store& store, const Placement& place, const std::string&
     options->devices.push_back(network_interface.empty()
                                    ? ProcessGroupGloo::createDeviceForHostname(address)
                                    : ProcessGroupGloo::createDeviceForInterface(network_interface));
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    if (with_limit(error.what()) != error.what()) throw;  // The interface is not at fault.
     throw Error(
         "cannot use ", network_interface.empty() ? address : "the network interface " + network_interface,
         "; set network_interface to one that `ip address` lists (", describe(std::current_exception()), ")");

@@ -7,6 +7,7 @@
 
 #include "core/environment.h"
 #include "core/messages.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace fulmen::detail {
@@ -54,6 +55,11 @@ Store Group::Links::fresh_store() {
 }
 
 Backend Group::Links::connect_gloo() {
+  // Gloo aborts the process if it cannot accept a connection. The first backend asks for the second's
+  // descriptors too, as the store may still be accepting as many.
+  const int backends = backends_made_ == 0 ? 2 : 1;
+  expect_free_descriptors(backends * (place_.world_size + 4),
+                          concat("Gloo on ", place_.world_size, " ranks"));
   return make_gloo(fresh_store(), place_, address_, network_interface_);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <sstream>
-#include <sys/socket.h>
 #include <thread>
 
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -10,6 +9,7 @@
 #include <fulmen/distributed/job.h>
 
 #include "core/messages.h"
+#include "core/resources.h"
 #include "core/text.h"
 
 // Each rank says "fulmen RANK SIZE TOKEN" at rank 0's door. Rank 0 hangs up on strangers and answers the
@@ -53,28 +53,37 @@ class Host {
       : place_(place), door_(std::move(door)), lines_(static_cast<std::size_t>(place.world_size)) {}
 
   Meeting gather(std::chrono::milliseconds timeout, const std::function<void()>& check) && {
+    try {
+      await_ranks(timeout, check);
+      return start_store(timeout);
+    } catch (const std::exception&) {
+      tell_all("fail " + describe(std::current_exception()));
+      throw;
+    }
+  }
+
+ private:
+  void await_ranks(std::chrono::milliseconds timeout, const std::function<void()>& check) {
     if (place_.agent_store) {
       const c10::intrusive_ptr<c10d::Store> agent = make_store(place_.address, place_.ports.front(), timeout);
       agent->set(door_key, concat(local_port(door_)));
     }
     const auto start = Clock::now();
     bool warned = false;
-    try {
-      for (admit(); !missing().empty(); admit()) {
-        check();
-        const auto waited = Clock::now() - start;
-        if (waited > timeout) {
-          throw JobError(ranks_text(missing()), " did not join within the timeout of ", seconds_text(timeout),
-                         hint());
-        }
-        if (waited > 60s && !std::exchange(warned, true)) {
-          rank_zero_warn("still waiting for " + ranks_text(missing()) + " to join" + hint());
-        }
+    for (admit(); !missing().empty(); admit()) {
+      check();
+      const auto waited = Clock::now() - start;
+      if (waited > timeout) {
+        throw JobError(ranks_text(missing()), " did not join within the timeout of ", seconds_text(timeout),
+                       hint());
       }
-    } catch (const JobError& error) {
-      tell_all(concat("fail ", error.what()));
-      throw;
+      if (waited > 60s && !std::exchange(warned, true)) {
+        rank_zero_warn("still waiting for " + ranks_text(missing()) + " to join" + hint());
+      }
     }
+  }
+
+  Meeting start_store(std::chrono::milliseconds timeout) {
     std::string address = "127.0.0.1";
     for (const LineSocket& line : lines_) {
       if (line.open() && is_loopback(address)) address = local_address(line.descriptor());
@@ -86,14 +95,11 @@ class Host {
     return {.lines = std::move(lines_), .store = std::move(store), .address = address};
   }
 
- private:
   void admit() {
     std::vector<int> sockets = {door_.get()};
     for (const LineSocket& line : strangers_) sockets.push_back(line.descriptor().get());
     wait_readable(sockets, 20);
-    while (Descriptor accepted{accept4(door_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-      strangers_.emplace_back(std::move(accepted));
-    }
+    while (Descriptor accepted = accept_from(door_)) strangers_.emplace_back(std::move(accepted));
     for (LineSocket& line : lines_) {
       line.receive();  // A rank that has gone frees its place for its successor.
     }
@@ -207,6 +213,14 @@ class Guest {
 
 std::string ranks_text(const std::vector<int>& ranks) {
   return (ranks.size() == 1 ? "rank " : "ranks ") + join(ranks, 32);
+}
+
+void expect_room_to_meet(const Placement& place) {
+  // Rank 0 has two connections to each rank, and its store some more. Every rank asks for as many, so that
+  // none waits for a rank 0 that has given up; Gloo takes as many on each.
+  if (place.world_size > 1) {
+    expect_free_descriptors((2 * place.world_size) + 12, concat("a job of ", place.world_size, " ranks"));
+  }
 }
 
 Descriptor open_door(const Placement& place) {

@@ -21,6 +21,9 @@ struct Meeting {
   std::string address;
 };
 
+/// Throws if the limit on open files is too low for the job. c10d would not fail, but try again and again.
+void expect_room_to_meet(const Placement& place);
+
 /// The socket at which rank 0 awaits the others.
 Descriptor open_door(const Placement& place);
 

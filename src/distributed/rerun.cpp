@@ -11,10 +11,11 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "core/environment.h"
 #include "core/messages.h"
 #include "core/random.h"
+#include "core/resources.h"
 #include "distributed/children.h"
-#include "distributed/launchers.h"
 #include "distributed/rendezvous.h"
 
 namespace fulmen::detail {
@@ -176,17 +177,24 @@ bool has_lasting_group() {
 
 Group& lasting_group(const JobPlan& plan, const JobSettings& settings) {
   if (lasting_job == nullptr) {
+    const StandardStreamGuard streams;
     Placement place = plan.place;
+    expect_room_to_meet(place);
     Descriptor door = place.rank == 0 ? open_door(place) : Descriptor();
     if (door && !place.agent_store) place.ports = {local_port(door)};
     lasting_job = new Job;
     on_exit(leave_at_exit, nullptr);
     std::fflush(stdout);
-    for (int local_rank = 1; plan.start == JobPlan::Start::rerun && local_rank < place.local_size;
-         ++local_rank) {
-      lasting_job->children.add(place.rank + local_rank, run_again(sibling(place, local_rank)));
+    try {
+      for (int local_rank = 1; plan.start == JobPlan::Start::rerun && local_rank < place.local_size;
+           ++local_rank) {
+        lasting_job->children.add(place.rank + local_rank, run_again(sibling(place, local_rank)));
+      }
+      lasting_job->group = std::make_unique<Group>(place, settings, std::move(door), supervise(*lasting_job));
+    } catch (...) {
+      lasting_job->children.kill_all();  // The program may go on, and they would wait for it.
+      throw;
     }
-    lasting_job->group = std::make_unique<Group>(place, settings, std::move(door), supervise(*lasting_job));
     lasting_job->met = true;
     lasting_job->group->engage(false);
   }

@@ -10,12 +10,15 @@ namespace fulmen::detail {
 namespace {
 
 std::atomic<int> first_signal = 0;
+std::atomic<int> termination_signal = 0;
+std::atomic<int> signal_to_raise = 0;
 std::atomic<bool> interrupted = false;
 std::atomic<bool> repeats_expected = false;
 
 void note(int signal) {
   int none = 0;
   first_signal.compare_exchange_strong(none, signal);
+  if (signal == SIGINT || signal == SIGTERM) termination_signal = signal;
   if (signal == SIGINT && interrupted.exchange(true) && !repeats_expected) {
     std::signal(SIGINT, SIG_DFL);
     std::raise(SIGINT);
@@ -46,11 +49,21 @@ SignalCatcher::~SignalCatcher() {
   for (const auto& [signal, previous] : replaced_) sigaction(signal, &previous, nullptr);
   if (replaced_.empty()) return;  // The flags are those of an outer catcher.
   first_signal = 0;
+  termination_signal = 0;
   interrupted = false;
+  if (const int signal = signal_to_raise.exchange(0)) std::raise(signal);
 }
 
 int SignalCatcher::caught() {
   return first_signal;
+}
+
+int SignalCatcher::caught_termination() {
+  return termination_signal;
+}
+
+void SignalCatcher::raise_afterwards(int signal) {
+  signal_to_raise = signal;
 }
 
 bool SignalCatcher::replaced_default(int signal) const {

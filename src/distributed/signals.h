@@ -17,6 +17,12 @@ class SignalCatcher {
   /// The first signal that was caught, or 0.
   static int caught();
 
+  /// SIGINT or SIGTERM if one was caught, first or not, or 0.
+  static int caught_termination();
+
+  /// Raises `signal` once the program's own handlers are back, for a call that ends with an exception.
+  static void raise_afterwards(int signal);
+
   /// Whether the program had no handler of its own for `signal`.
   bool replaced_default(int signal) const;
 

@@ -33,6 +33,13 @@ void set_option(const Descriptor& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
+/// Trying again would not help.
+void throw_if_exhausted(const Descriptor& socket, const char* action) {
+  if (!socket && (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)) {
+    throw_errno(action);
+  }
+}
+
 std::pair<std::string, int> local_end(const Descriptor& socket) {
   sockaddr_storage address{};
   socklen_t size = sizeof address;
@@ -78,6 +85,7 @@ Descriptor connect_to(const std::string& host, int port) {
   const Addresses addresses = resolve(host.c_str(), port);
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Descriptor connection(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    throw_if_exhausted(connection, "open a connection to rank 0");
     if (!connection ||
         (connect(connection.get(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS)) {
       continue;
@@ -91,6 +99,12 @@ Descriptor connect_to(const std::string& host, int port) {
     if (size != address->ai_addrlen || std::memcmp(&own, address->ai_addr, size) != 0) return connection;
   }
   return Descriptor();
+}
+
+Descriptor accept_from(const Descriptor& listener) {
+  Descriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  throw_if_exhausted(connection, "accept a rank's connection");
+  return connection;
 }
 
 int local_port(const Descriptor& socket) {

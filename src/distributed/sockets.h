@@ -15,6 +15,8 @@ bool is_loopback(std::string_view address);
 Descriptor listen_on(int port, bool loopback);
 /// Empty if nobody answers there within a second.
 Descriptor connect_to(const std::string& host, int port);
+/// Empty if nobody is waiting.
+Descriptor accept_from(const Descriptor& listener);
 
 int local_port(const Descriptor& socket);
 std::string local_address(const Descriptor& socket);

@@ -32,8 +32,9 @@ class Reports {
  public:
   struct Report {
     std::atomic<bool> alive;
+    std::atomic<bool> joined;
     std::atomic<bool> done;
-    std::array<char, 8190> failure;
+    std::array<char, 8189> failure;
   };
 
   explicit Reports(int ranks) {
@@ -83,6 +84,7 @@ void flush_output() {
     supervision.announce = [](const std::string&) {};  // The caller does that, once.
     supervision.learn = [&report](const std::string& cause) { note_failure(report, cause); };
     Group& group = *new Group(place, settings, std::move(door), supervision);
+    report.joined = true;
     body(group, result);
     report.done = true;
     group.engage(false);
@@ -99,8 +101,17 @@ void flush_output() {
 /// Waits until all have ended, or one has failed and the rest have had a moment to follow.
 void supervise(Children& children, std::span<const Reports::Report> reports, int first_rank) {
   const auto start = Clock::now();
+  auto undisturbed = start;
   bool forwarded = false;
   while (!children.wait(20ms)) {
+    // Ranks that have yet to meet heed no signal, and have nothing to save.
+    if (const int signal = SignalCatcher::caught_termination(); signal == 0) {
+      undisturbed = Clock::now();
+    } else if (Clock::now() - undisturbed > 1s &&
+               std::ranges::any_of(reports, [](const auto& report) { return !report.joined; })) {
+      SignalCatcher::raise_afterwards(signal);
+      throw JobError("the job got ", signal_name(signal), " before its ranks had met");
+    }
     if (SignalCatcher::caught() != 0 && !std::exchange(forwarded, true)) {
       children.send(SignalCatcher::caught());
     }
@@ -153,6 +164,7 @@ Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankB
   if (has_lasting_group() || inherited_place()) {
     throw Error("ddp_spawn cannot fork a process that is a rank of a ddp job; use one strategy throughout");
   }
+  expect_room_to_meet(first);
   make_fork_safe();
   Descriptor door = first.rank == 0 && first.world_size > 1 ? open_door(first) : Descriptor();
   if (door && !first.agent_store) first.ports = {local_port(door)};
