@@ -132,11 +132,9 @@ void write_row(Run& run, Tallies& row, std::int64_t step) {
   const Profiler::Part part(run.profiler, "loggers");
   Metrics values = {{"epoch", static_cast<double>(run.progress.epoch)}};
   for (const auto& [name, tally] : written) {
-    if (name != "step") {
-      values[name] = tally.value();
-    } else if (std::abs(tally.value()) < 1e18) {  // A metric of that name is the row's step, as in Lightning.
-      step = std::llround(tally.value());
-    }
+    // The row has an epoch and a step of its own. "step" becomes "step_", so "step_" must become "step__".
+    const std::string_view stem = std::string_view(name).substr(0, name.find_last_not_of('_') + 1);
+    values[stem == "epoch" || stem == "step" ? name + '_' : name] = tally.value();
   }
   for (Logger* logger : run.open_loggers) logger->log_metrics(values, step);
 }
