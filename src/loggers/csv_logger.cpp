@@ -1,80 +1,80 @@
 #include <algorithm>
-#include <map>
 
 #include <fulmen/core/messages.h>
 #include <fulmen/loggers/csv_logger.h>
 
 #include "core/files.h"
 #include "core/text.h"
+#include "loggers/csv_text.h"
+#include "loggers/log_file.h"
 #include "loggers/worker.h"
 
 namespace fulmen {
 namespace {
 
 namespace fs = std::filesystem;
-using Columns = std::set<std::string>;
-using Cells = std::vector<std::string>;
 
 constexpr const char* file_name = "metrics.csv";
 
-std::string header_cell(std::string name) {
-  if (name.find_first_of("=+-@'\t\r") == 0) name.insert(0, "'");
-  return name.find_first_of(",\"\r\n") == std::string::npos ? name
-                                                            : detail::concat(std::quoted(name, '"', '"'));
-}
-
-/// Takes the next line's cells from `text`, quotes and all. A last line that a kill has torn gives none.
-Cells take_line(std::string_view& text) {
-  Cells cells(1);
-  for (bool quoted = false; !text.empty();) {
-    const char c = text.front();
-    text.remove_prefix(1);
-    quoted = quoted != (c == '"');
-    if (!quoted && c == '\n') return cells;
-    if (!quoted && c == ',') {
-      cells.emplace_back();
-    } else if (quoted || c != '\r') {
-      cells.back() += c;
-    }
-  }
+/// The text of a file whose rows are to be kept. One that is no longer a table of metrics is set aside.
+std::string rows_to_keep(const fs::path& path, bool ours) {
+  std::string text = detail::contents_of(path);
+  if (detail::CsvReader(text).readable()) return text;
+  rank_zero_warn(
+      detail::concat(path, " has no columns epoch and step, separated by commas, so its rows are left out",
+                     ours ? detail::concat("; it is now ", detail::set_aside(path)) : ""));
   return {};
-}
-
-/// Takes the header from `text`, which a spreadsheet may have saved since it was written.
-Cells take_header(std::string_view& text) {
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  return take_line(text);
-}
-
-/// Writes the first `most` rows of `text` to `path`, under these columns. Returns how many there were.
-std::int64_t rewrite(std::string_view text, const Columns& columns, std::int64_t most, const fs::path& path) {
-  const Cells header = take_header(text);
-  Cells wanted = {"epoch", "step"};
-  wanted.insert(wanted.end(), columns.begin(), columns.end());
-  std::map<std::string, std::size_t> places;
-  for (std::size_t i = 0; i < header.size(); ++i) places[header[i]] = i;
-
-  std::string out;
-  for (const std::string& column : wanted) out += column + (&column == &wanted.back() ? '\n' : ',');
-  std::int64_t rows = 0;
-  while (rows < most && !text.empty()) {
-    const Cells cells = take_line(text);
-    if (cells.size() < 2) continue;
-    for (const std::string& column : wanted) {
-      const auto place = places.find(column);
-      if (place != places.end() && place->second < cells.size()) out += cells[place->second];
-      out += &column == &wanted.back() ? '\n' : ',';
-    }
-    ++rows;
-  }
-  detail::write_file(path, out);
-  return rows;
 }
 
 }  // namespace
 
-struct CSVLogger::File : detail::GrowingFile {
-  using GrowingFile::GrowingFile;
+/// Only the worker's tasks use it.
+struct CSVLogger::File {
+  using Clock = std::chrono::steady_clock;
+  /// After these, rows with new names are gathered, so that rewriting takes a tenth of the time at most.
+  static constexpr int prompt_rewrites = 8;
+
+  File(const fs::path& path, std::string_view contents, detail::CsvColumns known)
+      : log(path, contents), columns(std::move(known)), writer(columns) {}
+
+  void add(detail::CsvRow row) {
+    if (waiting.empty() && writer.has_columns_for(row)) {
+      std::string line;
+      writer.write(row, line);
+      log.append(line);
+      return;
+    }
+    waiting.push_back(std::move(row));
+    if (rewrites < prompt_rewrites || Clock::now() >= next_rewrite) write_waiting();
+  }
+
+  /// Writes the whole file again, with the columns that the waiting rows need.
+  void write_waiting() {
+    if (waiting.empty()) return;
+    const auto start = Clock::now();
+    for (const detail::CsvRow& row : waiting) {
+      for (const auto& cell : row) columns.insert(cell.first);
+    }
+    detail::CsvWriter wider(columns);
+    const std::string old = log.contents();
+    detail::CsvReader reader(old);
+    std::string text = wider.header();
+    wider.copy(reader, text);
+    for (const detail::CsvRow& row : waiting) wider.write(row, text);
+    waiting.clear();
+    writer = std::move(wider);
+    log.replace(text);
+    ++rewrites;
+    next_rewrite = Clock::now() + (10 * (Clock::now() - start));
+  }
+
+  detail::LogFile log;
+  detail::CsvColumns columns;
+  detail::CsvWriter writer;
+  std::vector<detail::CsvRow> waiting;
+  int rewrites = 0;
+  Clock::time_point next_rewrite;
+  detail::Worker worker;  // Last, so that its tasks end before the rest goes.
 };
 
 CSVLogger::CSVLogger() {
@@ -86,68 +86,68 @@ CSVLogger::~CSVLogger() = default;
 
 void CSVLogger::open(const LogTarget& target) {
   const fs::path path = target.log_dir / file_name;
-  if (target.mode == LogMode::append) {
-    const std::string text = detail::contents_of(path);
-    std::string_view rest = text;
-    const Cells header = take_header(rest);
-    columns_ = {header.begin(), header.end()};
-    columns_.erase("epoch");
-    columns_.erase("step");
-    rows_ = rewrite(text, columns_, INT64_MAX, path);
-  } else {
-    if (target.previous_dir != target.log_dir) {
-      detail::set_aside(path);
-      detail::set_aside(target.log_dir / "hparams.yaml");
-    }
-    const bool continued = target.mode == LogMode::resume && !target.previous_dir.empty();
-    if (!continued) columns_.clear();
-    const std::int64_t expected = continued ? rows_ : 0;
-    const std::string text = continued ? detail::contents_of(target.previous_dir / file_name) : "";
-    // A checkpoint that knows of no rows may be from a fit without this logger.
-    if (expected == 0 && std::ranges::count(text, '\n') > 1) detail::set_aside(path);
-    rows_ = rewrite(text, columns_, expected, path);
-    if (rows_ < expected) {
-      rank_zero_warn(
-          detail::concat(path, " lacks ", expected - rows_, " of the rows from before the checkpoint"));
-    }
+  const bool keeps_present = target.mode == LogMode::append || !target.used_by_fit;
+  const bool same_folder = target.previous_dir == target.log_dir;
+  if (!keeps_present && !same_folder) {
+    detail::set_aside(path);
+    detail::set_aside(target.log_dir / "hparams.yaml");
   }
-  file_ = std::make_unique<File>(path);
+  const bool continued = target.mode == LogMode::resume && !target.previous_dir.empty();
+  const std::int64_t expected = continued ? rows_ : 0;
+  const std::string before = continued ? rows_to_keep(target.previous_dir / file_name, same_folder) : "";
+  const std::string present = keeps_present ? rows_to_keep(path, /*ours=*/true) : "";
+  // A checkpoint that knows of no rows may be from a fit without this logger.
+  if (same_folder && expected == 0 && std::ranges::count(before, '\n') > 1) detail::set_aside(path);
+
+  detail::CsvReader rows_before(before);
+  detail::CsvReader rows_present(present);
+  if (!continued) columns_.clear();
+  columns_.merge(rows_present.columns());
+  const detail::CsvWriter writer(columns_);
+  std::string text = writer.header();
+  rows_ = writer.copy(rows_before, text, expected);
+  if (rows_ < expected) {
+    rank_zero_warn(
+        detail::concat(path, " lacks ", expected - rows_, " of the rows from before the checkpoint"));
+  }
+  rows_ += writer.copy(rows_present, text);
+  if (rows_present.torn())
+    rank_zero_warn(detail::concat("the last row of ", path, " was cut short, and is left out"));
+  file_ = std::make_unique<File>(path, text, columns_);
 }
 
 void CSVLogger::log_hyperparams(const Value& hyperparameters) {
-  file_->worker.post([path = file_->path.parent_path() / "hparams.yaml",
+  file_->worker.post([path = file_->log.path().parent_path() / "hparams.yaml",
                       text = detail::yaml_text(hyperparameters)] { detail::write_file(path, text); });
 }
 
 void CSVLogger::log_metrics(const Metrics& metrics, std::int64_t step) {
-  std::map<std::string, double> cells;
-  const std::size_t known = columns_.size();
+  detail::CsvRow row = {{"step", std::to_string(step)}};
   for (const auto& [name, value] : metrics) {
-    if (name != "epoch") cells[*columns_.insert(header_cell(name)).first] = value;
+    std::string text = detail::number_text(value);
+    if (name == "epoch" && text.ends_with(".0")) text.resize(text.size() - 2);
+    row.emplace_back(name == "epoch" ? name : *columns_.insert(detail::header_cell(name)).first,
+                     std::move(text));
   }
-  if (columns_.size() > known) {
-    file_->worker.post([&file = *file_, columns = columns_] {
-      file.stream.close();
-      rewrite(detail::contents_of(file.path), columns, INT64_MAX, file.path);
-    });
-  }
-  std::string line = (metrics.contains("epoch") ? detail::number_text(metrics.at("epoch")) : "");
-  if (line.ends_with(".0")) line.resize(line.size() - 2);
-  line += ',' + std::to_string(step);
-  for (const std::string& column : columns_) {
-    const auto cell = cells.find(column);
-    line += cell == cells.end() ? "," : ',' + detail::number_text(cell->second);
-  }
-  file_->append(line + '\n');
+  file_->worker.post([&file = *file_, row = std::move(row)]() mutable { file.add(std::move(row)); });
   ++rows_;
 }
 
 void CSVLogger::flush() {
+  file_->worker.post([&file = *file_] {
+    file.write_waiting();
+    file.log.check();
+  });
   file_->worker.drain();
 }
 
 void CSVLogger::close(RunStatus /*status*/) {
-  std::exchange(file_, nullptr)->worker.drain();
+  const std::unique_ptr<File> closing = std::move(file_);
+  closing->worker.post([&file = *closing] {
+    file.write_waiting();
+    file.log.verify();
+  });
+  closing->worker.drain();
 }
 
 }  // namespace fulmen

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include <torch/types.h>
 
@@ -9,6 +10,7 @@
 #include "core/files.h"
 #include "core/flatten.h"
 #include "core/text.h"
+#include "loggers/log_file.h"
 #include "loggers/png.h"
 #include "loggers/worker.h"
 
@@ -77,14 +79,30 @@ std::vector<fs::path> event_files(const fs::path& folder) {
   return files;
 }
 
+/// An event file, less a last record that was torn: a reader would stop there.
+std::string whole_records(const fs::path& file) {
+  constexpr std::size_t frame = 16;  // The length, and two checksums.
+  std::string bytes = detail::contents_of(file);
+  std::size_t end = 0;
+  for (std::uint64_t length = 0; bytes.size() - end >= frame; end += frame + length) {
+    std::memcpy(&length, &bytes[end], sizeof length);
+    if (length > bytes.size() - end - frame) break;
+  }
+  bytes.resize(end);
+  return bytes;
+}
+
 double seconds_now() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace
 
-struct TensorBoardLogger::File : detail::GrowingFile {
-  using GrowingFile::GrowingFile;
+struct TensorBoardLogger::File {
+  File(const fs::path& path, std::string_view contents) : log(path, contents) {}
+
+  detail::LogFile log;
+  detail::Worker worker;
 };
 
 TensorBoardLogger::TensorBoardLogger() {
@@ -95,31 +113,27 @@ TensorBoardLogger::~TensorBoardLogger() = default;
 
 void TensorBoardLogger::open(const LogTarget& target) {
   const std::vector<fs::path> present = event_files(target.log_dir);
-  fs::path path =
-      target.log_dir / detail::concat("events.out.tfevents.", std::fixed, seconds_now(), ".fulmen");
-  if (target.mode == LogMode::append && !present.empty()) {
-    path = present.back();
-    bytes_ = static_cast<std::int64_t>(fs::file_size(path));
-  } else {
-    // Under a new name, as a TensorBoard that is running would read on from where it was.
-    const std::vector<fs::path> before =
-        target.mode == LogMode::resume ? event_files(target.previous_dir) : std::vector<fs::path>();
-    std::string kept = before.empty() ? "" : detail::contents_of(before.back());
-    kept.resize(std::cmp_less_equal(bytes_, kept.size()) && bytes_ > 0 ? static_cast<std::size_t>(bytes_)
-                                                                       : 0);
-    detail::write_file(path, kept);
-    bytes_ = std::ssize(kept);
-    for (const fs::path& old : present) {
-      if (target.previous_dir == target.log_dir && !kept.empty()) {
-        fs::remove(old);
-      } else {
-        detail::set_aside(old);
-      }
+  const bool keeps_present = !present.empty() && (target.mode == LogMode::append || !target.used_by_fit);
+  const std::vector<fs::path> before =
+      target.mode == LogMode::resume ? event_files(target.previous_dir) : std::vector<fs::path>();
+  std::string kept = before.empty() ? "" : detail::contents_of(before.back());
+  kept.resize(std::cmp_less_equal(bytes_, kept.size()) && bytes_ > 0 ? static_cast<std::size_t>(bytes_) : 0);
+  continued_ = !kept.empty();
+  if (keeps_present) kept += whole_records(present.back());
+
+  // A fit takes a new name, as a TensorBoard that is running would read on from where it was.
+  const bool in_place = keeps_present && target.mode == LogMode::append;
+  const std::string name = detail::concat("events.out.tfevents.", std::fixed, seconds_now(), ".fulmen");
+  file_ = std::make_unique<File>(in_place ? present.back() : target.log_dir / name, kept);
+  bytes_ = std::ssize(kept);
+  for (const fs::path& old : in_place ? std::vector<fs::path>() : present) {
+    if (keeps_present ? old == present.back() : target.previous_dir == target.log_dir && continued_) {
+      fs::remove(old);
+    } else {
+      detail::set_aside(old);
     }
   }
-  file_ = std::make_unique<File>(path);
-  continued_ = bytes_ > 0;
-  if (!continued_) write_event(field(3, "brain.Event:2"), 0);
+  if (kept.empty()) write_event(field(3, "brain.Event:2"), 0);
 }
 
 void TensorBoardLogger::write_event(const std::string& contents, std::int64_t step) {
@@ -129,7 +143,7 @@ void TensorBoardLogger::write_event(const std::string& contents, std::int64_t st
   append_number(record, masked_crc(record));
   append_number(record += event, masked_crc(event));
   bytes_ += std::ssize(record);
-  file_->append(std::move(record));
+  file_->worker.post([&log = file_->log, record = std::move(record)] { log.append(record); });
 }
 
 void TensorBoardLogger::log_hyperparams(const Value& hyperparameters) {
@@ -184,11 +198,14 @@ void TensorBoardLogger::log_text(const std::string& name, const std::string& tex
 }
 
 void TensorBoardLogger::flush() {
+  file_->worker.post([&log = file_->log] { log.check(); });
   file_->worker.drain();
 }
 
 void TensorBoardLogger::close(RunStatus /*status*/) {
-  std::exchange(file_, nullptr)->worker.drain();
+  const std::unique_ptr<File> file = std::move(file_);
+  file->worker.post([&log = file->log] { log.verify(); });
+  file->worker.drain();
 }
 
 }  // namespace fulmen

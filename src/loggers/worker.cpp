@@ -1,9 +1,6 @@
 #include "loggers/worker.h"
 
-#include <cerrno>
 #include <utility>
-
-#include <fulmen/core/error.h>
 
 namespace fulmen::detail {
 
@@ -49,16 +46,6 @@ void Worker::work() {
     tasks_.pop_front();
     changed_.notify_all();
   }
-}
-
-void GrowingFile::append(std::string bytes) {
-  worker.post([this, bytes = std::move(bytes)] {
-    if (!stream.is_open()) stream.open(path, std::ios::app | std::ios::binary);
-    if (stream << bytes << std::flush) return;
-    const std::string cause = std::generic_category().message(errno);
-    stream.close();
-    throw Error("cannot write ", path, ": ", cause);
-  });
 }
 
 }  // namespace fulmen::detail

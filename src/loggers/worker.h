@@ -3,8 +3,6 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
-#include <filesystem>
-#include <fstream>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -32,17 +30,6 @@ class Worker {
   std::exception_ptr failure_;
   bool closing_ = false;
   std::jthread thread_;
-};
-
-/// A file that grows at its end, by way of a worker.
-struct GrowingFile {
-  explicit GrowingFile(std::filesystem::path name) : path(std::move(name)) {}
-  void append(std::string bytes);
-
-  std::filesystem::path path;
-  /// The worker's own. Closing it makes the next `append` open the path again.
-  std::ofstream stream;
-  Worker worker;
 };
 
 }  // namespace fulmen::detail

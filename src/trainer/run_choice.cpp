@@ -139,6 +139,8 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
 
   choice.logs.mode = choice.checkpoint.is_none() ? LogMode::start : LogMode::resume;
   choice.logs.log_dir = choice.folder ? choice.folder->path() : normal_path(options.default_root_dir);
+  choice.logs.used_by_fit =
+      choice.logs.previous_dir == choice.logs.log_dir || RunFolder::has_index(choice.logs.log_dir);
   if (attempt && choice.folder) {
     write_file(choice.folder->path() / attempt_file, concat(attempt->job, ' ', attempt->number, '\n'));
   }

@@ -24,6 +24,8 @@ struct LogTarget {
   LogMode mode = LogMode::start;
   /// On a resume, the folder that has the run's earlier logs: `log_dir`, another one, or empty.
   std::filesystem::path previous_dir = {};
+  /// Whether an earlier fit has used `log_dir`. If none has, the logs there are of evaluations, and stay.
+  bool used_by_fit = true;
 };
 
 enum class RunStatus : std::uint8_t { finished, interrupted, failed };
@@ -33,7 +35,8 @@ class Logger : public Stateful {
  public:
   virtual void open(const LogTarget& /*target*/) {}
   virtual void log_hyperparams(const Value& /*hyperparameters*/) {}
-  /// One row, which includes "epoch". `step` counts optimizer steps from 0.
+  /// One row, which includes "epoch". `step` counts optimizer steps from 0. Metrics that were logged as
+  /// "epoch" and "step" come as "epoch_" and "step_".
   virtual void log_metrics(const Metrics& metrics, std::int64_t step) = 0;
   virtual void log_histogram(const std::string& /*name*/, const at::Tensor& /*values*/,
                              std::int64_t /*step*/) {}
