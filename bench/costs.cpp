@@ -80,6 +80,21 @@ double fit(const Work& work, const std::function<void(Context&)>& after_batch = 
   return seconds;
 }
 
+/// The seconds of a whole fit, with the default loggers and the bar on, that logs a new name in each row.
+double new_names(int rows) {
+  Idle model({.metrics = 0});
+  fulmen::Trainer trainer(
+      {.accelerator = "cpu", .enable_model_summary = false, .log_every_n_steps = 1, .max_epochs = 1});
+  trainer.add<fulmen::LambdaCallback>({.on_train_batch_start = [](Context& ctx) {
+    ctx.log("metric" + std::to_string(ctx.global_step()), 0.5, {.prog_bar = true});
+  }});
+  const auto start = Clock::now();
+  const fulmen::FitResult result = trainer.fit(model, fulmen::tensor_loader(torch::ones({rows})));
+  const double seconds = seconds_since(start);
+  std::filesystem::remove_all(result.log_dir);
+  return seconds;
+}
+
 double by_hand(const Work& work) {
   const Idle model(work);
   const torch::Tensor data = torch::ones({work.samples});
@@ -125,6 +140,10 @@ int main() try {
   std::cerr << "between epochs: "
             << median_of(5, [] { return fit({.epochs = 1000, .samples = 2}) - fit({}); }) << " ms\n";
   std::cerr << "a 1 GB checkpoint: " << median_of(3, checkpoint_stall) << "× a copy\n";
+  for (const int rows : {250, 500, 1000, 4000}) {
+    std::cerr << "a new metric name in each of " << rows
+              << " rows: " << median_of(3, [rows] { return new_names(rows); }) << " s\n";
+  }
 
   std::vector<double> memory;
   peak_mb();
