@@ -36,6 +36,7 @@ target_link_libraries(test_support PUBLIC test_subjects GTest::gtest)
 target_compile_definitions(test_support PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 add_suite(reference)
 add_suite(unit)
+add_suite(combinations)
 
 # Tests that start, signal and kill whole programs.
 fulmen_add_program(scenario processes/scenario.cpp)

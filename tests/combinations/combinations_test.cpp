@@ -1,0 +1,137 @@
+#include <csignal>
+#include <cstdlib>
+
+#include "combinations/compare.h"
+#include "combinations/leg.h"
+#include "support/support.h"
+
+namespace fulmen::testing {
+namespace {
+
+using Combinations = Sandbox;
+
+std::int64_t setting(const char* name, std::int64_t otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoll(text) : otherwise;
+}
+
+/// Checks each seed's combination in an empty folder, and returns how many there were.
+std::int64_t for_each_seed(const std::function<Choices(std::int64_t)>& choose,
+                           const std::function<void(const Choices&)>& check) {
+  const std::int64_t first = setting("FULMEN_FIRST_SEED", 0);
+  const std::int64_t count = setting("FULMEN_SEEDS", 36);
+  EXPECT_GT(count, 0);
+  for (std::int64_t seed = first; seed < first + count; ++seed) {
+    const Choices choices = choose(seed);
+    SCOPED_TRACE(::testing::Message()
+                 << "FULMEN_FIRST_SEED=" << seed << " FULMEN_SEEDS=1 draws " << to_value(choices));
+    fs::remove_all("run");
+    EXPECT_NO_THROW(check(choices));
+  }
+  return count;
+}
+
+void expect_trained(const Value& outcome) {
+  EXPECT_GT(outcome.at("result").at("global_step").as_int(), 0);
+  EXPECT_FALSE(outcome.at("history").as_list().empty());
+  EXPECT_TRUE(outcome.at("weights").at("head.bias").as_tensor().any().item<bool>()) << "nothing was trained";
+  for (const auto& [name, weight] : outcome.at("weights").as_dict()) {
+    EXPECT_TRUE(weight.is_none() || weight.as_tensor().isfinite().all().item<bool>()) << name << " diverged";
+  }
+}
+
+/// With nothing to resume from, the next leg is a new run, to which files of weights alone are another's.
+bool clear_for_new_run() {
+  std::vector<fs::path> files;
+  for (const auto& entry : fs::recursive_directory_iterator("run")) {
+    if (entry.path().extension() != ".ckpt") continue;
+    if (read_checkpoint(entry.path()).find("optimizer_states") != nullptr) return false;
+    files.push_back(entry.path());
+  }
+  for (const fs::path& file : files) fs::remove(file);
+  return true;
+}
+
+struct Breaks {
+  int kills = 0;
+  int resumes = 0;
+};
+
+void check_resume(const Choices& choices, Breaks& breaks) {
+  Leg whole = run_leg(choices, "run");
+  if (is_fair_refusal(choices, whole.error)) return;
+  ASSERT_EQ(whole.error, "") << "in the unbroken run";
+  expect_trained(whole.outcome);
+  whole.outcome["files"] = files_under("run");
+  fs::remove_all("run");  // Both use one folder, so that the paths in their results compare.
+
+  Leg leg;
+  auto calls_left = whole.counts.hook_calls;
+  bool started_again = false;
+  for (std::size_t i = 0; leg.outcome.is_none(); ++i) {
+    Kill kill;
+    if (i < choices.kills.size()) {
+      const KillChoices& chosen = choices.kills[i];
+      const std::int64_t calls = std::max<std::int64_t>(calls_left.at(chosen.rank), 20);
+      kill = {.call = 1 + ((calls - 1) * chosen.percent / 100),
+              .rank = chosen.rank,
+              .signal = chosen.signal == "SIGTERM" ? SIGTERM : SIGKILL};
+    }
+    const bool afresh = i == 0 || clear_for_new_run();
+    started_again = started_again || (afresh && i > 0);
+    leg = run_leg(choices, "run", kill);
+    ASSERT_EQ(leg.error, "") << "in leg " << i;
+    // A later leg may be over before its kill is due.
+    ASSERT_TRUE(i > 0 || leg.counts.signalled) << "the first leg was not killed";
+    EXPECT_TRUE(afresh || leg.counts.resumed || leg.counts.signalled) << "leg " << i << " did not resume";
+    breaks.kills += leg.counts.signalled ? 1 : 0;
+    breaks.resumes += leg.counts.resumed ? 1 : 0;
+    for (std::size_t rank = 0; rank < calls_left.size(); ++rank)
+      calls_left[rank] -= leg.counts.hook_calls[rank];
+  }
+  if (started_again)
+    fs::remove_all("run/runs/drawn/earlier");  // Where a new run puts the logs that it finds.
+  leg.outcome["files"] = files_under("run");
+  const std::string found = differences(leg.outcome, whole.outcome, 0);
+  EXPECT_TRUE(found.empty()) << "the resumed run differs from the unbroken one:\n" << found;
+}
+
+/// A step's metrics are left out, as they are those of one batch.
+Value apart_from_steps(Value outcome) {
+  outcome["result"]["metrics"] = Value();
+  outcome["result"]["stop_message"] = Value();
+  return outcome;
+}
+
+void check_split(const Choices& choices, std::int64_t& compared) {
+  const Leg split = run_leg(choices, "run");
+  if (is_fair_refusal(choices, split.error)) return;
+  ASSERT_EQ(split.error, "") << "in the split run";
+  fs::remove_all("run");
+  const Leg large = run_leg(merged(choices), "run");
+  ASSERT_EQ(large.error, "") << "in the run with one large batch";
+  expect_trained(large.outcome);
+  const std::string found = differences(apart_from_steps(split.outcome), apart_from_steps(large.outcome),
+                                        choices.precision == "fp64" ? 1e-8 : 1e-5);
+  EXPECT_TRUE(found.empty()) << "the split run differs from that with one large batch:\n" << found;
+  ++compared;
+}
+
+TEST_F(Combinations, AKilledAndResumedRunEqualsAnUnbrokenOne) {
+  Breaks breaks;
+  const std::int64_t seeds =
+      for_each_seed(draw, [&](const Choices& choices) { check_resume(choices, breaks); });
+  // Rounded down, so that any one seed can be run alone.
+  EXPECT_GE(breaks.kills, seeds * 3 / 4);
+  EXPECT_GE(breaks.resumes, seeds / 3);
+}
+
+TEST_F(Combinations, RanksAndAccumulationEqualOneLargeBatch) {
+  std::int64_t compared = 0;
+  const std::int64_t seeds = for_each_seed([](std::int64_t seed) { return splittable(draw(seed)); },
+                                           [&](const Choices& choices) { check_split(choices, compared); });
+  EXPECT_GE(compared, seeds * 3 / 4);
+}
+
+}  // namespace
+}  // namespace fulmen::testing
