@@ -95,6 +95,20 @@ double new_names(int rows) {
   return seconds;
 }
 
+/// The seconds of a whole fit that ranks and keeps a checkpoint of every step.
+double kept_checkpoints(int saves) {
+  Idle model({.metrics = 0});
+  fulmen::Trainer trainer({.accelerator = "cpu", .enable_model_summary = false, .max_epochs = 1});
+  trainer.add<fulmen::LambdaCallback>({.on_train_batch_start = [](Context& ctx) { ctx.log("score", 0.5); }});
+  trainer.add<fulmen::ModelCheckpoint>(
+      {.every_n_train_steps = 1, .monitor = fulmen::minimize("score"), .save_top_k = -1});
+  const auto start = Clock::now();
+  const fulmen::FitResult result = trainer.fit(model, fulmen::tensor_loader(torch::ones({saves})));
+  const double seconds = seconds_since(start);
+  std::filesystem::remove_all(result.log_dir);
+  return seconds;
+}
+
 double by_hand(const Work& work) {
   const Idle model(work);
   const torch::Tensor data = torch::ones({work.samples});
@@ -143,6 +157,8 @@ int main() try {
   for (const int rows : {250, 500, 1000, 4000}) {
     std::cerr << "a new metric name in each of " << rows
               << " rows: " << median_of(3, [rows] { return new_names(rows); }) << " s\n";
+    std::cerr << rows << " checkpoints, all kept: " << median_of(3, [rows] { return kept_checkpoints(rows); })
+              << " s\n";
   }
 
   std::vector<double> memory;

@@ -96,8 +96,6 @@ void CSVLogger::open(const LogTarget& target) {
   const std::int64_t expected = continued ? rows_ : 0;
   const std::string before = continued ? rows_to_keep(target.previous_dir / file_name, same_folder) : "";
   const std::string present = keeps_present ? rows_to_keep(path, /*ours=*/true) : "";
-  // A checkpoint that knows of no rows may be from a fit without this logger.
-  if (same_folder && expected == 0 && std::ranges::count(before, '\n') > 1) detail::set_aside(path);
 
   detail::CsvReader rows_before(before);
   detail::CsvReader rows_present(present);

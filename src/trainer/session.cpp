@@ -133,8 +133,14 @@ void open_records(Run& run, const Start& start) {
       run.folder->begin_run();
     }
   }
-  for (Logger* logger : run.cast.loggers) {
-    logger->open(start.logs);
+  const Value* own = start.checkpoint.find("fulmen");
+  const Value* resume = own != nullptr && run.stage == Stage::fit ? own->find("resume") : nullptr;
+  for (std::size_t i = 0; Logger* logger : run.cast.loggers) {
+    // A logger that the checkpoint does not know cannot tell which of the earlier logs came before it.
+    LogTarget target = start.logs;
+    if (resume == nullptr || resume->at("loggers").find(run.cast.logger_keys[i++]) == nullptr)
+      target.previous_dir.clear();
+    logger->open(target);
     run.open_loggers.push_back(logger);
     if (run.stage == Stage::fit) logger->log_hyperparams(run.cast.model.hyperparameters());
   }
