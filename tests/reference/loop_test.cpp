@@ -69,8 +69,7 @@ Json with_exact_resume(const Json& one) {
 }
 
 TEST_F(Reference, HookOrder) {
-  const Json file = recorded("hooks");
-  for (const Json& one : file["cases"]) {
+  for (const Json& one : recorded_cases("hooks", 12)) {
     SCOPED_TRACE(one["name"].dump());
     Json events = Json::array();
     TracedModel model;
@@ -92,10 +91,9 @@ TEST_F(Reference, HookOrder) {
 }
 
 TEST_F(Reference, Stopping) {
-  const Json file = recorded("stopping");
   const std::vector<std::string> reasons = {"max_epochs",  "max_steps",  "max_time",
                                             "should_stop", "no_batches", "skipped"};
-  for (const Json& one : file["cases"]) {
+  for (const Json& one : recorded_cases("stopping", 73)) {
     SCOPED_TRACE(one["trainer"].dump() + one["stop_at_step"].dump());
     Scripted model;
     FitResult fit;
@@ -130,11 +128,11 @@ TEST_F(Reference, Stopping) {
 }
 
 TEST_F(Reference, EarlyStopping) {
-  const Json file = recorded("early_stopping");
+  const Json cases = recorded_cases("early_stopping", 27);
   const std::vector<std::string> reasons = {"not_stopped", "stopping_threshold", "divergence_threshold",
                                             "patience_exhausted", "non_finite_metric"};
   std::map<std::string, Json> results;
-  for (const Json& one : file["cases"]) results[one["name"]] = one["expected"];
+  for (const Json& one : cases) results[one["name"]] = one["expected"];
   // An interval of one batch is not the fraction 1.0, and a request is withdrawn when the metric recovers.
   results["val_check_interval_1"] = results["val_check_interval_1_explicit"];
   results["min_epochs_then_recovers"].update({{"current_epoch", 8},
@@ -143,7 +141,7 @@ TEST_F(Reference, EarlyStopping) {
                                               {"best_score", 0.03125},
                                               {"reason", "not_stopped"}});
 
-  for (const Json& one : file["cases"]) {
+  for (const Json& one : cases) {
     SCOPED_TRACE(one["name"].dump());
     Scripted model(one);
     Trainer trainer(trainer_options(one["trainer"]));
@@ -176,8 +174,7 @@ Json score_json(double score) {
 }
 
 TEST_F(Reference, Checkpointing) {
-  const Json file = recorded("checkpointing");
-  for (const Json& one : file["cases"]) {
+  for (const Json& one : recorded_cases("checkpointing", 44)) {
     SCOPED_TRACE(one["name"].dump());
     fs::remove_all("checkpoints");
     fs::create_directory("checkpoints");

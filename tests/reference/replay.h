@@ -16,6 +16,13 @@ inline Json recorded(const std::string& name) {
   return Json::parse(std::ifstream(data_file("reference/" + name + ".json")));
 }
 
+/// The cases under `key`. There must be `count`, as a loop over none would pass.
+inline Json recorded_cases(const std::string& name, std::size_t count, const char* key = "cases") {
+  Json cases = recorded(name).at(key);
+  EXPECT_EQ(cases.size(), count) << key << " in " << name << ".json";
+  return cases;
+}
+
 inline double number(const Json& value) {
   return value.is_string() ? std::stod(value.get<std::string>()) : value.get<double>();
 }

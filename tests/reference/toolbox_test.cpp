@@ -110,6 +110,7 @@ TEST_F(Reference, LaunchersEnvironments) {
   const Json cases = Json::parse(std::ifstream(data_file("launchers.json")));
   ASSERT_EQ(cases.size(), 35);
   for (const Json& one : cases) {
+    EXPECT_FALSE(one.at("tasks").empty()) << one["name"];
     for (std::size_t task = 0; task < one["tasks"].size(); ++task) {
       SCOPED_TRACE(one["name"].dump());
       for (const auto& [name, value] : one["tasks"][task].items()) {

@@ -129,16 +129,14 @@ void replay_training(const Json& one, bool fused) {
 }
 
 TEST_F(Reference, Training) {
-  const Json file = recorded("training");
-  for (const Json& one : file["cases"]) {
+  for (const Json& one : recorded_cases("training", 19)) {
     replay_training(one, true);
     replay_training(one, false);
   }
 }
 
 TEST_F(Reference, ResumingLightningsCheckpoint) {
-  const Json file = recorded("training");
-  for (const Json& one : file["resume"]) replay_training(one, true);
+  for (const Json& one : recorded_cases("training", 2, "resume")) replay_training(one, true);
 }
 
 void expect_mirrored(const Value& value, const Json& outline, const StateDict& tensors,
@@ -172,9 +170,9 @@ void expect_mirrored(const Value& value, const Json& outline, const StateDict& t
 }
 
 TEST_F(Reference, FilesThatPythonSaved) {
-  const Json file = recorded("saved_files");
+  const Json files = recorded_cases("saved_files", 2, "files");
   const StateDict tensors = read_state_dict(data_file("reference/saved_files.safetensors"));
-  for (const auto& [name, outline] : file["files"].items()) {
+  for (const auto& [name, outline] : files.items()) {
     std::map<int, const void*> storages;
     expect_mirrored(read_checkpoint(data_file("reference/" + name)), outline, tensors, storages);
     EXPECT_GT(storages.size(), 5);
@@ -182,8 +180,7 @@ TEST_F(Reference, FilesThatPythonSaved) {
 }
 
 TEST_F(Reference, PruningMasks) {
-  const Json file = recorded("pruning");
-  for (const Json& one : file["cases"]) {
+  for (const Json& one : recorded_cases("pruning", 10)) {
     SCOPED_TRACE(one["name"].dump());
     const Json& given = one["pruning"];
     Mlp model("pruning");
@@ -213,8 +210,7 @@ TEST_F(Reference, PruningMasks) {
 }
 
 TEST_F(Reference, PruningTiming) {
-  const Json file = recorded("pruning");
-  for (const Json& one : file["timing"]) {
+  for (const Json& one : recorded_cases("pruning", 8, "timing")) {
     Mlp model("pruning");
     Trainer trainer(trainer_options(one["trainer"]));
     const auto& pruning = trainer.add<ModelPruning>(
