@@ -5,7 +5,7 @@ namespace {
 
 using namespace std::string_literals;
 using Entries = Value::Dict;
-using Names = std::vector<std::string>;
+using Keys = std::vector<std::string>;
 
 class Reading : public Sandbox {
  protected:
@@ -19,7 +19,7 @@ class Reading : public Sandbox {
   static torch::Tensor filled(double number) { return torch::full({2}, number); }
   static Value layer(double number) { return Entries{{"weight", filled(number)}}; }
 
-  static Names weights_in(const Entries& contents) {
+  static Keys weights_in(const Entries& contents) {
     write_checkpoint(contents, "w.pt");
     return read_state_dict("w.pt").keys();
   }
@@ -40,15 +40,15 @@ class Reading : public Sandbox {
 };
 
 TEST_F(Reading, AUsualKeyHidesNoOtherWeights) {
-  EXPECT_EQ(weights_in({{"net", layer(1)}, {"head", layer(10)}}), (Names{"net.weight", "head.weight"}));
+  EXPECT_EQ(weights_in({{"net", layer(1)}, {"head", layer(10)}}), (Keys{"net.weight", "head.weight"}));
   EXPECT_EQ(read_state_dict("w.pt")["head.weight"][0].item<double>(), 10);
-  EXPECT_EQ(read_state_dict("w.pt", "net").keys(), Names{"weight"});
-  EXPECT_EQ(weights_in({{"model", layer(1)}, {"bias", filled(2)}}), (Names{"model.weight", "bias"}));
+  EXPECT_EQ(read_state_dict("w.pt", "net").keys(), Keys{"weight"});
+  EXPECT_EQ(weights_in({{"model", layer(1)}, {"bias", filled(2)}}), (Keys{"model.weight", "bias"}));
   EXPECT_EQ(weights_in({{"model", layer(1)}, {"module", layer(2)}}).size(), 2);
   EXPECT_EQ(weights_in({{"model_state_dict", layer(1)}, {"head_state_dict", layer(2)}}).size(), 2);
   EXPECT_EQ(weights_in({{"model", Entries{{"state_dict", layer(1)}, {"head", layer(2)}}}}),
-            (Names{"state_dict.weight", "head.weight"}));
-  EXPECT_EQ(weights_in({{"heads", Value::List{filled(1), layer(2)}}}), (Names{"heads.0", "heads.1.weight"}));
+            (Keys{"state_dict.weight", "head.weight"}));
+  EXPECT_EQ(weights_in({{"heads", Value::List{filled(1), layer(2)}}}), (Keys{"heads.0", "heads.1.weight"}));
   EXPECT_ERROR("two tensors have the name \"a.weight\"",
                weights_in({{"a", layer(1)}, {"a.weight", filled(2)}}));
 }
@@ -56,12 +56,12 @@ TEST_F(Reading, AUsualKeyHidesNoOtherWeights) {
 TEST_F(Reading, TrainingStateIsLeftOutByName) {
   const Value adam = Entries{{"state", Entries{{0, layer(2)}}}, {"param_groups", Value::List()}};
   EXPECT_EQ(weights_in({{"model", Entries{{"state_dict", layer(1)}}}, {"adam", adam}, {"epoch", 3}}),
-            Names{"weight"});
+            Keys{"weight"});
   EXPECT_EQ(said("leave out"), 0);
   EXPECT_EQ(weights_in({{"model", layer(1)}, {"model_ema", layer(2)}, {"best_acc1", filled(3)}}),
-            Names{"weight"});
+            Keys{"weight"});
   EXPECT_EQ(said("leave out model_ema, best_acc1"), 1);
-  EXPECT_EQ(weights_in({{"state_dict", layer(1)}, {"mean", filled(2)}}), Names{"weight"});
+  EXPECT_EQ(weights_in({{"state_dict", layer(1)}, {"mean", filled(2)}}), Keys{"weight"});
   EXPECT_EQ(said("leave out mean"), 1);
 }
 
@@ -144,7 +144,7 @@ TEST_F(Reading, ViewsKeepTheirSigns) {
     EXPECT_TRUE(read["neg"].equal(filled(-1)) && read["sparse"].equal(ones));
   }
   torch::nn::Module real = holding({{"wave", filled(0)}});
-  EXPECT_EQ(load_weights(real, "w.pt", {.strict = false}).misshapen, Names{"wave"});
+  EXPECT_EQ(load_weights(real, "w.pt", {.strict = false}).misshapen, Keys{"wave"});
 }
 
 TEST_F(Reading, NarrowTypes) {
@@ -175,7 +175,7 @@ TEST_F(Reading, AnUnknownTypeSpoilsOnlyItsTensor) {
   EXPECT_ERROR("odd (F6_E2M3)", read_state_dict("w.safetensors"));
   torch::nn::Module module = holding({{"w", filled(0)}});
   EXPECT_ERROR("odd (F6_E2M3)", load_weights(module, "w.safetensors"));
-  EXPECT_EQ(load_weights(module, "w.safetensors", {.strict = false}).unexpected, Names{"odd"});
+  EXPECT_EQ(load_weights(module, "w.safetensors", {.strict = false}).unexpected, Keys{"odd"});
   load_weights(module, "w.safetensors",
                {.rename = [](const std::string& name) { return name == "w" ? name : ""; }});
   EXPECT_TRUE(module.buffers()[0].equal(filled(5)));
@@ -234,7 +234,7 @@ TEST_F(Reading, ATiedWeightIsStoredAndLoadedOnce) {
       return holding({{"embed", weight}, {"head", one_tensor ? weight : weight.detach()}});
     };
     save_weights(tied(3), "w.safetensors");
-    EXPECT_EQ(read_state_dict("w.safetensors").keys(), Names{"embed"});
+    EXPECT_EQ(read_state_dict("w.safetensors").keys(), Keys{"embed"});
     torch::nn::Module model = tied(0);
     EXPECT_TRUE(load_weights(model, "w.safetensors").missing.empty());
     EXPECT_TRUE(state_dict(model)["head"].equal(filled(3)));
@@ -251,7 +251,7 @@ TEST_F(Reading, ATiedWeightIsStoredAndLoadedOnce) {
     const Entries torn = {{"embed", filled(5)}, {"head", filled(6)}};
     EXPECT_ERROR("given different values: embed and head", load(torn));
     EXPECT_TRUE(state_dict(model)["embed"].equal(filled(4)));
-    EXPECT_EQ(load(torn, false).unexpected, Names{"embed"});
+    EXPECT_EQ(load(torn, false).unexpected, Keys{"embed"});
   }
   EXPECT_EQ(said("the last is loaded: embed and head"), 2);
 
