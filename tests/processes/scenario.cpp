@@ -60,8 +60,9 @@ class Subject : public fulmen::Model<> {
     /// Logs these, and one of each other kind of data.
     std::vector<std::string> names = {};
     std::chrono::milliseconds pause = {};
+    std::chrono::milliseconds validation_pause = {};
     std::int64_t width = 8;
-    FULMEN_FIELDS(dropout, fault, lr, names, pause, width)
+    FULMEN_FIELDS(dropout, fault, lr, names, pause, validation_pause, width)
   };
 
   explicit Subject(Options options)  // NOLINT(*-random-generator-seed): runs must repeat.
@@ -89,6 +90,7 @@ class Subject : public fulmen::Model<> {
 
   void validation_step(const Batch& batch, Context& ctx) override {
     at("validation_step", ctx);
+    std::this_thread::sleep_for(options_.validation_pause);
     ctx.log("val_loss", loss(batch), {.prog_bar = true});
   }
 
@@ -98,12 +100,12 @@ class Subject : public fulmen::Model<> {
     return {torch::optim::Adam(parameters(), options_.lr), fulmen::StepLR({.gamma = 0.7})};
   }
 
- private:
   torch::Tensor loss(const Batch& batch) {
     return torch::mse_loss(fc2_(torch::dropout(fc1_(batch.data).tanh(), options_.dropout, is_training())),
                            batch.target);
   }
 
+ private:
   void at(std::string_view hook, Context& ctx) {
     const Fault& fault = options_.fault;
     const bool guilty = ctx.rank() == fault.rank;
@@ -168,6 +170,30 @@ struct Pretender : fulmen::Accelerator {
   int visible;
 };
 
+/// Gives the stepper 2 samples on rank 0 and 3 on rank 1, and a twin of the model all 5. After each step it
+/// reports how far apart the two are.
+void step_beside_a_plain_loop(fulmen::Trainer& trainer, Subject& model) {
+  using torch::nn::utils::parameters_to_vector;
+  auto stepper = trainer.stepper(model);
+  Subject twin({.dropout = 0});
+  torch::nn::utils::vector_to_parameters(parameters_to_vector(model.parameters()).detach(),
+                                         twin.parameters());
+  torch::optim::Adam optimizer(twin.parameters(), Subject::Options().lr);
+  for (int step = 0; step < 2; ++step) {
+    const torch::Tensor x = (torch::arange(20, torch::kFloat).view({5, 4}) + step).sin();
+    const torch::Tensor y = x.slice(1, 1).cos();
+    optimizer.zero_grad();
+    twin.loss({x, y}).backward();
+    optimizer.step();
+    stepper.step({x.split({2, 3}).at(trainer.rank()), y.split({2, 3}).at(trainer.rank())});
+    const torch::Tensor gap =
+        parameters_to_vector(model.parameters()) - parameters_to_vector(twin.parameters());
+    say(concat("STEPPED ", stepper.global_step(), ' ', stepper.should_stop() ? "stop " : "go ",
+               gap.abs().max().item<double>()));
+  }
+  stepper.finish();
+}
+
 /// Programs that use a Trainer in ways that no command line does.
 int run_special(std::string_view name, const std::vector<std::string>& arguments) {
   fulmen::TrainerOptions options{.accelerator = "cpu",
@@ -186,11 +212,7 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
   if (name == "before_joining" && trainer.rank() == 1) Fault{.kind = arguments.at(0)}.strike(nullptr);
   if (name == "unseeded") say(concat("BUILT ", digest(model)));
   if (name == "stepper") {
-    auto stepper = trainer.stepper(model);
-    while (!stepper.should_stop()) {
-      stepper.step({torch::rand({2 + trainer.rank(), 4}), torch::rand({2 + trainer.rank(), 3})});
-    }
-    stepper.finish();
+    step_beside_a_plain_loop(trainer, model);
     return 0;
   }
   trainer.fit(model, data);

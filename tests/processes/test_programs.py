@@ -7,6 +7,7 @@ import os
 import pty
 import re
 import shutil
+import signal
 import struct
 import subprocess
 import termios
@@ -151,12 +152,12 @@ def test_names_stay_text():
     assert os.listdir("runs/version_0/checkpoints") == ["x_y=35.ckpt"]
 
 
-def on_terminal(columns, **env):
+def on_terminal(columns, *words, status=0, **env):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
     shown = ["--trainer.enable_progress_bar", "--trainer.enable_model_summary", "--model.pause=0.04"]
     env = os.environ | {"LC_ALL": "C.UTF-8", "TERM": "xterm", "NO_COLOR": ""} | env
-    process = subprocess.Popen([SCENARIO, *shown], env=env, stdout=theirs)
+    process = subprocess.Popen([SCENARIO, *shown, *words], env=env, stdout=theirs)
     os.close(theirs)
     output = b""
     try:
@@ -164,8 +165,20 @@ def on_terminal(columns, **env):
             output += chunk
     except OSError:  # That is how a terminal ends.
         os.close(ours)
-    assert process.wait() == 0
+    assert process.wait() == status
     return output.decode()
+
+
+def left_on_screen(output):
+    """The lines as a terminal shows them in the end, after all overwriting and erasing."""
+    lines = []
+    for written in re.sub(r"\033\[[\d;]*m", "", output).split("\n"):
+        line = ""
+        for stroke in written.split("\r"):
+            text = stroke.replace("\033[K", "")
+            line = text if text != stroke else text + line[len(text) :]
+        lines.append(line)
+    return lines
 
 
 @pytest.mark.parametrize("columns", [80, 36])
@@ -181,6 +194,24 @@ def test_no_color_and_colab():
     output = on_terminal(80, NO_COLOR="1", COLAB_GPU="1")
     assert not re.search(r"\033\[[\d;]*m", output)
     assert set(re.findall(r"Epoch.*?(\d+)/12", output)) == {"12"}  # No batch before the 20th, or the last.
+
+
+@pytest.mark.timeout(60)
+def test_a_signal_in_a_validation_leaves_no_half_drawn_bar(capfd):
+    output = on_terminal(
+        80,
+        "--model.fault={hook: validation_step, kind: term, step: 24}",
+        "--model.pause=0",
+        "--model.validation_pause=0.11",  # Longer than the bar waits between two drawings.
+        "--trainer.limit_val_batches=3",
+        "--trainer.num_sanity_val_steps=0",
+        status=-signal.SIGTERM,
+    )
+    assert re.findall(r"Validating.*?(\d+)/3", output) == ["1", "2", "3", "1"]
+    screen = "\n".join(left_on_screen(output))
+    assert re.findall(r"Epoch (\d)/3.*?(\d+)/12", screen) == [("1", "12")], screen
+    assert "interrupted.ckpt" in capfd.readouterr().err
+    assert not re.search(r"Validating|\b(left|nan|inf)\b", screen), screen
 
 
 @pytest.mark.parametrize("tools", ["conda", "pip"])

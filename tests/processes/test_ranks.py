@@ -39,6 +39,9 @@ def test_a_program_that_never_seeds_draws_alike_on_all_ranks():
 def test_the_stepper_on_two_ranks():
     job = scenario("special", "stepper").succeed()
     assert len(job.lines("WEIGHTS")) == 2 and job.weights()
+    steps = job.lines("STEPPED")
+    assert [line[:2] for line in steps] == [["1", "go"]] * 2 + [["2", "stop"]] * 2
+    assert all(float(gap) < 1e-5 for *_, gap in steps), steps
 
 
 def test_the_group_serves_again_after_an_exception():
