@@ -290,6 +290,36 @@ TEST_F(Recovery, AnExceptionAnywhereInAStepLosesAndRepeatsNothing) {
   }
 }
 
+TEST_F(Recovery, AnExceptionAfterAnR2WasLoggedCountsNoSampleTwice) {
+  const auto fit = [](const TrainerOptions& options, double offset, int failing_batch) {
+    Adder model;
+    model.step = [&](const torch::Tensor& x, Context& ctx) {
+      ctx.log("r2", r2_score(x + 1, x));
+      return model.loss(x);
+    };
+    Trainer trainer(quiet(options));
+    trainer.add<OnExceptionCheckpoint>();
+    trainer.add<LambdaCallback>({.on_before_optimizer_step = [&](Context& ctx) {
+      require(ctx.batch_idx() != failing_batch, "all is well");
+    }});
+    const auto data = tensor_loader(torch::arange(24, torch::kDouble) + offset, {.batch_size = 2});
+    return trainer.fit(model, data, {.ckpt_path = "last"}).metrics.at("r2");
+  };
+  for (const auto& [ranks, accumulate] : {std::pair(1, 1), {1, 2}, {2, 1}}) {
+    const TrainerOptions options{.accumulate_grad_batches = accumulate, .devices = ranks, .max_epochs = 1};
+    for (const double offset : {0.0, 1e9}) {  // Far from 0, plain sums of squares lose the variance.
+      SCOPED_TRACE(detail::concat(ranks, " ranks, ", accumulate, " batches to a step, offset ", offset));
+      fs::remove_all("runs");
+      const double whole = fit(options, offset, -1);
+      EXPECT_NEAR(whole, 1 - (24.0 / 1150), 1e-9);
+      fs::remove_all("runs");
+      EXPECT_ERROR("all is well", fit(options, offset, 3));
+      EXPECT_EQ(files_in("runs/version_0/checkpoints"), Names{"on_exception.ckpt"});
+      EXPECT_EQ(fit(options, offset, -1), whole);
+    }
+  }
+}
+
 TEST_F(Recovery, ASaveThatAKillCutIsFinishedOrClearedAway) {
   const auto fit = [](int epochs) {
     Adder model;
