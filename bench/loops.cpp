@@ -7,6 +7,8 @@
 
 #include <fulmen/fulmen.h>
 
+#include "layers.h"
+
 namespace {
 
 namespace nn = torch::nn;
@@ -22,24 +24,6 @@ struct Task {
   std::int64_t epochs = 0;
   at::Device device = at::kCPU;
 };
-
-nn::Sequential make_layers(std::string_view name) {
-  // NOLINTBEGIN(*-return-braced-init-list): the constructor is explicit.
-  if (name == "tiny") {
-    return nn::Sequential(nn::Flatten(), nn::Linear(784, 32), nn::ReLU(), nn::Linear(32, 10));
-  }
-  if (name == "mlp") {
-    return nn::Sequential(nn::Flatten(), nn::Linear(784, 256), nn::ReLU(), nn::Linear(256, 128), nn::ReLU(),
-                          nn::Linear(128, 10));
-  }
-  const auto convolution = [](int from, int to) {
-    return nn::Conv2d(nn::Conv2dOptions(from, to, 3).padding(1));
-  };
-  return nn::Sequential(convolution(1, 16), nn::ReLU(), nn::MaxPool2d(2), convolution(16, 32), nn::ReLU(),
-                        nn::MaxPool2d(2), nn::Flatten(), nn::Linear(32 * 7 * 7, 128), nn::ReLU(),
-                        nn::Linear(128, 10));
-  // NOLINTEND(*-return-braced-init-list)
-}
 
 struct Subject : fulmen::Model<> {
   explicit Subject(const std::string& name) : layers(register_module("layers", make_layers(name))) {
@@ -157,8 +141,9 @@ bool perform(const std::string& loop, const Task& task, const Example& whole) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc < 4)
+  if (argc < 4) {
     throw fulmen::Error("usage: bench_loops LOOP ACCELERATOR MODEL:STEPS:EPOCHS...; scripts/bench runs it");
+  }
   const fulmen::Value data = fulmen::read_checkpoint("data.pt");
   const Example whole(data.as_list().at(0).as_tensor(), data.as_list().at(1).as_tensor());
   for (const char* text : std::span(argv + 3, argv + argc)) {

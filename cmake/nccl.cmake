@@ -1,12 +1,11 @@
 # Sets `result` to the folders that LibTorch's NCCL header needs, or to nothing if there is no such header to use.
 function(fulmen_find_nccl_headers result)
   set(${result} "" PARENT_SCOPE)
-  cmake_path(SET root NORMALIZE "${Torch_DIR}/../../..")
-  if(NOT EXISTS ${root}/lib/libtorch_cuda.so)
+  if(NOT EXISTS ${fulmen_libtorch_root}/lib/libtorch_cuda.so)
     return()
   endif()
   # pip keeps them in packages beside torch, conda in its targets folder, and the rest come with the toolkit.
-  file(GLOB places ${root}/../nvidia/*/include ${root}/targets/*/include)
+  file(GLOB places ${fulmen_libtorch_root}/../nvidia/*/include ${fulmen_libtorch_root}/targets/*/include)
   list(APPEND places ${CUDAToolkit_ROOT}/include $ENV{CUDA_HOME}/include /usr/local/cuda/include)
   foreach(header nccl.h cuda_runtime.h crt/host_defines.h cublas_v2.h cusparse.h nv/target)
     unset(folder)

@@ -1,20 +1,11 @@
-# The sources of a room, in groups that are compiled together. That shortens the build, as each file would
-# otherwise instantiate the same parts of LibTorch.
-function(room_sources result room)
-  file(GLOB files CONFIGURE_DEPENDS ${room}/*.cpp)
-  list(FILTER files EXCLUDE REGEX "_(absent|present)\\.cpp$")
-  set(count 0)
-  foreach(file IN LISTS files)
-    math(EXPR group "${count} / 8")
-    math(EXPR count "${count} + 1")
-    set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${room}_${group})
-  endforeach()
-  set(${result} ${${result}} ${files} PARENT_SCOPE)
-endfunction()
-
+# Each folder is compiled as one unit, as each file would otherwise instantiate the same parts of LibTorch.
 function(add_part target alias)
-  foreach(room IN LISTS ARGN)
-    room_sources(sources ${room})
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
+  list(FILTER sources EXCLUDE REGEX "_(absent|present)\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
   endforeach()
   add_library(${target} STATIC ${sources})
   add_library(fulmen::${alias} ALIAS ${target})
@@ -24,13 +15,14 @@ function(add_part target alias)
   install(TARGETS ${target} EXPORT fulmenTargets)
 endfunction()
 
-add_part(fulmen fulmen trainer callbacks distributed checkpoint core data devices loggers metrics optim tuner)
+add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices distributed formats launch loggers metrics
+         optim tuner)
 target_sources(fulmen PRIVATE defaults.cpp)
 target_compile_features(fulmen PUBLIC cxx_std_20)
 target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_include_directories(fulmen SYSTEM PRIVATE distributed/stand_ins)
-target_link_libraries(fulmen PUBLIC fulmen::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
+target_include_directories(fulmen SYSTEM PRIVATE comm/stand_ins)
+target_link_libraries(fulmen PUBLIC fulmen::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:fulmen_json>)
 
 fulmen_find_nccl_headers(nccl_headers)
 if(nccl_headers)
@@ -42,9 +34,8 @@ endif()
 
 if(FULMEN_BUILD_MLFLOW)
   find_package(CURL 7.61 REQUIRED)
-  find_package(nlohmann_json 3.11 REQUIRED)
   add_part(fulmen_mlflow mlflow mlflow)
-  target_link_libraries(fulmen_mlflow PUBLIC fulmen PRIVATE CURL::libcurl $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  target_link_libraries(fulmen_mlflow PUBLIC fulmen PRIVATE CURL::libcurl $<BUILD_INTERFACE:fulmen_json>)
 endif()
 
 if(FULMEN_BUILD_CLI)

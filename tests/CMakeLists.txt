@@ -11,32 +11,36 @@ if(NOT FULMEN_BUILD_TESTS)
 endif()
 
 find_package(GTest REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
 find_package(Python 3.10 REQUIRED)
 include(GoogleTest)
 
 # The tests below are the CPU's. Where LibTorch sees a GPU, one backward pass rules out forking ranks.
 set(no_gpu CUDA_VISIBLE_DEVICES=)
 
-# Tests within one process, or within the ranks that it forks. Ranks use shared memory, and then Gloo.
+# Tests within one process, or within the ranks that it forks. support/main.cpp repeats the latter on Gloo.
 function(add_suite name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
   fulmen_add_program(${name}_tests ${sources})
-  set_target_properties(${name}_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
-  target_link_libraries(${name}_tests PRIVATE test_support GTest::gtest_main nlohmann_json::nlohmann_json)
+  target_link_libraries(${name}_tests PRIVATE test_support fulmen_json)
   gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES ENVIRONMENT ${no_gpu}
-                                                                                             TIMEOUT 300)
-  add_test(NAME gloo.${name} COMMAND ${name}_tests)
-  set_tests_properties(gloo.${name} PROPERTIES ENVIRONMENT "${no_gpu};FULMEN_TRANSPORT=gloo" TIMEOUT 1200)
+                                                                                             TIMEOUT 600)
 endfunction()
 
-add_library(test_support STATIC support/support.cpp)
+add_library(test_support STATIC support/main.cpp support/support.cpp)
 fulmen_compile(test_support)
 target_link_libraries(test_support PUBLIC test_subjects GTest::gtest)
 target_compile_definitions(test_support PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 add_suite(reference)
 add_suite(unit)
+target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_suite(combinations)
+# A file's unit follows from its folder and its first letter, so a new file never brings two others together.
+set_target_properties(reference_tests combinations_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(letters a-l m-q r s-z)
+  file(GLOB sources unit/[${letters}]*.cpp)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${letters})
+endforeach()
 
 # Tests that start, signal and kill whole programs.
 fulmen_add_program(scenario processes/scenario.cpp)
@@ -76,11 +80,13 @@ target_link_libraries(headers_alone PRIVATE fulmen::libtorch)
 
 # For scripts/fuzz. The readers are compiled again with instrumentation, which rules the precompiled header out.
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
-  file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/checkpoint/*.cpp ${PROJECT_SOURCE_DIR}/src/core/*.cpp)
+  set(src ${PROJECT_SOURCE_DIR}/src)
+  file(GLOB readers CONFIGURE_DEPENDS ${src}/core/*.cpp ${src}/formats/*.cpp)
+  list(APPEND readers ${src}/checkpoint/module_state.cpp ${src}/checkpoint/weights.cpp)
   add_library(instrumented_readers OBJECT EXCLUDE_FROM_ALL ${readers})
   set_target_properties(instrumented_readers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
-  target_include_directories(instrumented_readers PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(instrumented_readers PUBLIC fulmen::libtorch)
+  target_include_directories(instrumented_readers PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${src})
+  target_link_libraries(instrumented_readers PUBLIC fulmen::libtorch PRIVATE fulmen_json)
   target_compile_options(instrumented_readers PUBLIC -O1 -gline-tables-only -fsanitize=address,fuzzer-no-link)
   add_executable(fuzz_readers EXCLUDE_FROM_ALL fuzz/readers.cpp)
   target_link_libraries(fuzz_readers PRIVATE instrumented_readers)

@@ -23,7 +23,7 @@ void print(const std::string& name, const Value& value, std::size_t indent, bool
     std::cout << start << " (--all shows it)\n";
   } else if (std::cout << start << '\n'; value.is<Value::Dict>()) {
     for (const auto& [key, item] : value.as_dict()) {
-      print(key.is<std::string>() ? key.as_string() : fulmen::detail::concat(key), item, indent + 2, all);
+      print(fulmen::detail::plain_text(key), item, indent + 2, all);
     }
   } else {
     for (std::size_t i = 0; const Value& item : value.as_list()) {

@@ -79,8 +79,9 @@ torch::Tensor read_bytes(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) throw fulmen::Error("cannot open ", path);
   const std::vector<std::uint8_t> bytes(std::istreambuf_iterator<char>(file), {});
-  if (std::ssize(bytes) <= context)
+  if (std::ssize(bytes) <= context) {
     throw fulmen::Error("the file ", path, " must have more than ", context, " bytes");
+  }
   return torch::tensor(bytes, torch::kByte);
 }
 

@@ -121,8 +121,9 @@ class Agent : public fulmen::Model<Experience> {
     }
     rollout_ = fulmen::collate(steps);
     rollout_.value += rollout_.advantage;
-    for (int pass = 0; pass < 10; ++pass)
+    for (int pass = 0; pass < 10; ++pass) {
       std::ranges::copy(torch::randperm(length).split(64), std::back_inserter(due_));
+    }
   }
 
   nn::Sequential actor_ = register_module("actor", network(2));

@@ -16,8 +16,9 @@ namespace fulmen::detail {
 
 inline std::string file_note(const std::string& owner, const CheckpointInfo& file) {
   std::string note = concat(owner, ' ', file.epoch, ' ', number_text(file.score));
-  for (const auto& [name, value] : file.metrics)
+  for (const auto& [name, value] : file.metrics) {
     note += concat(' ', std::quoted(name), ' ', number_text(value));
+  }
   return note;
 }
 

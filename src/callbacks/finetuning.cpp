@@ -62,8 +62,9 @@ void BackboneFinetuning::adopt_batch_norms(const Context& ctx) {
     });
   };
   for (const at::Tensor& parameter : ctx.model().named_modules()[options_.backbone]->parameters()) {
-    if (parameter.requires_grad() && !is_held(parameter))
+    if (parameter.requires_grad() && !is_held(parameter)) {
       ctx.optimizers()[0].param_groups().front().params().push_back(parameter);
+    }
   }
   adopted_ = true;
 }

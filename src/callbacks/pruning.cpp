@@ -154,8 +154,9 @@ void ModelPruning::on_fit_start(Context& ctx) {
 void ModelPruning::mask_all_copies(const Context& ctx) const {
   const torch::NoGradGuard no_grad;
   for (const Target& target : targets_) {
-    for (const at::Tensor& copy : ctx.copies_of(target.parameter))
+    for (const at::Tensor& copy : ctx.copies_of(target.parameter)) {
       copy.masked_fill_(target.pruned.to(copy.device()), 0);
+    }
   }
 }
 
@@ -257,8 +258,9 @@ void ModelPruning::prune(Context& ctx) {
   masks_ = ctx.broadcast(masks_);
   for (Target& target : targets_) {
     target.pruned = masks_.at(target.name).logical_not().to(target.parameter.device());
-    if (options_.use_lottery_ticket_hypothesis)
+    if (options_.use_lottery_ticket_hypothesis) {
       ctx.copies_of(target.parameter).front().copy_(target.parameter);
+    }
   }
   mask_all_copies(ctx);
   if (options_.use_lottery_ticket_hypothesis || sparsity() != before) unscored_step_ = ctx.global_step();

@@ -55,8 +55,10 @@ int display_width(std::string_view text) {
 std::string shorten(std::string text, int width) {
   if (text.empty() || display_width(text) <= width) return text;
   std::size_t end = 0;
-  for (int used = display_width(text.substr(0, 1)); used < width; used += display_width(text.substr(end, 1)))
+  for (int used = display_width(text.substr(0, 1)); used < width;
+       used += display_width(text.substr(end, 1))) {
     ++end;
+  }
   text.resize(end);
   return width <= 0 ? "" : text + (terminal_has_unicode() ? "…" : "~");
 }

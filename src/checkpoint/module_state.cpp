@@ -6,8 +6,9 @@
 
 #include <fulmen/core/messages.h>
 
-#include "checkpoint/ties.h"
+#include "core/binary.h"
 #include "core/text.h"
+#include "formats/tensors.h"
 
 namespace fulmen::detail {
 namespace {
@@ -28,9 +29,7 @@ void gather_tensors(const Value& value, std::string& name, StateDict& tensors) {
     name.resize(length);
   };
   if (value.is<Value::Dict>()) {
-    for (const auto& [key, item] : value.as_dict()) {
-      enter(key.is<std::string>() ? key.as_string() : concat(key), item);
-    }
+    for (const auto& [key, item] : value.as_dict()) enter(plain_text(key), item);
   } else if (value.is<Value::List>() || value.is<Value::Tuple>()) {
     for (std::size_t i = 0; const Value& item : value.as_list()) enter(std::to_string(i++), item);
   } else if (value.is<at::Tensor>()) {
@@ -43,90 +42,69 @@ void gather_tensors(const Value& value, std::string& name, StateDict& tensors) {
 
 /// A copy would drop the imaginary part of a complex number, and cannot convert packed bits at all.
 bool converts(at::ScalarType from, at::ScalarType to) {
-  const auto packed = [](at::ScalarType type) {
-    return c10::isBitsType(type) || type == at::kFloat4_e2m1fn_x2;
-  };
   return from == to ||
-         (!packed(from) && !packed(to) && (!c10::isComplexType(from) || c10::isComplexType(to)));
+         (!is_packed(from) && !is_packed(to) && (!c10::isComplexType(from) || c10::isComplexType(to)));
 }
 
-/// Pairs the module's tensors with those that are given for them.
-class WeightMatcher {
- public:
-  WeightMatcher(const StateDict& own, const StateDict& weights, Fit fit)
-      : own_(own), weights_(weights), fit_(fit) {
-    for (const std::vector<std::string>& names : tied_names(own)) match(names);
-    for (const auto& item : weights) {
-      if (!own.contains(item.key())) report_.unexpected.push_back(item.key());
-    }
-  }
-
+struct Matches {
   /// Each of the module's tensors that has a match, and that match.
-  const std::vector<std::pair<at::Tensor, at::Tensor>>& pairs() const { return pairs_; }
-
-  /// Throws if the fit is not good enough.
-  LoadReport report() const {
-    std::string faults;
-    if (!report_.missing.empty()) faults += "; missing: " + join(report_.missing);
-    if (!report_.unexpected.empty()) faults += "; unexpected: " + join(report_.unexpected);
-    if (!misfits_.empty()) faults += "; misshapen: " + join(misfits_);
-    if (!conflicts_.empty()) faults += "; tied in the model, but given different values: " + join(conflicts_);
-    if (fit_ != Fit::loose && !faults.empty()) throw Error("the weights do not fit the model", faults);
-    if (!conflicts_.empty()) {
-      rank_zero_warn(concat("tied weights are given different values, of which the last is loaded: ",
-                            join(conflicts_), "; untie them, or pass one over with rename"));
-    }
-    LoadReport all = report_;
-    all.unexpected.insert(all.unexpected.end(), overridden_.begin(), overridden_.end());
-    return all;
-  }
-
- private:
-  /// Takes all the names of one tensor.
-  void match(const std::vector<std::string>& names) {
-    std::vector<std::string> usable;
-    std::vector<std::string> absent;
-    for (const std::string& name : names) {
-      if (!weights_.contains(name)) {
-        absent.push_back(name);
-      } else if (check_fit(name)) {
-        usable.push_back(name);
-      }
-    }
-    if (usable.empty()) {
-      report_.missing.insert(report_.missing.end(), absent.begin(), absent.end());
-      return;
-    }
-    const at::Tensor& given = weights_[usable.back()];
-    for (const std::string& name : usable) {
-      if (weights_[name].is_same(given) || Value(weights_[name]) == Value(given)) continue;
-      overridden_.push_back(name);
-      conflicts_.push_back(concat(name, " and ", usable.back()));
-    }
-    for (const std::string& name : names) pairs_.emplace_back(own_[name], given);
-  }
-
-  bool check_fit(const std::string& name) {
-    const at::Tensor& own = own_[name];
-    const at::Tensor& given = weights_[name];
-    const bool same_shape = given.sizes() == own.sizes();
-    if (fit_ == Fit::resizing || (same_shape && converts(given.scalar_type(), own.scalar_type())))
-      return true;
-    report_.misshapen.push_back(name);
-    misfits_.push_back(same_shape ? concat(name, " (", tensor_text(given), " for ", tensor_text(own), ")")
-                                  : concat(name, " (", given.sizes(), " for ", own.sizes(), ")"));
-    return false;
-  }
-
-  const StateDict& own_;
-  const StateDict& weights_;
-  Fit fit_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;
-  LoadReport report_;
-  std::vector<std::string> misfits_;
-  std::vector<std::string> conflicts_;
-  std::vector<std::string> overridden_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
+  LoadReport report;
+  /// For messages.
+  std::vector<std::string> misshapen;
+  std::vector<std::string> conflicts;
+  /// The names of tied weights whose values give way to those of a later name.
+  std::vector<std::string> overridden;
 };
+
+/// Finds the match of the one tensor in `own` that has these names.
+void match(const std::vector<std::string>& names, const StateDict& own, const StateDict& weights,
+           LoadMode mode, Matches& found) {
+  std::vector<std::string> usable;
+  std::vector<std::string> absent;
+  for (const std::string& name : names) {
+    const at::Tensor* given = weights.find(name);
+    const bool same_shape = given != nullptr && given->sizes() == own[name].sizes();
+    if (given == nullptr) {
+      absent.push_back(name);
+    } else if (mode == LoadMode::resizing ||
+               (same_shape && converts(given->scalar_type(), own[name].scalar_type()))) {
+      usable.push_back(name);
+    } else {
+      found.report.misshapen.push_back(name);
+      found.misshapen.push_back(
+          same_shape ? concat(name, " (", tensor_text(*given), " for ", tensor_text(own[name]), ")")
+                     : concat(name, " (", given->sizes(), " for ", own[name].sizes(), ")"));
+    }
+  }
+  if (usable.empty()) {
+    found.report.missing.insert(found.report.missing.end(), absent.begin(), absent.end());
+    return;
+  }
+  const at::Tensor& given = weights[usable.back()];
+  for (const std::string& name : usable) {
+    if (weights[name].is_same(given) || Value(weights[name]) == Value(given)) continue;
+    found.overridden.push_back(name);
+    found.conflicts.push_back(concat(name, " and ", usable.back()));
+  }
+  for (const std::string& name : names) found.pairs.emplace_back(own[name], given);
+}
+
+/// Throws if the mode wants a better fit.
+void check_matches(const Matches& found, LoadMode mode) {
+  std::string faults;
+  if (!found.report.missing.empty()) faults += "; missing: " + join(found.report.missing);
+  if (!found.report.unexpected.empty()) faults += "; unexpected: " + join(found.report.unexpected);
+  if (!found.misshapen.empty()) faults += "; misshapen: " + join(found.misshapen);
+  if (!found.conflicts.empty()) {
+    faults += "; tied in the model, but given different values: " + join(found.conflicts);
+  }
+  if (mode != LoadMode::loose && !faults.empty()) throw Error("the weights do not fit the model", faults);
+  if (!found.conflicts.empty()) {
+    rank_zero_warn(concat("tied weights are given different values, of which the last is loaded: ",
+                          join(found.conflicts), "; untie them, or pass one over with rename"));
+  }
+}
 
 }  // namespace
 
@@ -173,20 +151,25 @@ StateDict flatten_tensors(const Value& value) {
   return tensors;
 }
 
-LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights, Fit fit) {
-  const StateDict own = state_dict(module);
-  const WeightMatcher matcher(own, weights, fit);
-  LoadReport report = matcher.report();
+LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights, LoadMode mode) {
+  const StateDict own = flatten_tensors(module_state(module));
+  Matches found;
+  for (const std::vector<std::string>& names : tied_names(own)) match(names, own, weights, mode, found);
+  for (const auto& item : weights) {
+    if (!own.contains(item.key())) found.report.unexpected.push_back(item.key());
+  }
+  check_matches(found, mode);
+  std::ranges::copy(found.overridden, std::back_inserter(found.report.unexpected));
   const torch::NoGradGuard no_grad;
-  for (const auto& [tensor, given] : matcher.pairs()) {
-    if (fit == Fit::resizing && (given.sizes() != tensor.sizes() || given.dtype() != tensor.dtype())) {
+  for (const auto& [tensor, given] : found.pairs) {
+    if (mode == LoadMode::resizing && (given.sizes() != tensor.sizes() || given.dtype() != tensor.dtype())) {
       tensor.mutable_grad().reset();
       tensor.set_data(given.to(tensor.device()));
     } else {
       tensor.copy_(given);
     }
   }
-  return report;
+  return found.report;
 }
 
 }  // namespace fulmen::detail

@@ -5,8 +5,6 @@
 
 #include <fulmen/checkpoint/weights.h>
 
-#include "core/files.h"
-
 namespace fulmen::detail {
 
 /// The module's live parameters and buffers by name, in the order of PyTorch's `state_dict()`.
@@ -22,16 +20,13 @@ void set_frozen_parameters(torch::nn::Module& module, const NameSet& names);
 /// The tensors within `value`, with dotted names. Throws if two would have one name.
 StateDict flatten_tensors(const Value& value);
 
-enum class Fit : std::uint8_t {
+enum class LoadMode : std::uint8_t {
   loose,     ///< Copies what matches.
   strict,    ///< Throws, having changed nothing, unless all matches.
   resizing,  ///< Like `strict`, but the module's tensors take on the shapes and types that are given.
 };
 
 /// A tied weight may be given under any of its names.
-LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights, Fit fit);
-
-/// Reads a file in whichever format its contents show.
-Value read_any_format(const InputFile& file);
+LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights, LoadMode mode);
 
 }  // namespace fulmen::detail

@@ -135,12 +135,10 @@ std::vector<IndexEntry> RunFolder::live_entries(const fs::path& folder) {
   std::set<std::string> seen;
   for (const std::vector<IndexEntry> all = read_index(folder);
        const auto& entry : all | std::views::reverse) {
-    if (entry.kind == IndexEntry::Kind::done || entry.kind == IndexEntry::Kind::replaced ||
-        !seen.insert(entry.path).second)
-      continue;
+    if (entry.kind == IndexEntry::Kind::done || entry.kind == IndexEntry::Kind::replaced) continue;
     std::error_code ignored;
-    if (entry.kind == IndexEntry::Kind::stopped || fs::is_regular_file(entry.path, ignored))
-      live.push_back(entry);
+    const bool exists = entry.kind == IndexEntry::Kind::stopped || fs::is_regular_file(entry.path, ignored);
+    if (seen.insert(entry.path).second && exists) live.push_back(entry);
   }
   std::ranges::reverse(live);
   return live;

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <map>
+#include <sstream>
 
 #include <torch/types.h>
 
@@ -8,11 +10,10 @@
 #include <fulmen/core/messages.h>
 
 #include "checkpoint/module_state.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/shards.h"
-#include "checkpoint/torch_file.h"
-#include "checkpoint/weights_key.h"
 #include "core/text.h"
+#include "formats/any_format.h"
+#include "formats/safetensors.h"
+#include "formats/torch_file.h"
 
 namespace fulmen {
 namespace {
@@ -23,22 +24,6 @@ void write_with(void (*write)(const Contents&, const detail::ByteSink&), const C
   detail::AtomicFile file = detail::AtomicFile::create(path);
   write(contents, [&file](std::string_view bytes) { file.write(bytes); });
   file.commit();
-}
-
-Value read_one_file(const detail::InputFile& file, const detail::OnUnread& on_unread) {
-  if (is_torch_file(file)) return read_torch_file(file, on_unread);
-  if (is_safetensors(file)) return read_safetensors(file, on_unread);
-  if (file.size() == 0) throw Error("it is empty");
-  if (file.read(0, std::min<std::uint64_t>(file.size(), 32)).starts_with("version https://git-lfs")) {
-    throw Error("it is a Git LFS pointer; run `git lfs pull`");
-  }
-  throw Error("it is damaged, or was written by neither torch.save nor safetensors");
-}
-
-Value read_contents(const std::filesystem::path& path, const detail::OnUnread& on_unread) {
-  const auto read = [&](const detail::InputFile& file) { return read_one_file(file, on_unread); };
-  const detail::InputFile file(path);
-  return is_shard_index(file) ? read_shards(file, path.parent_path(), read) : read(file);
 }
 
 /// Adds the file's name to an error.
@@ -56,7 +41,7 @@ std::string unread_text(const std::string& name, const std::string& kind) {
 }
 
 /// Empty tensors in place of those that could not be read, which so get named and renamed like the rest.
-class StandIns {
+class Placeholders {
  public:
   Value operator()(const detail::Unread& part) {
     if (!part.holds_tensors) return {};
@@ -74,8 +59,8 @@ class StandIns {
     return found == kinds_.end() ? nullptr : &found->second;
   }
 
-  /// Names the stand-ins among `weights`, and says what to do. Empty if there are none.
-  std::string complaint(const StateDict& weights) const {
+  /// Names the placeholders among `weights`, and says what to do. Empty if there are none.
+  std::string error_text(const StateDict& weights) const {
     std::vector<std::string> unread;
     for (const auto& item : weights) {
       if (const std::string* kind = kind_of(item.value())) unread.push_back(unread_text(item.key(), *kind));
@@ -91,13 +76,76 @@ class StandIns {
   std::map<const void*, std::string> kinds_;
 };
 
-StateDict read_weights(const std::filesystem::path& path, const std::string& key, StandIns& stand_ins) {
-  const Value contents = read_contents(path, std::ref(stand_ins));
-  const auto [weights, passed_over] =
-      key.empty() ? detail::find_weights(contents) : detail::FoundWeights{&contents.at(key)};
-  if (!passed_over.empty()) {
+/// Whether there are tensors within, apart from those in an optimizer's state.
+bool may_hold_weights(const Value& value) {
+  if (value.is<Value::Dict>()) {
+    return value.find("param_groups") == nullptr &&
+           std::ranges::any_of(value.as_dict(), may_hold_weights, &Value::Dict::value_type::second);
+  }
+  const bool listed = value.is<Value::List>() || value.is<Value::Tuple>();
+  return listed ? std::ranges::any_of(value.as_list(), may_hold_weights) : value.is<at::Tensor>();
+}
+
+/// Goes by whole words, as in "model_ema" and "best_acc1".
+bool names_training_state(const std::string& name) {
+  constexpr auto words = std::to_array<std::string_view>(
+      {"acc",        "accuracy", "args", "best",      "config",     "ema", "epoch", "history",
+       "loss",       "losses",   "lr",   "metric",    "metrics",    "opt", "optim", "optimizer",
+       "optimizers", "random",   "rng",  "scheduler", "schedulers", "step"});
+  std::string spaced = detail::lower_case(name);
+  std::ranges::replace_if(spaced, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+  std::istringstream parts(spaced);
+  for (std::string part; parts >> part;) {
+    if (std::ranges::count(words, part) > 0) return true;
+  }
+  return false;
+}
+
+struct FoundWeights {
+  /// Points into the file's contents.
+  const Value* weights;
+  /// The entries with tensors whose names mark them as training state.
+  std::vector<std::string> skipped = {};
+};
+
+/// Moves on to the entry `key`, unless that would leave a part of the model behind.
+bool descend(FoundWeights& found, std::string_view key) {
+  const Value* inner = found.weights->find(key);
+  if (inner == nullptr || !inner->is<Value::Dict>() || !may_hold_weights(*inner)) return false;
+  // No submodule is called "state_dict", so a lone tensor beside that key is no parameter.
+  const bool whole_model = key.find("state") != std::string_view::npos;
+  std::vector<std::string> others;
+  for (const auto& [name, other] : found.weights->as_dict()) {
+    if (&other == inner || !may_hold_weights(other)) continue;
+    others.push_back(detail::plain_text(name));
+    if (!names_training_state(others.back()) && (other.is<Value::Dict>() || !whole_model)) return false;
+  }
+  found.weights = inner;
+  found.skipped.insert(found.skipped.end(), others.begin(), others.end());
+  return true;
+}
+
+/// What lies under a usual key such as "model", if the rest is training state; or else all the contents.
+FoundWeights find_weights(const Value& contents) {
+  const Value* state = contents.find("state_dict");
+  if (state != nullptr && contents.find("pytorch-lightning_version") != nullptr) return {state};
+  FoundWeights found{&contents};
+  for (const char* usual :
+       {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights"}) {
+    if (!descend(found, usual)) continue;
+    descend(found, "state_dict");  // As in {"model": {"state_dict": ...}}.
+    break;
+  }
+  return found;
+}
+
+StateDict read_weights(const std::filesystem::path& path, const std::string& key,
+                       Placeholders& placeholders) {
+  const Value contents = detail::read_any_format(path, std::ref(placeholders));
+  const auto [weights, skipped] = key.empty() ? find_weights(contents) : FoundWeights{&contents.at(key)};
+  if (!skipped.empty()) {
     rank_zero_info(detail::concat("the weights read from ", path, " leave out ",
-                                  detail::printable(detail::join(passed_over)), "; give a key to choose"));
+                                  detail::printable(detail::join(skipped)), "; give a key to choose"));
   }
   StateDict tensors = detail::flatten_tensors(*weights);
   if (tensors.is_empty() && !weights->is<Value::Dict>()) {
@@ -107,10 +155,6 @@ StateDict read_weights(const std::filesystem::path& path, const std::string& key
 }
 
 }  // namespace
-
-Value detail::read_any_format(const InputFile& file) {
-  return read_one_file(file, refuse_unread);
-}
 
 StateDict state_dict(const torch::nn::Module& module) {
   return detail::flatten_tensors(detail::module_state(module));
@@ -124,7 +168,7 @@ Value read_checkpoint(const std::filesystem::path& path) {
     if (++count <= most_named) named.push_back(unread_text(part.name, part.kind));
     return Value();
   };
-  Value contents = reading(path, [&] { return read_contents(path, note); });
+  Value contents = reading(path, [&] { return detail::read_any_format(path, note); });
   if (count > 0) {
     rank_zero_warn(
         detail::concat(path, " holds objects that are read as nothing: ", detail::join(named),
@@ -140,10 +184,10 @@ void write_checkpoint(const Value& value, const std::filesystem::path& path) {
 
 StateDict read_state_dict(const std::filesystem::path& path, const std::string& key) {
   return reading(path, [&] {
-    StandIns stand_ins;
-    StateDict weights = read_weights(path, key, stand_ins);
-    if (const std::string complaint = stand_ins.complaint(weights); !complaint.empty()) {
-      throw Error(complaint, ", or use read_checkpoint to get the rest");
+    Placeholders placeholders;
+    StateDict weights = read_weights(path, key, placeholders);
+    if (const std::string error_text = placeholders.error_text(weights); !error_text.empty()) {
+      throw Error(error_text, ", or use read_checkpoint to get the rest");
     }
     return weights;
   });
@@ -151,24 +195,24 @@ StateDict read_state_dict(const std::filesystem::path& path, const std::string& 
 
 LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                         const LoadOptions& options) {
-  StandIns stand_ins;
+  Placeholders placeholders;
   StateDict weights;
   StateDict unread;
-  for (const auto& item : reading(path, [&] { return read_weights(path, options.key, stand_ins); })) {
+  for (const auto& item : reading(path, [&] { return read_weights(path, options.key, placeholders); })) {
     const std::string name = options.rename ? options.rename(item.key()) : item.key();
     if (options.rename && name.empty()) continue;
     if (weights.contains(name) || unread.contains(name)) {
       throw Error("load_weights: rename gives two tensors the name ", std::quoted(name));
     }
-    (stand_ins.kind_of(item.value()) == nullptr ? weights : unread).insert(name, item.value());
+    (placeholders.kind_of(item.value()) == nullptr ? weights : unread).insert(name, item.value());
   }
-  if (const std::string complaint = stand_ins.complaint(unread); !complaint.empty()) {
-    if (options.strict || weights.is_empty()) throw Error("cannot read ", path, ": ", complaint);
-    rank_zero_warn(detail::concat("only part of ", path, " is loaded: ", complaint));
+  if (const std::string error_text = placeholders.error_text(unread); !error_text.empty()) {
+    if (options.strict || weights.is_empty()) throw Error("cannot read ", path, ": ", error_text);
+    rank_zero_warn(detail::concat("only part of ", path, " is loaded: ", error_text));
   }
   try {
-    LoadReport report =
-        detail::load_module_state(module, weights, options.strict ? detail::Fit::strict : detail::Fit::loose);
+    LoadReport report = detail::load_module_state(
+        module, weights, options.strict ? detail::LoadMode::strict : detail::LoadMode::loose);
     for (const auto& item : unread) report.unexpected.push_back(item.key());
     return report;
   } catch (const Error& error) {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <cstdlib>
 #include <iomanip>
 #include <numeric>
@@ -19,7 +18,7 @@ namespace {
   throw Error("is ", shown.substr(0, 80), shown.size() > 80 ? "..." : "", "; it must be ", expected);
 }
 
-std::string lower(std::string text) {
+std::string normalized(std::string text) {
   std::ranges::replace(text, '-', '_');
   return detail::lower_case(std::move(text));
 }
@@ -33,15 +32,13 @@ template <class Number>
 std::optional<Number> number_in(std::string text) {
   std::erase(text, '_');
   if (text.starts_with('+')) text.erase(0, 1);
-  if (lower(text).ends_with(".inf") || lower(text) == ".nan") text.erase(text.find('.'), 1);
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && *end == '\0' ? std::optional(number) : std::nullopt;
+  if (normalized(text).ends_with(".inf") || normalized(text) == ".nan") text.erase(text.find('.'), 1);
+  return parse_number<Number>(text);
 }
 
 /// "x" of "name(x)".
 std::optional<std::string> argument_of(const std::string& name, const std::string& text) {
-  if (!lower(text).starts_with(name + "(") || !text.ends_with(')')) return std::nullopt;
+  if (!normalized(text).starts_with(name + "(") || !text.ends_with(')')) return std::nullopt;
   return text.substr(name.size() + 1, text.size() - name.size() - 2);
 }
 
@@ -75,12 +72,13 @@ Value structure(const Value& given) {
 
 std::size_t find_name(const std::string& given, const std::vector<std::string>& names,
                       const std::string& path) {
-  const std::string wanted = lower(given.substr(0, 100));
+  const std::string wanted = normalized(given.substr(0, 100));
   const auto exact = std::ranges::find(names, given);
   if (exact != names.end()) return static_cast<std::size_t>(exact - names.begin());
   const auto nearest = std::ranges::min_element(
-      names, {}, [&](const std::string& name) { return edit_distance(wanted, lower(name)); });
-  const std::size_t distance = nearest == names.end() ? SIZE_MAX : edit_distance(wanted, lower(*nearest));
+      names, {}, [&](const std::string& name) { return edit_distance(wanted, normalized(name)); });
+  const std::size_t distance =
+      nearest == names.end() ? SIZE_MAX : edit_distance(wanted, normalized(*nearest));
   if (distance == 0) return static_cast<std::size_t>(nearest - names.begin());
   const std::string start = concat(std::quoted(printable(path + given.substr(0, 100))), " is not known; ");
   if (distance <= std::max<std::size_t>(2, wanted.size() / 3)) {
@@ -91,12 +89,12 @@ std::size_t find_name(const std::string& given, const std::vector<std::string>& 
 }
 
 bool is_null(const Value& given) {
-  const std::string text = lower(scalar(given));
+  const std::string text = normalized(scalar(given));
   return given.is_none() || text == "null" || text == "none" || text == "~";
 }
 
 bool parse_bool(const Value& given) {
-  const std::string text = lower(scalar(given));
+  const std::string text = normalized(scalar(given));
   if (text == "true" || text == "yes" || text == "on" || text == "1") return true;
   if (text == "false" || text == "no" || text == "off" || text == "0") return false;
   refuse(given, "true or false");
@@ -132,7 +130,7 @@ std::filesystem::path parse_path(const Value& given) {
 }
 
 std::size_t parse_choice(const Value& given, const std::vector<std::string>& names) {
-  const auto found = std::ranges::find(names, lower(scalar(given)), lower);
+  const auto found = std::ranges::find(names, normalized(scalar(given)), normalized);
   if (found == names.end()) refuse(given, "one of " + join(names, names.size()));
   return static_cast<std::size_t>(found - names.begin());
 }
@@ -177,7 +175,7 @@ Monitor parse_monitor(const Value& given) {
 }
 
 Devices parse_devices(const Value& given) {
-  const std::string text = lower(scalar(given));
+  const std::string text = normalized(scalar(given));
   if (is_null(given) || text == "auto") return {};
   if (text == "all") return Devices::all();
   if (const auto count = number_in<int>(scalar(given))) return *count;

@@ -8,7 +8,6 @@
 #include "cli/config_file.h"
 #include "cli/sections.h"
 #include "core/files.h"
-#include "core/flatten.h"
 #include "core/text.h"
 
 namespace fulmen::detail {
@@ -22,8 +21,8 @@ struct Config {
                 bind_trainer(trainer),
                 program.model,
                 program.data,
-                bind_additions("callbacks", callback_kinds(), callbacks),
-                bind_additions("loggers", logger_kinds(), loggers)} {}
+                bind_components("callbacks", callback_kinds(), callbacks),
+                bind_components("loggers", logger_kinds(), loggers)} {}
 
   void set(const Value& given) const { apply_options(members, parse_map(given), ""); }
   std::string text() const { return yaml_text(show_members(members)); }
@@ -31,18 +30,18 @@ struct Config {
   std::optional<std::int64_t> seed;
   RunOptions run;
   TrainerOptions trainer;
-  std::vector<Addition> callbacks;
-  std::vector<Addition> loggers;
+  std::vector<Component> callbacks;
+  std::vector<Component> loggers;
   std::vector<Binding> members;
 };
 
 class SaveConfig : public Callback {
  public:
-  SaveConfig(std::string text, bool seed_by_chance)
-      : text_(std::move(text)), seed_by_chance_(seed_by_chance) {}
+  SaveConfig(std::string text, bool seed_is_random)
+      : text_(std::move(text)), seed_is_random_(seed_is_random) {}
 
   void on_train_start(Context& ctx) override {
-    if (seed_by_chance_ && ctx.global_step() > 0) {
+    if (seed_is_random_ && ctx.global_step() > 0) {
       rank_zero_warn(
           "this resume has no --seed, so data that the program draws at random differs from before; set one, "
           "or pass the run's config.yaml");
@@ -57,17 +56,18 @@ class SaveConfig : public Callback {
 
  private:
   std::string text_;
-  bool seed_by_chance_;
+  bool seed_is_random_;
 };
 
 std::string help_footer(const Config& config) {
   std::string text = "\nSETTINGS, with their defaults:\n";
-  for (const auto& [name, value] : flatten(show_members(config.members)))
+  for (const auto& [name, value] : flatten(show_members(config.members))) {
     text += concat("  --", name, '=', yaml_text(value));
+  }
   for (const auto& [section, kinds] :
        {std::pair("callbacks", callback_kinds()), std::pair("loggers", logger_kinds())}) {
     text += concat("\nAdd with --", section, ".NAME or --", section, ".NAME.OPTION=VALUE:\n");
-    for (const Kind& one : kinds) text += concat("  ", one.name, '\n');
+    for (const ComponentKind& one : kinds) text += concat("  ", one.name, '\n');
   }
   return text + "\nAdd one together with --print_config to see its options.\n";
 }
@@ -125,14 +125,14 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
 void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
                   const Program& program, const cli::Options& options) {
   // The saved config must name the seed, also one that was left to chance.
-  const bool seed_by_chance = !config.seed;
+  const bool seed_is_random = !config.seed;
   if (!config.seed) {
     config.seed =
         trainer.broadcast(static_cast<std::int64_t>(at::detail::getDefaultCPUGenerator().current_seed()));
   }
   const auto seed = static_cast<std::uint64_t>(*config.seed);
   trainer.options().strategy == Strategy::ddp_spawn ? seed_cpu(seed) : seed_everything(seed);
-  trainer.add<SaveConfig>(config.text(), seed_by_chance);
+  trainer.add<SaveConfig>(config.text(), seed_is_random);
   program.build();
   if (options.configure) options.configure(trainer);
 
@@ -157,8 +157,8 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     const std::vector<Stage> commands = configure(config, argc, argv, options);
     if (commands.empty()) return 0;
     Trainer trainer(config.trainer);
-    for (const auto* additions : {&config.callbacks, &config.loggers}) {
-      for (const Addition& addition : *additions) addition.add(trainer);
+    for (const auto* components : {&config.callbacks, &config.loggers}) {
+      for (const Component& component : *components) component.add(trainer);
     }
     status = 1;
     run_commands(trainer, config, commands, program, options);

@@ -2,7 +2,7 @@
 
 namespace fulmen::detail {
 
-std::vector<Kind> mlflow_kinds() {
+std::vector<ComponentKind> mlflow_kinds() {
   return {};
 }
 

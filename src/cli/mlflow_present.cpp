@@ -4,7 +4,7 @@
 
 namespace fulmen::detail {
 
-std::vector<Kind> mlflow_kinds() {
+std::vector<ComponentKind> mlflow_kinds() {
   return {FULMEN_KIND(MLFlowLogger, FULMEN_OPTION(close_timeout), FULMEN_OPTION(experiment_name),
                       FULMEN_OPTION(max_queue), FULMEN_OPTION(run_name), FULMEN_OPTION(tracking_uri))};
 }

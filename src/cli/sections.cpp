@@ -32,8 +32,8 @@ namespace {
 #define O FULMEN_OPTION
 
 template <class T>
-Kind plain_kind(const char* name) {
-  return {name, [] { return Addition{"", {}, [](Trainer& trainer) { trainer.add<T>(); }}; }};
+ComponentKind plain_kind(const char* name) {
+  return {name, [] { return Component{"", {}, [](Trainer& trainer) { trainer.add<T>(); }}; }};
 }
 
 Binding bind_amount(PruneAmount& amount) {
@@ -107,7 +107,7 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(val_check_interval)}};
 }
 
-std::vector<Kind> callback_kinds() {
+std::vector<ComponentKind> callback_kinds() {
   return {
       FULMEN_KIND(BackboneFinetuning, O(backbone), O(backbone_initial_ratio_lr), O(growth), O(should_align),
                   O(train_bn), O(unfreeze_backbone_at_epoch)),
@@ -139,35 +139,38 @@ std::vector<Kind> callback_kinds() {
   };
 }
 
-std::vector<Kind> logger_kinds() {
-  std::vector<Kind> kinds = {plain_kind<CSVLogger>("CSVLogger"), plain_kind<SVGLogger>("SVGLogger"),
-                             plain_kind<TensorBoardLogger>("TensorBoardLogger")};
+std::vector<ComponentKind> logger_kinds() {
+  std::vector<ComponentKind> kinds = {plain_kind<CSVLogger>("CSVLogger"), plain_kind<SVGLogger>("SVGLogger"),
+                                      plain_kind<TensorBoardLogger>("TensorBoardLogger")};
   std::ranges::copy(mlflow_kinds(), std::back_inserter(kinds));
   return kinds;
 }
 
-Binding bind_additions(const std::string& name, std::vector<Kind> kinds, std::vector<Addition>& chosen) {
+Binding bind_components(const std::string& name, std::vector<ComponentKind> kinds,
+                        std::vector<Component>& chosen) {
   const auto get = [&chosen] {
     Value::Dict shown;
-    for (const Addition& addition : chosen) shown.emplace_back(addition.key, show_members(addition.options));
+    for (const Component& component : chosen) {
+      shown.emplace_back(component.key, show_members(component.options));
+    }
     return Value(shown);
   };
   const auto set = [&chosen, name, kinds = std::move(kinds)](const Value& given) {
     Names names;
-    for (const Kind& one : kinds) names.push_back(one.name);
+    for (const ComponentKind& one : kinds) names.push_back(one.name);
     for (const auto& entry : parse_map(given)) {
       const auto [written, value] = split_key(entry.first.as_string(), entry.second);
       const std::size_t mark = std::min(written.find('#'), written.size());
-      const Kind& wanted = kinds[find_name(written.substr(0, mark), names, name + ".")];
+      const ComponentKind& wanted = kinds[find_name(written.substr(0, mark), names, name + ".")];
       const std::string key = wanted.name + written.substr(mark);
       const bool is_switch = value.is<std::string>() && !value.as_string().starts_with('{');
       if (is_switch && !parse_bool(value)) {
-        std::erase_if(chosen, [&](const Addition& addition) { return addition.key == key; });
+        std::erase_if(chosen, [&](const Component& component) { return component.key == key; });
         continue;
       }
-      if (std::ranges::count(chosen, key, &Addition::key) == 0) chosen.emplace_back(wanted.make()).key = key;
+      if (std::ranges::count(chosen, key, &Component::key) == 0) chosen.emplace_back(wanted.make()).key = key;
       if (!is_switch) {
-        apply_options(std::ranges::find(chosen, key, &Addition::key)->options, parse_map(value),
+        apply_options(std::ranges::find(chosen, key, &Component::key)->options, parse_map(value),
                       concat(name, '.', key, '.'));
       }
     }

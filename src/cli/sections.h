@@ -14,30 +14,31 @@ namespace fulmen::detail {
 Binding bind_trainer(TrainerOptions& options);
 
 /// A built-in callback or logger, with its options.
-struct Addition {
+struct Component {
   std::string key;
   std::vector<Binding> options;
   std::function<void(Trainer&)> add;
 };
 
-struct Kind {
+struct ComponentKind {
   std::string name;
-  std::function<Addition()> make;
+  std::function<Component()> make;
 };
-std::vector<Kind> callback_kinds();
-std::vector<Kind> logger_kinds();
+std::vector<ComponentKind> callback_kinds();
+std::vector<ComponentKind> logger_kinds();
 /// Empty if fulmen::mlflow is not built. CMake picks the source file.
-std::vector<Kind> mlflow_kinds();
+std::vector<ComponentKind> mlflow_kinds();
 
 /// A section whose keys name kinds. "ModelCheckpoint#2" is a second one, and `false` takes one out again.
-Binding bind_additions(const std::string& name, std::vector<Kind> kinds, std::vector<Addition>& chosen);
+Binding bind_components(const std::string& name, std::vector<ComponentKind> kinds,
+                        std::vector<Component>& chosen);
 
 /// `fields` binds the members of a `T::Options`.
 template <class T, class Fields>
-Kind kind(const char* name, Fields fields) {
+ComponentKind kind(const char* name, Fields fields) {
   return {name, [fields] {
             const auto options = std::make_shared<typename T::Options>();
-            return Addition{"", fields(*options), [options](Trainer& trainer) { trainer.add<T>(*options); }};
+            return Component{"", fields(*options), [options](Trainer& trainer) { trainer.add<T>(*options); }};
           }};
 }
 #define FULMEN_OPTION(name) ::fulmen::detail::bind_option(#name, o.name)

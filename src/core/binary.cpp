@@ -38,6 +38,11 @@ std::uint32_t checksum(const Tables& tables, std::string_view bytes, std::uint32
 
 }  // namespace
 
+std::string_view bytes_of(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return "";
+  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
+
 std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far) {
   static constexpr Tables tables = make_tables(0xedb88320U);
   return checksum(tables, bytes, so_far);

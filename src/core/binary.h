@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include <ATen/core/Tensor.h>
+
 namespace fulmen::detail {
 
 static_assert(std::endian::native == std::endian::little,
@@ -14,6 +16,14 @@ template <class Number>
 void append_number(std::string& bytes, Number number) {
   bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
 }
+
+/// Whether the elements are raw bits or pairs of 4-bit numbers, on which LibTorch cannot compute.
+inline bool is_packed(at::ScalarType type) {
+  return c10::isBitsType(type) || type == at::kFloat4_e2m1fn_x2;
+}
+
+/// The memory of a CPU tensor that has no gaps.
+std::string_view bytes_of(const at::Tensor& tensor);
 
 /// The checksum of zip and PNG files, of `bytes` after those that gave `so_far`.
 std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far = 0);

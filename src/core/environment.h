@@ -5,7 +5,9 @@
 
 namespace fulmen::detail {
 
-/// An environment variable without blanks around it, unless it is unset or all blank.
+/// An environment variable as it is, or "" if it is unset.
+std::string raw_variable(const char* name);
+/// The same without blanks around it, unless it is unset or all blank.
 std::optional<std::string> variable(const char* name);
 /// The same as a whole number. Throws if it is something else.
 std::optional<int> number_variable(const char* name);

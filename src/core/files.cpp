@@ -69,6 +69,19 @@ bool write_all(const Descriptor& file, std::string_view bytes) {
   return true;
 }
 
+std::uint64_t read_at(const Descriptor& file, std::uint64_t offset, void* into, std::uint64_t length,
+                      const std::string& name) {
+  std::uint64_t done = 0;
+  while (done < length) {
+    const ssize_t got =
+        pread(file.get(), static_cast<char*>(into) + done, length - done, static_cast<off_t>(offset + done));
+    if (got == 0) break;
+    if (got < 0 && errno != EINTR) throw_errno("read " + name);
+    if (got > 0) done += static_cast<std::uint64_t>(got);
+  }
+  return done;
+}
+
 bool is_at(const Descriptor& file, const fs::path& path) {
   struct stat opened{};
   struct stat named{};
@@ -107,13 +120,7 @@ void InputFile::expect(std::uint64_t offset, std::uint64_t length) const {
 
 void InputFile::read(std::uint64_t offset, void* into, std::uint64_t length) const {
   expect(offset, length);
-  for (std::uint64_t done = 0; done < length;) {
-    const ssize_t got =
-        pread(file_.get(), static_cast<char*>(into) + done, length - done, static_cast<off_t>(offset + done));
-    if (got == 0) throw Error("it shrank while it was being read");
-    if (got < 0 && errno != EINTR) throw_errno("read it");
-    if (got > 0) done += static_cast<std::uint64_t>(got);
-  }
+  if (read_at(file_, offset, into, length, "it") < length) throw Error("it shrank while it was being read");
 }
 
 std::string InputFile::read(std::uint64_t offset, std::uint64_t length) const {

@@ -53,6 +53,10 @@ class Descriptor {
 /// Writes all of `bytes`, or returns false with errno set.
 bool write_all(const Descriptor& file, std::string_view bytes);
 
+/// Reads `length` bytes, or fewer if the file ends before, and returns how many. `name` is for an error.
+std::uint64_t read_at(const Descriptor& file, std::uint64_t offset, void* into, std::uint64_t length,
+                      const std::string& name);
+
 /// Whether `path` still names the open file.
 bool is_at(const Descriptor& file, const std::filesystem::path& path);
 
@@ -73,6 +77,8 @@ class InputFile {
   void expect(std::uint64_t offset, std::uint64_t length) const;
   void read(std::uint64_t offset, void* into, std::uint64_t length) const;
   std::string read(std::uint64_t offset, std::uint64_t length) const;
+  /// The first bytes, which show its format.
+  std::string start() const { return read(0, size_ < 32 ? size_ : 32); }
 
  private:
   Descriptor file_;

@@ -13,7 +13,7 @@
 namespace fulmen {
 namespace {
 
-struct Channel {
+struct MessageState {
   std::recursive_mutex mutex;
   MessageLevel level = MessageLevel::info;
   MessageSink sink;
@@ -22,8 +22,8 @@ struct Channel {
 };
 
 // Never destroyed: exit handlers and supervising threads report through it.
-Channel& channel() {
-  static auto* const instance = new Channel;
+MessageState& message_state() {
+  static auto* const instance = new MessageState;
   return *instance;
 }
 
@@ -39,19 +39,19 @@ void print(MessageLevel level, std::string_view message) {
 }
 
 void report_on_rank_zero(MessageLevel level, std::string_view message) {
-  if (channel().rank == 0) detail::report(level, message);
+  if (message_state().rank == 0) detail::report(level, message);
 }
 
 }  // namespace
 
 MessageLevel set_message_level(MessageLevel level) {
-  const std::scoped_lock lock(channel().mutex);
-  return std::exchange(channel().level, level);
+  const std::scoped_lock lock(message_state().mutex);
+  return std::exchange(message_state().level, level);
 }
 
 MessageSink set_message_sink(MessageSink sink) {
-  const std::scoped_lock lock(channel().mutex);
-  return std::exchange(channel().sink, std::move(sink));
+  const std::scoped_lock lock(message_state().mutex);
+  return std::exchange(message_state().sink, std::move(sink));
 }
 
 void rank_zero_debug(std::string_view message) {
@@ -67,28 +67,28 @@ void rank_zero_warn(std::string_view message) {
 }
 
 void detail::set_process_rank(int rank) {
-  channel().rank = rank;
+  message_state().rank = rank;
 }
 
 void detail::report(MessageLevel level, std::string_view message) {
-  const std::scoped_lock lock(channel().mutex);
-  if (level < channel().level) return;
-  if (channel().sink) {
-    channel().sink(level, message);
+  const std::scoped_lock lock(message_state().mutex);
+  if (level < message_state().level) return;
+  if (message_state().sink) {
+    message_state().sink(level, message);
   } else {
     print(level, message);
   }
 }
 
 void detail::note_reported(const std::string& cause) {
-  const std::scoped_lock lock(channel().mutex);
-  channel().reported_cause = cause;
+  const std::scoped_lock lock(message_state().mutex);
+  message_state().reported_cause = cause;
 }
 
 void detail::report_once(const std::exception_ptr& exception) {
   const std::string message = describe(exception);
-  const std::scoped_lock lock(channel().mutex);
-  if (!channel().reported_cause.ends_with(message)) report(MessageLevel::error, message);
+  const std::scoped_lock lock(message_state().mutex);
+  if (!message_state().reported_cause.ends_with(message)) report(MessageLevel::error, message);
 }
 
 std::string detail::describe(const std::exception_ptr& exception) {

@@ -11,6 +11,8 @@
 
 #include <fulmen/core/seed.h>
 
+#include "core/binary.h"
+
 namespace fulmen {
 namespace {
 
@@ -28,7 +30,7 @@ void seed_everything(std::uint64_t seed) {
 }
 
 void seed_cpu(std::uint64_t seed) {
-  detail::set_global_random_state(at::detail::createCPUGenerator(seed).get_state());
+  detail::set_global_seed(seed);
   std::srand(static_cast<unsigned>(seed));
 }
 
@@ -71,14 +73,17 @@ at::Tensor global_random_state() {
 }
 
 std::uint64_t global_random_hash() {
-  const at::Tensor state = global_random_state();
-  return hash_of({static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
+  return hash_of(bytes_of(global_random_state()));
 }
 
 void set_global_random_state(const at::Tensor& state) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
   generator.set_state(state);
+}
+
+void set_global_seed(std::uint64_t seed) {
+  set_global_random_state(at::detail::createCPUGenerator(seed).get_state());
 }
 
 void advance_global_seed() {

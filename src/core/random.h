@@ -8,7 +8,7 @@
 
 namespace fulmen::detail {
 
-/// One well-stirred seed from several numbers. Checkpoints rely on it never changing.
+/// One well-mixed seed from several numbers. Checkpoints rely on it never changing.
 std::uint64_t mix(std::initializer_list<std::uint64_t> numbers);
 
 std::uint64_t hash_of(std::string_view bytes);
@@ -22,6 +22,7 @@ at::Tensor global_random_state();
 /// A seed that follows from that state, and leaves it as it is.
 std::uint64_t global_random_hash();
 void set_global_random_state(const at::Tensor& state);
+void set_global_seed(std::uint64_t seed);
 
 /// Gives that generator the seed for the next fit, and leaves what it draws next as it is.
 void advance_global_seed();

@@ -1,8 +1,8 @@
 #include "core/text.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
-#include <charconv>
 #include <cmath>
 
 #include <c10/util/Type.h>
@@ -27,20 +27,25 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-bool is_utf8(std::string_view text) {
+std::pair<std::uint32_t, std::size_t> first_code_point(std::string_view text) {
   constexpr std::array<std::uint32_t, 5> smallest = {0, 0, 0x80, 0x800, 0x10000};  // By length.
-  for (std::size_t i = 0; i < text.size();) {
-    const auto lead = static_cast<std::uint8_t>(text[i++]);
-    const auto length = static_cast<std::size_t>(std::countl_one(lead));
-    if (length == 0) continue;
-    if (length == 1 || length > 4 || text.size() - i < length - 1) return false;
-    std::uint32_t point = lead & (0x7fU >> length);
-    for (const std::size_t end = i + length - 1; i < end; ++i) {
-      const auto next = static_cast<std::uint8_t>(text[i]);
-      if (std::countl_one(next) != 1) return false;
-      point = (point << 6U) | (next & 0x3fU);
-    }
-    if (point < smallest.at(length) || point > 0x10ffff || (point >= 0xd800 && point < 0xe000)) return false;
+  const auto lead = static_cast<std::uint8_t>(text.front());
+  const auto length = static_cast<std::size_t>(std::countl_one(lead));
+  if (length == 0) return {lead, 1};
+  if (length == 1 || length > 4 || text.size() < length) return {};
+  std::uint32_t point = lead & (0x7fU >> length);
+  for (const unsigned char next : text.substr(1, length - 1)) {
+    if (std::countl_one(next) != 1) return {};
+    point = (point << 6U) | (next & 0x3fU);
+  }
+  if (point < smallest.at(length) || point > 0x10ffff || (point >= 0xd800 && point < 0xe000)) return {};
+  return {point, length};
+}
+
+bool is_utf8(std::string_view text) {
+  for (std::size_t length = 0; !text.empty(); text.remove_prefix(length)) {
+    length = first_code_point(text).second;
+    if (length == 0) return false;
   }
   return true;
 }
@@ -48,16 +53,27 @@ bool is_utf8(std::string_view text) {
 std::string printable(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
-    const auto lead = static_cast<std::uint8_t>(text.front());
-    const std::string_view character =
-        text.substr(0, static_cast<std::size_t>(std::max(std::countl_one(lead), 1)));
-    const bool sound = is_utf8(character);
-    const bool control = lead < 0x20 || lead == 0x7f || (lead == 0xc2 && character < "\u00a0") ||
-                         character == "\ufffe" || character == "\uffff";
-    shown += sound && !control ? character : "?";
-    text.remove_prefix(sound ? character.size() : 1);
+    const auto [point, length] = first_code_point(text);
+    const bool control =
+        point < 0x20 || (point >= 0x7f && point < 0xa0) || point == 0xfffe || point == 0xffff;
+    shown += length > 0 && !control ? text.substr(0, length) : "?";
+    text.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return shown;
+}
+
+std::string plain_text(const Value& value) {
+  return value.is<std::string>() ? value.as_string() : concat(value);
+}
+
+std::vector<std::pair<std::string, Value>> flatten(const Value& value, const std::string& name) {
+  if (!value.is<Value::Dict>()) return {{name, value}};
+  std::vector<std::pair<std::string, Value>> leaves;
+  for (const auto& [key, item] : value.as_dict()) {
+    std::ranges::move(flatten(item, name + (name.empty() ? "" : ".") + plain_text(key)),
+                      std::back_inserter(leaves));
+  }
+  return leaves;
 }
 
 std::string tensor_text(const at::Tensor& tensor) {

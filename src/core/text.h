@@ -1,6 +1,8 @@
 #pragma once
 
+#include <charconv>
 #include <chrono>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <typeinfo>
@@ -15,10 +17,26 @@ namespace fulmen::detail {
 /// The shortest text that reads back as `number`, as Python prints it: "0.1", "3.0", "1e-05", "nan".
 std::string number_text(double number);
 
+/// Empty unless all of `text` is such a number.
+template <class Number>
+std::optional<Number> parse_number(const std::string& text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
+/// The code point that starts a non-empty `text`, and its bytes: 0 if they are not UTF-8.
+std::pair<std::uint32_t, std::size_t> first_code_point(std::string_view text);
 bool is_utf8(std::string_view text);
 
 /// Text that is safe to show: control characters and broken UTF-8 become "?".
 std::string printable(std::string_view text);
+
+/// Text as it is, and any other value as it is printed.
+std::string plain_text(const Value& value);
+
+/// The leaves of nested dictionaries, with dotted names.
+std::vector<std::pair<std::string, Value>> flatten(const Value& value, const std::string& name = {});
 
 /// A YAML document that reads back as `value`, with text always as text.
 std::string yaml_text(const Value& value);

@@ -6,6 +6,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/value.h>
 
+#include "core/binary.h"
 #include "core/text.h"
 
 namespace fulmen {
@@ -17,8 +18,7 @@ bool is_single_number(const Value& value) {
 
 bool same_tensor(const at::Tensor& a, const at::Tensor& b) {
   if (a.scalar_type() != b.scalar_type() || a.sizes() != b.sizes()) return false;
-  if (c10::isBitsType(a.scalar_type()) ||
-      a.scalar_type() == at::kFloat4_e2m1fn_x2) {  // These have no `equal`.
+  if (detail::is_packed(a.scalar_type())) {  // These have no `equal`.
     const at::ScalarType plain = a.element_size() == 1 ? at::kByte : at::kShort;
     return a.view(plain).equal(b.view(plain));
   }

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <iomanip>
 #include <set>
@@ -27,12 +26,8 @@ std::string quote(const std::string& text) {
   const bool utf8 = is_utf8(text);
   std::string quoted = "\"";
   for (std::size_t at = 0; at < text.size();) {
-    const auto lead = static_cast<std::uint8_t>(text[at]);
-    const std::size_t length = utf8 ? static_cast<std::size_t>(std::max(std::countl_one(lead), 1)) : 1;
-    std::uint32_t point = length == 1 ? lead : lead & (0x7fU >> length);
-    for (std::size_t i = 1; i < length; ++i) {
-      point = (point << 6U) | (static_cast<std::uint8_t>(text[at + i]) & 0x3fU);
-    }
+    const auto [point, length] = utf8 ? first_code_point(std::string_view(text).substr(at))
+                                      : std::pair<std::uint32_t, std::size_t>(text[at] & 0xff, 1);
     if (needs_escape(point) || (point > 0x7f && !utf8)) {
       quoted += concat(length == 1 ? "\\x" : "\\u", std::hex, std::setw(length == 1 ? 2 : 4),
                        std::setfill('0'), point);

@@ -19,8 +19,9 @@ struct CombinedSource final : Source {
   std::optional<std::int64_t> length(int world_size, const DataPosition& from) const override {
     std::vector<std::int64_t> left;
     for (std::size_t i = 0; const DataPosition& at : part_positions(world_size, from)) {
-      if (const auto all = parts[i++]->length(world_size, at))
+      if (const auto all = parts[i++]->length(world_size, at)) {
         left.push_back(at.cycles > 0 ? 0 : *all - at.batches);
+      }
     }
     if (left.empty()) return std::nullopt;
     return from.batches + (mode == CombineMode::min_size ? std::ranges::min(left) : std::ranges::max(left));

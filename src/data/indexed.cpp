@@ -232,8 +232,9 @@ std::int64_t common_length(const AnyBatch& data) {
     throw Error("tensor_loader: the tensors have different lengths, ", tensor_text(first), " and ",
                 tensor_text(tensor), "; each needs one row for each sample");
   });
-  if (!first.defined())
+  if (!first.defined()) {
     throw Error("tensor_loader: the data holds no tensor; a struct must list its members with FULMEN_FIELDS");
+  }
   return first.size(0);
 }
 

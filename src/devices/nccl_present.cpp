@@ -10,7 +10,7 @@ namespace fulmen::detail {
 c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int world_size) {
   const auto options = c10d::ProcessGroupNCCL::Options::create();
-  options->timeout = std::chrono::days(365);  // The group keeps the time.
+  options->timeout = std::chrono::days(365);  // Fulmen's own timeout applies.
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, world_size, options);
 }
 

@@ -5,7 +5,7 @@
 
 #include <torch/csrc/autograd/variable.h>
 
-#include "distributed/group.h"
+#include "comm/group.h"
 
 namespace fulmen::detail {
 

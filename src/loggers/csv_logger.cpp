@@ -32,7 +32,7 @@ std::string rows_to_keep(const fs::path& path, bool ours) {
 struct CSVLogger::File {
   using Clock = std::chrono::steady_clock;
   /// After these, rows with new names are gathered, so that rewriting takes a tenth of the time at most.
-  static constexpr int prompt_rewrites = 8;
+  static constexpr int immediate_rewrites = 8;
 
   File(const fs::path& path, std::string_view contents, detail::CsvColumns known)
       : log(path, contents), columns(std::move(known)), writer(columns) {}
@@ -45,7 +45,7 @@ struct CSVLogger::File {
       return;
     }
     waiting.push_back(std::move(row));
-    if (rewrites < prompt_rewrites || Clock::now() >= next_rewrite) write_waiting();
+    if (rewrites < immediate_rewrites || Clock::now() >= next_rewrite) write_waiting();
   }
 
   /// Writes the whole file again, with the columns that the waiting rows need.
@@ -109,8 +109,9 @@ void CSVLogger::open(const LogTarget& target) {
         detail::concat(path, " lacks ", expected - rows_, " of the rows from before the checkpoint"));
   }
   rows_ += writer.copy(rows_present, text);
-  if (rows_present.torn())
+  if (rows_present.truncated()) {
     rank_zero_warn(detail::concat("the last row of ", path, " was cut short, and is left out"));
+  }
   file_ = std::make_unique<File>(path, text, columns_);
 }
 

@@ -70,8 +70,8 @@ std::optional<CsvRow> CsvReader::next_row() {
     const bool ends_within_number = std::string_view(".e+-").find(text_.back()) != std::string_view::npos;
     const Line line = take_line();
     // An editor may drop the last newline, and a crash any part of the last line.
-    torn_ = !line.ended && (line.cells < header_.size() || ends_within_number);
-    if (torn_ || line.cells < 2) continue;
+    truncated_ = !line.ended && (line.cells < header_.size() || ends_within_number);
+    if (truncated_ || line.cells < 2) continue;
     CsvRow row;
     for (const auto& [place, cell] : line.filled) {
       if (place < header_.size()) row.emplace_back(header_[place], cell);
@@ -81,28 +81,31 @@ std::optional<CsvRow> CsvReader::next_row() {
   return std::nullopt;
 }
 
-CsvWriter::CsvWriter(const CsvColumns& columns) : header_("epoch,step"), places_{{"epoch", 0}, {"step", 1}} {
+CsvWriter::CsvWriter(const CsvColumns& columns)
+    : header_("epoch,step"), column_index_{{"epoch", 0}, {"step", 1}} {
   for (const std::string& column : columns) {
-    if (places_.emplace(column, places_.size()).second) header_ += ',' + column;
+    if (column_index_.emplace(column, column_index_.size()).second) header_ += ',' + column;
   }
   header_ += '\n';
 }
 
 bool CsvWriter::has_columns_for(const CsvRow& row) const {
-  return std::ranges::all_of(row, [this](const auto& cell) { return places_.contains(cell.first); });
+  return std::ranges::all_of(row, [this](const auto& cell) { return column_index_.contains(cell.first); });
 }
 
 void CsvWriter::write(const CsvRow& row, std::string& out) const {
   std::map<std::size_t, std::string_view> cells;
   for (const auto& [column, value] : row) {
-    if (const auto place = places_.find(column); place != places_.end()) cells.emplace(place->second, value);
+    if (const auto place = column_index_.find(column); place != column_index_.end()) {
+      cells.emplace(place->second, value);
+    }
   }
   std::size_t commas = 0;
   for (const auto& [place, value] : cells) {
     out.append(place - commas, ',').append(value);
     commas = place;
   }
-  out.append(places_.size() - 1 - commas, ',') += '\n';
+  out.append(column_index_.size() - 1 - commas, ',') += '\n';
 }
 
 std::int64_t CsvWriter::copy(CsvReader& from, std::string& out, std::int64_t most) const {

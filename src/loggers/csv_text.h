@@ -29,7 +29,7 @@ class CsvReader {
   CsvColumns columns() const;
   std::optional<CsvRow> next_row();
   /// Whether `next_row` has left out a last line that was cut short.
-  bool torn() const { return torn_; }
+  bool truncated() const { return truncated_; }
 
  private:
   struct Line {
@@ -42,7 +42,7 @@ class CsvReader {
   std::string_view text_;
   std::vector<std::string> header_;
   bool readable_ = true;
-  bool torn_ = false;
+  bool truncated_ = false;
 };
 
 /// Writes rows under one header.
@@ -59,7 +59,7 @@ class CsvWriter {
 
  private:
   std::string header_;
-  std::map<std::string, std::size_t> places_;
+  std::map<std::string, std::size_t> column_index_;
 };
 
 }  // namespace fulmen::detail

@@ -33,21 +33,6 @@ bool has_size(const Descriptor& file, std::uint64_t size) {
   return fstat(file.get(), &status) == 0 && std::cmp_equal(status.st_size, size);
 }
 
-/// Fewer bytes if the file ends before.
-std::string read_at(const Descriptor& file, std::uint64_t offset, std::uint64_t length,
-                    const std::filesystem::path& path) {
-  std::string bytes(length, '\0');
-  std::uint64_t done = 0;
-  while (done < length) {
-    const ssize_t got = pread(file.get(), &bytes[done], length - done, static_cast<off_t>(offset + done));
-    if (got == 0) break;
-    if (got < 0 && errno != EINTR) throw_errno(concat("read ", path));
-    if (got > 0) done += static_cast<std::uint64_t>(got);
-  }
-  bytes.resize(done);
-  return bytes;
-}
-
 /// A folder that is being deleted takes the files in the making with it.
 template <class Work>
 void with_retries(const Work& work) {
@@ -68,11 +53,11 @@ LogFile::LogFile(const std::filesystem::path& path, std::string_view contents)
   start_copy(contents);
   // A file that is right already stays in place, for those who are reading it.
   if (!equals_copy(open_path())) write_file(path_, contents);
-  adopt(open_path());
+  keep_open(open_path());
 }
 
 std::string LogFile::contents() const {
-  return read_at(copy_, 0, size_, path_);
+  return read(copy_, 0, size_);
 }
 
 void LogFile::append(std::string_view bytes) {
@@ -90,7 +75,7 @@ void LogFile::replace(std::string_view contents) {
   with_retries([&] {
     start_copy(contents);
     write_file(path_, contents);
-    adopt(open_path());
+    keep_open(open_path());
   });
 }
 
@@ -105,15 +90,16 @@ void LogFile::verify() {
     throw Error("another logger is writing to ", path_, "; give each run a run_name of its own");
   }
   if (equals_copy(found)) {
-    adopt(std::move(found));
+    keep_open(std::move(found));
     return;
   }
   std::filesystem::path other;
   with_retries([&] {
-    AtomicFile restored = duplicate();
+    AtomicFile restored = AtomicFile::create(path_);
+    for (std::uint64_t at = 0; at < size_; at += chunk_size) restored.write(read(copy_, at, chunk_size));
     other = set_aside(path_);
     restored.commit();
-    adopt(open_path());
+    keep_open(open_path());
   });
   rank_zero_warn(concat(path_, other.empty() ? " was deleted or moved" : " was changed by another program",
                         ", and has been written again with all that was logged",
@@ -131,18 +117,16 @@ void LogFile::start_copy(std::string_view contents) {
 bool LogFile::equals_copy(const Descriptor& file) const {
   if (!has_size(file, size_)) return false;
   for (std::uint64_t at = 0; at < size_; at += chunk_size) {
-    const std::uint64_t length = std::min(chunk_size, size_ - at);
-    if (read_at(file, at, length, path_) != read_at(copy_, at, length, path_)) return false;
+    if (read(file, at, chunk_size) != read(copy_, at, chunk_size)) return false;
   }
   return true;
 }
 
-AtomicFile LogFile::duplicate() const {
-  AtomicFile file = AtomicFile::create(path_);
-  for (std::uint64_t at = 0; at < size_; at += chunk_size) {
-    file.write(read_at(copy_, at, std::min(chunk_size, size_ - at), path_));
-  }
-  return file;
+/// Stops where the log ends, or where the file does.
+std::string LogFile::read(const Descriptor& file, std::uint64_t offset, std::uint64_t length) const {
+  std::string bytes(std::min(length, size_ - offset), '\0');
+  bytes.resize(read_at(file, offset, bytes.data(), bytes.size(), concat(path_)));
+  return bytes;
 }
 
 /// Empty if nothing is there, or nothing that may be written to.
@@ -152,7 +136,7 @@ Descriptor LogFile::open_path() const {
   return file;
 }
 
-void LogFile::adopt(Descriptor file) {
+void LogFile::keep_open(Descriptor file) {
   if (!file) throw_errno(concat("write ", path_));
   // A job that takes over a deleted run's name must not be taken for an editor.
   flock(file.get(), LOCK_SH | LOCK_NB);

@@ -30,9 +30,9 @@ class LogFile {
  private:
   void start_copy(std::string_view contents);
   bool equals_copy(const Descriptor& file) const;
-  AtomicFile duplicate() const;
+  std::string read(const Descriptor& file, std::uint64_t offset, std::uint64_t length) const;
   Descriptor open_path() const;
-  void adopt(Descriptor file);
+  void keep_open(Descriptor file);
 
   std::filesystem::path path_;
   Descriptor file_;

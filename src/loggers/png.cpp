@@ -39,7 +39,7 @@ std::string store(std::string_view data) {
 
 std::string encode_png(const at::Tensor& image) {
   const auto row_size = static_cast<std::size_t>(image.size(1) * image.size(2));
-  const std::string_view pixels(static_cast<const char*>(image.const_data_ptr()), image.nbytes());
+  const std::string_view pixels = bytes_of(image);
   std::string rows;
   for (std::size_t at = 0; at < pixels.size(); at += row_size) {
     rows.append(1, '\0').append(pixels.substr(at, row_size));

@@ -62,8 +62,8 @@ void SVGLogger::open(const LogTarget& target) {
 void SVGLogger::log_metrics(const Metrics& metrics, std::int64_t step) {
   if (!worker_) return;
   for (const auto& [name, value] : metrics) {
-    const bool has_room = curves_.size() < most_curves || curves_.contains(name);
-    if (name != "epoch" && std::abs(value) < 1e100 && has_room) {
+    const bool has_space = curves_.size() < most_curves || curves_.contains(name);
+    if (name != "epoch" && std::abs(value) < 1e100 && has_space) {
       curves_[name].add(static_cast<double>(step + 1), value);
     }
   }

@@ -8,7 +8,6 @@
 
 #include "core/binary.h"
 #include "core/files.h"
-#include "core/flatten.h"
 #include "core/text.h"
 #include "loggers/log_file.h"
 #include "loggers/png.h"
@@ -45,7 +44,7 @@ std::string field(unsigned number, const std::string& bytes) {
 }
 
 std::string packed(unsigned number, const at::Tensor& doubles) {
-  return field(number, std::string(static_cast<const char*>(doubles.const_data_ptr()), doubles.nbytes()));
+  return field(number, std::string(detail::bytes_of(doubles)));
 }
 
 std::string text_field(unsigned number, const std::string& text) {
@@ -79,7 +78,7 @@ std::vector<fs::path> event_files(const fs::path& folder) {
   return files;
 }
 
-/// An event file, less a last record that was torn: a reader would stop there.
+/// An event file, without a last record that was cut short: a reader would stop there.
 std::string whole_records(const fs::path& file) {
   constexpr std::size_t frame = 16;  // The length, and two checksums.
   std::string bytes = detail::contents_of(file);
@@ -149,7 +148,7 @@ void TensorBoardLogger::write_event(const std::string& contents, std::int64_t st
 void TensorBoardLogger::log_hyperparams(const Value& hyperparameters) {
   std::string entries;
   for (const auto& [name, value] : detail::flatten(hyperparameters)) {
-    std::string held = text_field(3, value.is<std::string>() ? value.as_string() : detail::concat(value));
+    std::string held = text_field(3, detail::plain_text(value));
     if (value.is<double>() || value.is<std::int64_t>()) held = real_field(2, value.as_double());
     if (value.is<bool>()) held = field(4, value.as_bool() ? 1 : 0);
     entries += field(1, text_field(1, name) + field(2, held));

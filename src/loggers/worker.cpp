@@ -4,16 +4,6 @@
 
 namespace fulmen::detail {
 
-Worker::Worker() : thread_([this] { work(); }) {}
-
-Worker::~Worker() {
-  {
-    const std::scoped_lock lock(mutex_);
-    closing_ = true;
-  }
-  changed_.notify_all();
-}
-
 void Worker::post(std::function<void()> task) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return tasks_.size() < 10'000; });
@@ -28,11 +18,9 @@ void Worker::drain() {
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-void Worker::work() {
+void Worker::work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
-    if (tasks_.empty()) return;
+  while (changed_.wait(lock, stop, [this] { return !tasks_.empty(); })) {
     const std::function<void()> task = std::move(tasks_.front());  // Its place stays taken until it is done.
     lock.unlock();
     std::exception_ptr thrown;

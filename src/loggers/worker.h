@@ -10,26 +10,21 @@
 namespace fulmen::detail {
 
 /// Runs tasks in order on a thread of its own, so that a slow disk does not hold training up. What a task
-/// throws comes out of the next call.
+/// throws comes out of the next call. It finishes its tasks before it is destroyed.
 class Worker {
  public:
-  Worker();
-  /// Finishes the tasks first.
-  ~Worker();
-
   /// Waits only if thousands of tasks are queued.
   void post(std::function<void()> task);
   void drain();
 
  private:
-  void work();
+  void work(const std::stop_token& stop);
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::deque<std::function<void()>> tasks_;
   std::exception_ptr failure_;
-  bool closing_ = false;
-  std::jthread thread_;
+  std::jthread thread_{[this](const std::stop_token& stop) { work(stop); }};
 };
 
 }  // namespace fulmen::detail

@@ -75,9 +75,9 @@ Metric classify(const char* name, const at::Tensor& scores, const at::Tensor& ta
       counts.push_back(binary ? totals[i] + (totals[size + i] * totals[2 * size].gt(0)) : totals[i]);
     }
     at::Tensor value = result(counts);
-    const at::Tensor spoilt = totals.back().gt(0);
-    if (!value.is_floating_point() && !spoilt.item<bool>()) return value;  // Counts stay integers.
-    return value.to(at::kDouble).masked_fill(spoilt, NAN);
+    const at::Tensor has_invalid = totals.back().gt(0);
+    if (!value.is_floating_point() && !has_invalid.item<bool>()) return value;  // Counts stay integers.
+    return value.to(at::kDouble).masked_fill(has_invalid, NAN);
   };
   return {.compute = compute, .sums = sums};
 }
@@ -131,8 +131,9 @@ at::Tensor mean_area(const Tensors& /*sums*/, const Tensors& samples) {
   at::Tensor scores = samples[0].to(at::kDouble);
   const at::Tensor& truth = samples[1];
   // A logit's size depends on the others in its row, so only probabilities can be compared across samples.
-  if (scores.dim() == 2)
+  if (scores.dim() == 2) {
     scores = torch::where(is_no_probability(scores).any(), scores.log_softmax(1), scores);
+  }
   Tensors each;
   if (scores.dim() == 1) each.push_back(area_under_curve(scores, truth.eq(1)));
   for (std::int64_t k = 0; scores.dim() == 2 && k < scores.size(1); ++k) {

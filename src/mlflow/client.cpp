@@ -1,10 +1,10 @@
 #include "mlflow/client.h"
 
-#include <cstdlib>
 #include <curl/curl.h>
 
 #include <fulmen/core/error.h>
 
+#include "core/environment.h"
 #include "core/text.h"
 
 namespace fulmen::detail {
@@ -16,24 +16,19 @@ std::size_t keep_reply(char* bytes, std::size_t /*one*/, std::size_t size, void*
   return static_cast<std::string*>(reply)->append(bytes, size).size() > longest_reply ? 0 : size;
 }
 
-int look_up(void* cancelled, curl_off_t /*unused*/, curl_off_t /*unused*/, curl_off_t /*unused*/,
-            curl_off_t /*unused*/) {
+int check_cancelled(void* cancelled, curl_off_t /*unused*/, curl_off_t /*unused*/, curl_off_t /*unused*/,
+                    curl_off_t /*unused*/) {
   return (*static_cast<std::function<bool()>*>(cancelled))() ? 1 : 0;
 }
 
 }  // namespace
 
-std::string environment_text(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 MlflowClient::MlflowClient(std::string uri, std::function<bool()> cancelled)
     : uri_(std::move(uri)),
       cancelled_(std::move(cancelled)),
-      token_(environment_text("MLFLOW_TRACKING_TOKEN")),
-      username_(environment_text("MLFLOW_TRACKING_USERNAME")),
-      password_(environment_text("MLFLOW_TRACKING_PASSWORD")),
+      token_(raw_variable("MLFLOW_TRACKING_TOKEN")),
+      username_(raw_variable("MLFLOW_TRACKING_USERNAME")),
+      password_(raw_variable("MLFLOW_TRACKING_PASSWORD")),
       curl_(curl_easy_init(), curl_easy_cleanup) {
   if (!curl_) throw Error("MLFlowLogger: libcurl could not start");
   while (uri_.ends_with('/')) uri_.pop_back();
@@ -65,7 +60,7 @@ MlflowClient::Reply MlflowClient::perform(const std::string& target, const std::
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, keep_reply);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &text);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, look_up);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, check_cancelled);
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &cancelled_);
   if (body != nullptr) curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body->c_str());
   if (!username_.empty()) {

@@ -37,6 +37,4 @@ class MlflowClient {
   std::shared_ptr<void> curl_;
 };
 
-std::string environment_text(const char* name);
-
 }  // namespace fulmen::detail

@@ -10,7 +10,7 @@
 #include <fulmen/core/messages.h>
 #include <fulmen/loggers/mlflow_logger.h>
 
-#include "core/flatten.h"
+#include "core/environment.h"
 #include "core/text.h"
 #include "mlflow/client.h"
 
@@ -34,7 +34,7 @@ std::int64_t milliseconds_now() {
 }
 
 /// MLflow also refuses what would not be a plain relative path.
-std::string acceptable(const std::string& name) {
+std::string escaped_key(const std::string& name) {
   std::string key;
   for (std::size_t i = 0; i < name.size(); ++i) {
     const auto c = static_cast<unsigned char>(name[i]);
@@ -55,15 +55,15 @@ Json json_number(double value) {
 }  // namespace
 
 /// Owns the queue, the thread and the connection.
-class MLFlowLogger::Courier {
+class MLFlowLogger::Uploader {
  public:
-  Courier(Options options, std::string run_key)
+  Uploader(Options options, std::string run_key)
       : options_(std::move(options)),
         run_key_(std::move(run_key)),
         client_(options_.tracking_uri, [this] { return Clock::now() > deadline_.load(); }),
         thread_([this] { work(); }) {}
 
-  ~Courier() { stop("FAILED", 0s); }
+  ~Uploader() { stop("FAILED", 0s); }
 
   void add_metric(Json metric) {
     const std::scoped_lock lock(mutex_);
@@ -86,11 +86,11 @@ class MLFlowLogger::Courier {
   }
 
  private:
-  void stop(const char* status, std::chrono::duration<double> patience) {
+  void stop(const char* status, std::chrono::duration<double> timeout) {
     if (!thread_.joinable()) return;
     {
       const std::scoped_lock lock(mutex_);
-      deadline_ = Clock::now() + std::chrono::duration_cast<Clock::duration>(patience);
+      deadline_ = Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout);
       status_ = status;
     }
     wake_.notify_all();
@@ -216,7 +216,7 @@ class MLFlowLogger::Courier {
 };
 
 MLFlowLogger::MLFlowLogger(Options options) : options_(std::move(options)) {
-  if (options_.tracking_uri.empty()) options_.tracking_uri = detail::environment_text("MLFLOW_TRACKING_URI");
+  if (options_.tracking_uri.empty()) options_.tracking_uri = detail::raw_variable("MLFLOW_TRACKING_URI");
   const detail::OptionCheck check("MLFlowLogger");
   check.that(options_.close_timeout >= 0s && options_.close_timeout <= 24h, "close_timeout",
              options_.close_timeout.count(), "from 0 to a day");
@@ -231,35 +231,35 @@ MLFlowLogger::MLFlowLogger(Options options) : options_(std::move(options)) {
 MLFlowLogger::~MLFlowLogger() = default;
 
 void MLFlowLogger::open(const LogTarget& target) {
-  const bool sound = !run_key_.empty() && run_key_.find_first_not_of("0123456789abcdef") == std::string::npos;
-  if (target.mode == LogMode::start || !sound) {
+  const bool valid = !run_key_.empty() && run_key_.find_first_not_of("0123456789abcdef") == std::string::npos;
+  if (target.mode == LogMode::start || !valid) {
     std::random_device random;
     run_key_ = concat(std::hex, random(), random(), random(), random());
   }
   Options named = options_;
   if (named.run_name.empty()) named.run_name = target.log_dir.filename();
-  courier_ = std::make_unique<Courier>(std::move(named), run_key_);
+  uploader_ = std::make_unique<Uploader>(std::move(named), run_key_);
 }
 
 void MLFlowLogger::log_hyperparams(const Value& hyperparameters) {
   for (const auto& [name, value] : detail::flatten(hyperparameters)) {
-    const std::string text = value.is<std::string>() ? value.as_string() : concat(value);
-    courier_->add_param({{"key", acceptable(name)}, {"value", text.substr(0, longest_param)}});
+    uploader_->add_param(
+        {{"key", escaped_key(name)}, {"value", detail::plain_text(value).substr(0, longest_param)}});
   }
 }
 
 void MLFlowLogger::log_metrics(const Metrics& metrics, std::int64_t step) {
   for (const auto& [name, value] : metrics) {
-    courier_->add_metric({{"key", acceptable(name)},
-                          {"value", json_number(value)},
-                          {"timestamp", milliseconds_now()},
-                          {"step", step}});
+    uploader_->add_metric({{"key", escaped_key(name)},
+                           {"value", json_number(value)},
+                           {"timestamp", milliseconds_now()},
+                           {"step", step}});
   }
 }
 
 void MLFlowLogger::close(RunStatus status) {
   constexpr std::array<const char*, 3> names = {"FINISHED", "KILLED", "FAILED"};
-  std::exchange(courier_, nullptr)->finish(names.at(static_cast<std::size_t>(status)));
+  std::exchange(uploader_, nullptr)->finish(names.at(static_cast<std::size_t>(status)));
 }
 
 }  // namespace fulmen

@@ -9,7 +9,7 @@
 #include <fulmen/core/state.h>
 
 #include "core/text.h"
-#include "optim/optimizer_state.h"
+#include "optim/parameters.h"
 
 // An archive is a TorchScript module, and loading one can run code. So a checkpoint holds only its data,
 // and the archives that are loaded here were all built here.
@@ -20,7 +20,7 @@ namespace optim = torch::optim;
 using torch::serialize::InputArchive;
 using torch::serialize::OutputArchive;
 
-bool is_libtorchs(const std::type_info& type) {
+bool is_built_in(const std::type_info& type) {
   return type == typeid(optim::SGD) || type == typeid(optim::Adam) || type == typeid(optim::AdamW) ||
          type == typeid(optim::RMSprop) || type == typeid(optim::Adagrad) || type == typeid(optim::LBFGS);
 }
@@ -102,7 +102,7 @@ void fill(OutputArchive& archive, const Value& data) {
 }  // namespace
 
 Value save_custom_state(const optim::Optimizer& optimizer, bool covered) {
-  if (is_libtorchs(typeid(optimizer))) return {};
+  if (is_built_in(typeid(optimizer))) return {};
   if (const auto* stateful = dynamic_cast<const Stateful*>(&optimizer)) {
     return Value::Dict{{"registered", stateful->save_state()}};
   }

@@ -101,21 +101,22 @@ void step_adam(optim::Optimizer& optimizer, const optim::OptimizerParamGroup& gr
   const auto& options = static_cast<const Options&>(group.options());
   Tensors parameters;
   Tensors gradients;
-  Tensors means;
-  Tensors squares;
-  Tensors peaks;
+  Tensors exp_avgs;
+  Tensors exp_avg_sqs;
+  Tensors max_exp_avg_sqs;
   Tensors steps;
-  for (Tensors* list : {&parameters, &gradients, &means, &squares, &steps})
+  for (Tensors* list : {&parameters, &gradients, &exp_avgs, &exp_avg_sqs, &steps}) {
     list->reserve(group.params().size());
+  }
   std::int64_t previous_step = -1;
   for (const at::Tensor& parameter : group.params()) {
     if (!parameter.grad().defined()) continue;
     auto& state = state_of<State>(optimizer, parameter);
     parameters.push_back(parameter);
     gradients.push_back(parameter.grad());
-    means.push_back(or_zeros(state.exp_avg(), parameter));
-    squares.push_back(or_zeros(state.exp_avg_sq(), parameter));
-    if (options.amsgrad()) peaks.push_back(or_zeros(state.max_exp_avg_sq(), parameter));
+    exp_avgs.push_back(or_zeros(state.exp_avg(), parameter));
+    exp_avg_sqs.push_back(or_zeros(state.exp_avg_sq(), parameter));
+    if (options.amsgrad()) max_exp_avg_sqs.push_back(or_zeros(state.max_exp_avg_sq(), parameter));
     const std::int64_t step = ++state.step();
     steps.push_back(step == previous_step ? steps.back()
                                           : at::scalar_tensor(step, parameter.options().dtype(at::kFloat)));
@@ -124,11 +125,13 @@ void step_adam(optim::Optimizer& optimizer, const optim::OptimizerParamGroup& gr
   if (parameters.empty()) return;
   const auto [beta1, beta2] = options.betas();
   if constexpr (std::same_as<Options, optim::AdamWOptions>) {
-    at::_fused_adamw_(parameters, gradients, means, squares, peaks, steps, options.lr(), beta1, beta2,
-                      options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false);
+    at::_fused_adamw_(parameters, gradients, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, steps, options.lr(),
+                      beta1, beta2, options.weight_decay(), options.eps(), options.amsgrad(),
+                      /*maximize=*/false);
   } else {
-    at::_fused_adam_(parameters, gradients, means, squares, peaks, steps, options.lr(), beta1, beta2,
-                     options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false);
+    at::_fused_adam_(parameters, gradients, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, steps, options.lr(),
+                     beta1, beta2, options.weight_decay(), options.eps(), options.amsgrad(),
+                     /*maximize=*/false);
   }
 }
 

@@ -229,8 +229,9 @@ void reshape_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
     if constexpr (!std::same_as<Kind, Lbfgs>) {
       Kind::fields(static_cast<typename Kind::State&>(*found->second),
                    [&]<class Field>(const char*, Field& field) {
-                     if constexpr (std::same_as<Field, at::Tensor>)
+                     if constexpr (std::same_as<Field, at::Tensor>) {
                        field = field.defined() ? convert(field) : field;
+                     }
                    });
       reshaped = true;
     }

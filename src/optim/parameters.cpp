@@ -80,8 +80,9 @@ std::vector<at::Tensor> leaves_of(const at::Tensor& loss) {
     torch::autograd::Node* node = open.back();
     open.pop_back();
     if (node == nullptr || !seen.insert(node).second) continue;
-    if (const auto* end = dynamic_cast<torch::autograd::AccumulateGrad*>(node))
+    if (const auto* end = dynamic_cast<torch::autograd::AccumulateGrad*>(node)) {
       leaves.push_back(end->variable);
+    }
     for (const auto& edge : node->next_edges()) open.push_back(edge.function.get());
   }
   return leaves;

@@ -6,8 +6,8 @@
 
 #include "core/files.h"
 #include "core/text.h"
-#include "distributed/launchers.h"
-#include "distributed/spawn.h"
+#include "launch/fork.h"
+#include "launch/launchers.h"
 
 namespace fulmen::detail {
 namespace {

@@ -2,7 +2,8 @@
 
 #include <fulmen/trainer/options.h>
 
-#include "distributed/job_plan.h"
+#include "comm/watchdog.h"
+#include "launch/job_plan.h"
 
 namespace fulmen::detail {
 

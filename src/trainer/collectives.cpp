@@ -4,8 +4,8 @@
 
 #include <fulmen/trainer/collectives.h>
 
-#include "checkpoint/pickler.h"
 #include "core/text.h"
+#include "formats/pickler.h"
 #include "trainer/exchange.h"
 
 namespace fulmen {

@@ -222,7 +222,7 @@ void Context::on_rank_zero(std::string_view name, const std::function<void()>& w
     return world_size() > 1 ? detail::module_state(model()) : Value();
   });
   if (!is_global_zero()) {
-    detail::load_module_state(model(), detail::flatten_tensors(weights), detail::Fit::resizing);
+    detail::load_module_state(model(), detail::flatten_tensors(weights), detail::LoadMode::resizing);
   }
 }
 

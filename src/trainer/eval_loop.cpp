@@ -5,7 +5,7 @@
 
 #include "checkpoint/module_state.h"
 #include "core/random.h"
-#include "distributed/signals.h"
+#include "launch/signals.h"
 #include "trainer/exchange.h"
 #include "trainer/feeds.h"
 #include "trainer/journal.h"

@@ -6,10 +6,10 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
-#include "checkpoint/pickle_graph.h"
-#include "checkpoint/pickler.h"
 #include "core/messages.h"
-#include "distributed/signals.h"
+#include "formats/pickle_graph.h"
+#include "formats/pickler.h"
+#include "launch/signals.h"
 #include "trainer/saving.h"
 
 namespace fulmen::detail {
@@ -96,11 +96,11 @@ Tallies reduce_on_device(Run& run, const Tallies& own, const Tallies& all) {
 }  // namespace
 
 std::vector<Value> share_values(Group& group, std::string_view name, const Value& mine, Receivers receivers,
-                                Patience patience) {
+                                WaitPolicy policy) {
   if (group.size() == 1) return {mine};
   const Pickled own = pickle(receivers == Receivers::rank_zero && group.rank() == 0 ? Value() : mine);
   std::vector<Value> values;
-  for (int rank = 0; std::string& payload : group.exchange(name, encode(own), patience)) {
+  for (int rank = 0; std::string& payload : group.exchange(name, encode(own), policy)) {
     const bool wanted = rank != group.rank() && (receivers == Receivers::all || group.rank() == 0);
     values.push_back(receive(group, rank, std::move(payload), own, wanted));
     if (rank++ == group.rank()) values.back() = mine;
@@ -119,8 +119,8 @@ Value from_rank_zero(Group& group, std::string_view name, const std::function<Va
     failure = std::current_exception();
     outcome = Value::Dict{{"failure", describe(failure)}};
   }
-  outcome =
-      std::move(share_values(group, name, outcome, Receivers::all, Patience::while_rank_zero_works).front());
+  outcome = std::move(
+      share_values(group, name, outcome, Receivers::all, WaitPolicy::while_rank_zero_works).front());
   if (failure) std::rethrow_exception(failure);
   if (const Value* message = outcome.find("failure")) throw Error(message->as_string());
   return std::move(outcome["result"]);

@@ -14,7 +14,7 @@ enum class Receivers : std::uint8_t { all, rank_zero };
 /// Every rank's value, by rank, with its tensors on the CPU. This rank's own comes back as it was given.
 std::vector<Value> share_values(Group& group, std::string_view name, const Value& mine,
                                 Receivers receivers = Receivers::all,
-                                Patience patience = Patience::until_timeout);
+                                WaitPolicy policy = WaitPolicy::until_timeout);
 
 /// Runs `work` on rank 0, however long it takes. Every rank then returns its result or throws its exception.
 Value from_rank_zero(Group& group, std::string_view name, const std::function<Value()>& work);

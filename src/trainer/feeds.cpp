@@ -130,7 +130,7 @@ std::optional<std::int64_t> length_of(const Run& run, const Feed& feed, const Da
 }
 
 void bring_to_device(const Run& run, const AnyBatch& batch) {
-  batch.for_each_tensor([&](at::Tensor& tensor) { run.residence.bring(tensor); });
+  batch.for_each_tensor([&](at::Tensor& tensor) { run.residence.move_input(tensor); });
 }
 
 std::optional<Share> next_share(Run& run, const Feed& feed) {

@@ -2,7 +2,7 @@
 
 #include <fulmen/core/messages.h>
 
-#include "distributed/rendezvous.h"
+#include "launch/placement.h"
 #include "trainer/eval_loop.h"
 #include "trainer/exchange.h"
 #include "trainer/feeds.h"

@@ -3,8 +3,8 @@
 #include <fulmen/core/messages.h>
 
 #include "checkpoint/module_state.h"
-#include "checkpoint/torch_file.h"
 #include "core/random.h"
+#include "formats/torch_file.h"
 #include "optim/parameters.h"
 #include "trainer/exchange.h"
 
@@ -49,7 +49,7 @@ void hand_back(Run& run, const FitResult& result, const Descriptor& file) {
 std::pair<FitResult, int> take_back(const Cast& cast, Descriptor file) {
   const Value all = read_torch_file(InputFile(std::move(file)));
   try {
-    load_module_state(cast.model, flatten_tensors(all.at("weights")), Fit::resizing);
+    load_module_state(cast.model, flatten_tensors(all.at("weights")), LoadMode::resizing);
   } catch (const Error& error) {
     throw Error("ddp_spawn cannot hand the model back: ", error.what(),
                 "; add and remove modules between calls, or use ddp");

@@ -7,8 +7,8 @@
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include "core/environment.h"
-#include "distributed/cores.h"
-#include "distributed/slurm.h"
+#include "launch/placement.h"
+#include "launch/slurm.h"
 
 namespace fulmen::detail {
 namespace {
@@ -25,8 +25,8 @@ void keep_freed_memory() {
 
 ProcessSettings::ProcessSettings(const TrainerOptions& options, Group& group) {
   keep_freed_memory();
-  group.engage(true);
-  undo_.emplace_back([&group] { group.engage(false); });
+  group.set_in_call(true);
+  undo_.emplace_back([&group] { group.set_in_call(false); });
 
   const int ranks_here = group.place().local_size;
   if (options.manage_threads && ranks_here > 1 && !variable("OMP_NUM_THREADS")) {

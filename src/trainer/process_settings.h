@@ -5,7 +5,7 @@
 
 #include <fulmen/trainer/options.h>
 
-#include "distributed/group.h"
+#include "comm/group.h"
 
 namespace fulmen::detail {
 

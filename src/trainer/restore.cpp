@@ -70,11 +70,11 @@ void restore_weights(Run& run, Start& start) {
   follow_renames(before, checkpoint);
   const Value* weights = checkpoint.find("state_dict");
   load_module_state(run.cast.model, flatten_tensors(weights != nullptr ? *weights : checkpoint),
-                    resized ? Fit::resizing : Fit::strict);
+                    resized ? LoadMode::resizing : LoadMode::strict);
   if (const Value* state = checkpoint.find("fulmen")) run.cast.model.load_state(state->at("model_state"));
   if (const Value* training = checkpoint.find(training_weights_key);
       training != nullptr && run.stage == Stage::fit) {
-    LoadReport report = load_module_state(run.cast.model, flatten_tensors(*training), Fit::loose);
+    LoadReport report = load_module_state(run.cast.model, flatten_tensors(*training), LoadMode::loose);
     std::ranges::copy(report.misshapen, std::back_inserter(report.missing));
     if (!report.missing.empty()) {
       rank_zero_warn(concat("the checkpoint's ", training_weights_key, " lacks ", join(report.missing),
@@ -232,7 +232,7 @@ void restore_model(Run& run, Start& start) {
     Progress& at = run.progress;
     if (const Value* resume = resume_state(start)) {
       if (const Value* weights = resume->find("weights")) {
-        load_module_state(run.cast.model, flatten_tensors(*weights), Fit::strict);
+        load_module_state(run.cast.model, flatten_tensors(*weights), LoadMode::strict);
       }
       from_value(resume->at("progress"), at);
       if (at.due > Due::epoch_wrap_up || std::min({at.epoch, at.global_step, at.position.batches,

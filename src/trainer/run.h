@@ -12,11 +12,11 @@
 #include <fulmen/trainer/trainer.h>
 
 #include "checkpoint/run_folder.h"
+#include "comm/group.h"
+#include "devices/device_placement.h"
 #include "devices/numerics.h"
-#include "devices/residence.h"
 #include "distributed/gradient_sync.h"
-#include "distributed/group.h"
-#include "distributed/job_plan.h"
+#include "launch/job_plan.h"
 #include "metrics/board.h"
 #include "metrics/totals.h"
 #include "trainer/process_settings.h"
@@ -206,7 +206,7 @@ struct Run {
 
   ProcessSettings settings;
   Profiler profiler;
-  Residence residence;
+  DevicePlacement residence;
   WeightSwap swap{cast.model};
   Context context{*this};
 

@@ -6,7 +6,7 @@
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
 
-#include "distributed/launchers.h"
+#include "launch/launchers.h"
 
 namespace fulmen::detail {
 namespace {
@@ -67,16 +67,12 @@ std::optional<fs::path> earlier_attempt(const TrainerOptions& options, const Att
   std::vector<std::pair<std::size_t, fs::path>> found;
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(options.default_root_dir, ignored)) {
-    std::string job;
-    std::string number;
-    std::ifstream(entry.path() / attempt_file) >> job >> number;
     const bool named_right = options.run_name.empty() || entry.path().filename() == options.run_name;
-    if (job == attempt.job && attempt.follows(number) && named_right) {
+    if (attempt.follows(entry.path() / attempt_file) && named_right) {
       found.emplace_back(entry.path().native().size(), entry.path());
     }
   }
-  return found.empty() || attempt.certainly_first ? std::nullopt
-                                                  : std::optional(std::ranges::min(found).second);
+  return found.empty() ? std::nullopt : std::optional(std::ranges::min(found).second);
 }
 
 RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>& attempt) {
@@ -152,7 +148,7 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
   choice.logs.used_by_fit =
       choice.logs.previous_dir == choice.logs.log_dir || RunFolder::has_index(choice.logs.log_dir);
   if (attempt && choice.folder) {
-    write_file(choice.folder->path() / attempt_file, concat(attempt->job, ' ', attempt->number, '\n'));
+    write_file(choice.folder->path() / attempt_file, attempt->text());
   }
   return choice;
 }

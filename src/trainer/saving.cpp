@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/pickler.h"
-#include "checkpoint/torch_file.h"
+#include "formats/pickler.h"
+#include "formats/torch_file.h"
 #include "trainer/exchange.h"
 #include "trainer/snapshot.h"
 
@@ -71,7 +71,7 @@ void write_all(Requests requests, const Value& snapshot, std::int64_t step, RunF
 
 /// Runs `work` on rank 0. After a rank has died, that is all that can be done.
 Value on_rank_zero(Run& run, const std::function<Value()>& work) {
-  if (run.group.sound() || !run.now.exception) return from_rank_zero(run.group, "save_checkpoint", work);
+  if (run.group.healthy() || !run.now.exception) return from_rank_zero(run.group, "save_checkpoint", work);
   return run.group.rank() == 0 ? work() : Value("");
 }
 

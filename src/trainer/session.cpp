@@ -7,7 +7,7 @@
 #include "core/messages.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "distributed/slurm.h"
+#include "launch/slurm.h"
 #include "trainer/exchange.h"
 #include "trainer/run_choice.h"
 #include "trainer/saving.h"
@@ -24,7 +24,7 @@ void prepare_data(Run& run) {
     alone->alone_on_rank_zero = true;
     call(run, FULMEN_HOOK(prepare_data));
   }
-  run.group.exchange("the end of prepare_data", {}, Patience::while_rank_zero_works);
+  run.group.exchange("the end of prepare_data", {}, WaitPolicy::while_rank_zero_works);
 }
 
 void align_ranks(Run& run) {
@@ -113,7 +113,7 @@ Start open_session(Run& run, const FitResult& last_fit) {
 
   prepare_data(run);
   call(run, FULMEN_HOOK(setup));
-  run.residence.move_in(run.cast.model, run.options.precision, run.options.channels_last);
+  run.residence.move_module(run.cast.model, run.options.precision, run.options.channels_last);
   run.group.connect_device(run.residence.device(), [&](const auto& store) {
     return run.residence.accelerator().collective_backend(store, run.group.rank(), run.group.size());
   });

@@ -1,7 +1,7 @@
 #include "trainer/snapshot.h"
 
 #include "checkpoint/module_state.h"
-#include "checkpoint/pickler.h"
+#include "formats/pickler.h"
 #include "optim/optimizer_state.h"
 #include "trainer/exchange.h"
 #include "trainer/feeds.h"
@@ -56,7 +56,7 @@ Value rank_state(const Run& run) {
 Value resume_state(Run& run) {
   Value::List ranks = {rank_state(run)};
   Tallies carried;
-  if (run.group.sound()) {
+  if (run.group.healthy()) {
     Outputs unused;
     carried = compute_metrics(run, run.journal.training, unused);
     ranks = share_values(run.group, "save_checkpoint", ranks.front(), Receivers::rank_zero);

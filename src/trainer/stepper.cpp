@@ -1,6 +1,6 @@
 #include <fulmen/trainer/stepper.h>
 
-#include "distributed/signals.h"
+#include "launch/signals.h"
 #include "trainer/eval_loop.h"
 #include "trainer/exchange.h"
 #include "trainer/feeds.h"
@@ -32,7 +32,7 @@ struct StepperBase::State {
     } catch (...) {
       failed = true;
       fail_session(run, std::current_exception());
-      run.group.engage(false);
+      run.group.set_in_call(false);
       throw;
     }
   }

@@ -3,7 +3,7 @@
 #include <fulmen/core/messages.h>
 
 #include "core/text.h"
-#include "distributed/signals.h"
+#include "launch/signals.h"
 
 namespace fulmen::detail {
 

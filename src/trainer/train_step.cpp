@@ -262,13 +262,15 @@ void rewind_failed_batch(Run& run) {
                                                     : -1;
 
   // The file will have rank 0's weights. Gradients that any rank has begun to add to cannot be taken back.
-  using Place = std::tuple<StepPhase, std::int64_t, std::int64_t>;
-  const Value own = to_value(Place(phase, batch, group));
-  const auto all = from_value<std::vector<Place>>(
-      run.group.sound() ? share_values(run.group, "save_checkpoint after a failure", own) : Value::List{own});
+  using StepPlace = std::tuple<StepPhase, std::int64_t, std::int64_t>;
+  const Value own = to_value(StepPlace(phase, batch, group));
+  const auto all = from_value<std::vector<StepPlace>>(
+      run.group.healthy() ? share_values(run.group, "save_checkpoint after a failure", own)
+                          : Value::List{own});
   const auto [first_phase, first_batch, first_group] = all.front();
   if (first_phase == StepPhase::stepped) return;
-  const bool spoilt = std::get<StepPhase>(std::ranges::max(all)) >= StepPhase::backward || !run.group.sound();
+  const bool spoilt =
+      std::get<StepPhase>(std::ranges::max(all)) >= StepPhase::backward || !run.group.healthy();
   const std::int64_t target = spoilt ? first_group : first_batch;
   if (target < 0)
     throw Error("cannot save: the gradients of this step are spoilt, and its first batch is gone");

@@ -3,9 +3,9 @@
 #include <fulmen/core/messages.h>
 #include <fulmen/trainer/trainer.h>
 
+#include "comm/job.h"
 #include "core/random.h"
-#include "distributed/signals.h"
-#include "distributed/spawn.h"
+#include "launch/signals.h"
 #include "trainer/checked_options.h"
 #include "trainer/eval_loop.h"
 #include "trainer/feeds.h"

@@ -5,11 +5,11 @@
 #include <iostream>
 #include <set>
 
+#include "comm/job.h"
 #include "core/messages.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "distributed/rerun.h"
-#include "distributed/signals.h"
+#include "launch/signals.h"
 #include "trainer/checked_options.h"
 
 namespace fulmen::detail {
@@ -44,7 +44,7 @@ TrainerState::TrainerState(TrainerOptions given)
 Group& TrainerState::group() {
   if (plan.start == JobPlan::Start::alone || plan.start == JobPlan::Start::fork) return alone;
   set_process_rank(plan.place.rank);
-  return lasting_group(plan, job_settings(options));
+  return ddp_group(plan, job_settings(options));
 }
 
 Cast TrainerState::cast(ModelBase& model, const DataPlan& data) const {
@@ -87,7 +87,7 @@ void TrainerState::conclude(Stage stage, const FitResult& result, int signal) {
   if (is_fatal(signal)) {
     std::cout.flush();
     std::fflush(nullptr);
-    leave_lasting_group();
+    leave_ddp_group();
   }
   std::raise(signal);
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/resources.h"
-#include "distributed/job_plan.h"
+#include "launch/job_plan.h"
 #include "trainer/run.h"
 
 namespace fulmen::detail {

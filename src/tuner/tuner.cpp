@@ -7,9 +7,9 @@
 #include <fulmen/tuner/tuner.h>
 
 #include "checkpoint/module_state.h"
-#include "checkpoint/pickler.h"
 #include "core/messages.h"
 #include "core/random.h"
+#include "formats/pickler.h"
 #include "optim/parameters.h"
 
 namespace fulmen::detail {
@@ -38,7 +38,7 @@ void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
     for (const auto& [tensor, before] : unowned) tensor.set_data(before);
     set_message_level(level);
     model.zero_grad();
-    load_module_state(model, flatten_tensors(saved.as_list()[0]), Fit::resizing);
+    load_module_state(model, flatten_tensors(saved.as_list()[0]), LoadMode::resizing);
     model.load_state(saved.as_list()[1]);
     RankState::load(model, saved.as_list()[2]);
     set_global_random_state(saved.as_list()[3].as_tensor());

@@ -86,11 +86,13 @@ void check_resume(const Choices& choices, Breaks& breaks) {
     EXPECT_TRUE(afresh || leg.counts.resumed || leg.counts.signalled) << "leg " << i << " did not resume";
     breaks.kills += leg.counts.signalled ? 1 : 0;
     breaks.resumes += leg.counts.resumed ? 1 : 0;
-    for (std::size_t rank = 0; rank < calls_left.size(); ++rank)
+    for (std::size_t rank = 0; rank < calls_left.size(); ++rank) {
       calls_left[rank] -= leg.counts.hook_calls[rank];
+    }
   }
-  if (started_again)
+  if (started_again) {
     fs::remove_all("run/runs/drawn/earlier");  // Where a new run puts the logs that it finds.
+  }
   leg.outcome["files"] = files_under("run");
   const std::string found = differences(leg.outcome, whole.outcome, 0);
   EXPECT_TRUE(found.empty()) << "the resumed run differs from the unbroken one:\n" << found;

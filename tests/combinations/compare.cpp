@@ -69,8 +69,9 @@ Value files_under(const fs::path& folder) {
 
 std::string differences(const Value& got, const Value& wanted, double tolerance, const std::string& where) {
   if (got == wanted) return {};
-  if (got.is<Value::Dict>() && wanted.is<Value::Dict>())
+  if (got.is<Value::Dict>() && wanted.is<Value::Dict>()) {
     return dict_differences(got, wanted, tolerance, where);
+  }
   if (got.is<Value::List>() && wanted.is<Value::List>()) {
     return list_differences(got.as_list(), wanted.as_list(), tolerance, where);
   }

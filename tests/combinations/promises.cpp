@@ -20,8 +20,9 @@ void count_in_groups(Choices& choices) {
   // A combined loader pairs batches, so parts of different sizes meet alike only if they fill each group.
   if (data.combined() && data.samples != data.second_samples) {
     const std::int64_t group = data.batch_size * choices.ranks * choices.accumulate;
-    for (std::int64_t* size : {&data.samples, &data.second_samples})
+    for (std::int64_t* size : {&data.samples, &data.second_samples}) {
       *size = (*size + group - 1) / group * group;
+    }
   }
 }
 

@@ -39,6 +39,7 @@ void require_match(const AcceleratorChoice& accelerator, int ranks, TrainerOptio
   std::array<Net, 2> models;
   std::array<FitResult, 2> fits;
   for (std::size_t i = 0; i < 2; ++i) {
+    seed_cpu(0);  // Or the second fit would shuffle in another order.
     shape(models.at(i));
     options.devices = i == 0 ? ranks : 1;
     options.strategy = ranks > 1 ? Strategy::ddp_spawn : Strategy::ddp;
@@ -114,7 +115,9 @@ void check_resident_data(const std::string& name) {
   Net model;
   Net wanted;
   Trainer trainer(on(name, {}));
+  seed_cpu(0);
   const FitResult fit = trainer.fit(model, resident, resident);
+  seed_cpu(0);
   require_near(model, fit, wanted,
                Trainer(on("cpu", {})).fit(wanted, tensor_loader(all, options), tensor_loader(all, options)));
   require(trainer.predict(model, resident).outputs.at("y").allclose(wanted.forward(all.data), 0, 1e-4),

@@ -92,8 +92,9 @@ void expect_one_device(const c10::OperatorHandle& op, const torch::jit::Stack& s
   for (const c10::IValue& argument : torch::jit::last(stack, op.schema().arguments().size())) {
     argument.visit([&](const c10::IValue& part) {
       if (!part.isTensor() || !part.toTensor().defined()) return false;
-      if (!part.toTensor().is_cpu() || part.toTensor().dim() > 0)
+      if (!part.toTensor().is_cpu() || part.toTensor().dim() > 0) {
         devices.insert(part.toTensor().device().str());
+      }
       return false;
     });
   }

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <fulmen/checkpoint/weights.h>
+#include <fulmen/core/messages.h>
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  fulmen::set_message_level(fulmen::MessageLevel::silent);
   static const int file = memfd_create("input", 0);
   if (ftruncate(file, 0) != 0 || std::cmp_not_equal(pwrite(file, data, size, 0), size)) std::abort();
   try {

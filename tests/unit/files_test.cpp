@@ -98,15 +98,25 @@ TEST_F(Files, SafetensorsHeadersAreReadAsJson) {
   EXPECT_EQ(read(R"({"__metadata__":{"a":"}"}, "\"\n\u00e9\u20ac\ud83d\ude00")" + entry + "}\r\n"),
             Value(Value::Dict{{"\"\né€😀", torch::tensor({5, 6}, torch::kByte)}}));
   EXPECT_ERROR("twice", read("{\"a\"" + entry + ",\"a\"" + entry + "}"));
-  EXPECT_ERROR("half a surrogate pair", read(R"({"\ud83d")" + entry + "}"));
+  EXPECT_ERROR("must be followed by U+DC00", read(R"({"\ud83d")" + entry + "}"));
   EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[2.5]}})"));
   EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[-2]}})"));
   EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[99999999999999999999]}})"));
   EXPECT_ERROR("lacks a type", read(R"({"a":{}})"));
   EXPECT_ERROR("nested past the limit", read(R"({"__metadata__":)" + std::string(1'000'000, '[')));
+  EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[9223372036854775808]}})"));
+  EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":[[2]]}})"));
+  EXPECT_ERROR("not a whole number", read(R"({"a":{"shape":{"":2}}})"));
+  EXPECT_ERROR("not text", read(R"({"a":{"dtype":["U8"]}})"));
+  EXPECT_ERROR("lacks a type", read(R"({"a":[{"dtype":"U8","shape":[2],"data_offsets":[0,2]}]})"));
+  EXPECT_ERROR("UTF-8", read("{\"\xff\"" + entry + "}"));
+  EXPECT_ERROR("zero byte", read("{\"a\"" + entry + "}\0x"s));
+  EXPECT_ERROR("expected end of input", read("{\"a\"" + entry + "}{}"));
+  EXPECT_LT(error_of([&] { read("{" + std::string(1'000'000, '\n') + "x"); }).size(), 300);
   const std::string whole = "{\"a\"" + entry + "}";
-  for (std::size_t length = 1; length < whole.size(); ++length)
+  for (std::size_t length = 1; length < whole.size(); ++length) {
     EXPECT_ERROR("damaged", read(whole.substr(0, length)));
+  }
 
   torch::nn::Module module;
   const std::string name = "\"\\\1損";

@@ -149,8 +149,9 @@ TEST_F(LossWeights, CombinedPartsOfUnequalSizeEqualOneProcess) {
   for (const CombineMode mode : {CombineMode::max_size_cycle, CombineMode::min_size}) {
     for (const std::vector<double>& first : {std::vector<double>{7}, {1, 5}, {1, 2, 3, 4, 5, 9}}) {
       const std::vector<double> second = {2, 4, 6, 8, 1, 3, 9, 27, 5, 50};
-      for (const int ranks : {2, 4})
+      for (const int ranks : {2, 4}) {
         EXPECT_TRUE(fit(mode, first, second, ranks).allclose(fit(mode, first, second, 1)));
+      }
     }
   }
 }

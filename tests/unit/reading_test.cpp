@@ -223,6 +223,10 @@ TEST_F(Reading, Shards) {
   EXPECT_ERROR("neither torch.save nor safetensors", read("model.safetensors.index.json"));
   write_text("config.json", "{\n  \"layers\": 2\n}");
   EXPECT_ERROR("no \"weight_map\"", read_checkpoint("config.json"));
+  for (const std::string map : {R"(["1.bin"])", R"({"a":1})", R"({"a":{"b":"1.bin"}})"}) {
+    write_text("config.json", R"({"weight_map":)" + map + "}");
+    EXPECT_ERROR("must map names to files", read_checkpoint("config.json"));
+  }
   fs::resize_file("config.json", 100U << 20U);
   EXPECT_ERROR("past the limit", read_checkpoint("config.json"));
 }

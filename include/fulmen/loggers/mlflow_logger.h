@@ -42,12 +42,12 @@ class MLFlowLogger : public Logger {
   void close(RunStatus status) override;
 
  private:
-  class Courier;
+  class Uploader;
 
   Options options_;
   /// A tag of the MLflow run. Unlike its id, it is known before the server has answered.
   std::string run_key_;
-  std::unique_ptr<Courier> courier_;
+  std::unique_ptr<Uploader> uploader_;
 };
 
 }  // namespace fulmen

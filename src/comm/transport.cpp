@@ -1,0 +1,178 @@
+#include "comm/transport.h"
+
+#include <future>
+
+#ifndef USE_C10D_GLOO
+#define USE_C10D_GLOO
+#endif
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include "comm/rendezvous.h"
+#include "comm/shared_memory.h"
+#include "core/environment.h"
+#include "core/messages.h"
+#include "core/resources.h"
+
+namespace fulmen::detail {
+namespace {
+
+bool wants_shared_memory(const Placement& place) {
+  const std::string transport = variable("FULMEN_TRANSPORT").value_or("auto");
+  OptionCheck("the environment")
+      .that(transport == "auto" || transport == "gloo", "FULMEN_TRANSPORT", transport, "auto or gloo");
+  return place.one_machine() && transport == "auto";
+}
+
+}  // namespace
+
+/// Work on `staged`, whose result belongs in `tensor`.
+struct Transport::Pending {
+  c10::intrusive_ptr<c10d::Work> work;
+  at::Tensor tensor;
+  at::Tensor staged;
+};
+
+Transport::Transport(const Placement& place, const Connections& job, const JobSettings& settings,
+                     Watchdog& watchdog)
+    : place_(place),
+      watchdog_(watchdog),
+      store_(job.store),
+      address_(job.address),
+      network_interface_(place.one_machine() ? "" : settings.network_interface) {
+  watchdog.enter("start-up", WaitPolicy::until_timeout);
+  try {
+    // Rank 0 decides, as the ranks of a launcher that says little may differ on whether they share a machine.
+    if (place.rank == 0) store_->set("transport", wants_shared_memory(place) ? "memory" : "gloo");
+    if (store_->get_to_str("transport") == "memory") {
+      host_ = make_process_group(at::kCPU, [&](const auto& store) {
+        return make_shared_memory(*store, place.rank, place.world_size, [this] { watchdog_.poll(); });
+      });
+    }
+    shared_memory_ = static_cast<bool>(host_);
+    if (!shared_memory_) host_ = make_gloo();
+    host_sums_ = shared_memory_ ? host_ : make_gloo();
+    rank_zero_debug(concat("the ranks communicate through ", host_->getDefaultBackend()->getBackendName()));
+  } catch (const std::exception&) {
+    watchdog.throw_cause_of(describe(std::current_exception()));
+  }
+}
+
+Transport::~Transport() = default;
+
+Transport::ProcessGroup Transport::make_process_group(at::DeviceType type, const MakeBackend& make) {
+  const auto store = c10::make_intrusive<c10d::PrefixStore>(concat("group", groups_made_++), store_);
+  const c10::intrusive_ptr<c10d::Backend> backend = make(store);
+  if (!backend) return nullptr;
+  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, place_.rank, place_.world_size);
+  group->setBackend(type, c10d::ProcessGroup::CUSTOM, backend);
+  group->setDefaultBackend(c10d::ProcessGroup::CUSTOM);
+  return group;
+}
+
+Transport::ProcessGroup Transport::make_gloo() {
+  using c10d::ProcessGroupGloo;
+  // Gloo aborts the process if it cannot accept a connection. The first group asks for the second's
+  // descriptors too, as the store may still be accepting as many.
+  expect_free_descriptors((host_ ? 1 : 2) * (place_.world_size + 4),
+                          concat("Gloo on ", place_.world_size, " ranks"));
+  // The watchdog keeps the time, as some waits have no limit.
+  const auto options = ProcessGroupGloo::Options::create(std::chrono::days(365));
+  try {
+    options->devices.push_back(network_interface_.empty()
+                                   ? ProcessGroupGloo::createDeviceForHostname(address_)
+                                   : ProcessGroupGloo::createDeviceForInterface(network_interface_));
+  } catch (const std::exception& error) {
+    if (with_limit(error.what()) != error.what()) throw;  // The interface is not at fault.
+    throw Error(
+        "cannot use ", network_interface_.empty() ? address_ : "the network interface " + network_interface_,
+        "; set network_interface to one that `ip address` lists (", describe(std::current_exception()), ")");
+  }
+  return make_process_group(at::kCPU, [&](const auto& store) {
+    return c10::make_intrusive<ProcessGroupGloo>(store, place_.rank, place_.world_size, options);
+  });
+}
+
+void Transport::connect_device(const at::Device& device, const MakeBackend& make) {
+  if (device.is_cpu() || device_ == device) return;
+  on_device_ = make_process_group(device.type(), make);
+  device_ = device;
+}
+
+void Transport::abort_device() {
+  if (const ProcessGroup group = std::exchange(on_device_, nullptr)) group->abort();
+  device_.reset();
+}
+
+std::vector<std::string> Transport::all_gather(std::string_view bytes) {
+  // The backend owns these, as it may still be writing to them when a failure ends the wait.
+  const auto size = std::ssize(bytes);
+  std::vector<at::Tensor> input = {at::empty({size}, at::kByte)};
+  std::vector<std::vector<at::Tensor>> outputs(1);
+  for (int rank = 0; rank < place_.world_size; ++rank) outputs[0].push_back(at::empty({size}, at::kByte));
+  bytes.copy(static_cast<char*>(input[0].data_ptr()), bytes.size());
+  wait({host_->allgather(outputs, input), input[0], input[0]});
+  std::vector<std::string> all;
+  for (const at::Tensor& output : outputs[0]) {
+    all.emplace_back(static_cast<const char*>(output.const_data_ptr()), bytes.size());
+  }
+  return all;
+}
+
+at::Tensor Transport::stage(const at::Tensor& tensor) const {
+  return (on_device_ && tensor.device() == device_ ? tensor : tensor.cpu()).contiguous();
+}
+
+void Transport::all_reduce(const at::Tensor& tensor, Reduce reduce) {
+  c10d::AllreduceOptions options;
+  if (reduce == Reduce::min) options.reduceOp = c10d::ReduceOp::MIN;
+  if (reduce == Reduce::max) options.reduceOp = c10d::ReduceOp::MAX;
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> staged = {stage(tensor)};
+  wait({group_for(staged[0])->allreduce(staged, options), tensor, staged[0]});
+  if (reduce == Reduce::mean) tensor.div_(place_.world_size);
+}
+
+void Transport::broadcast(const at::Tensor& tensor, int root) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor staged = stage(tensor);
+  // As bytes, since the backends take only some types.
+  std::vector<at::Tensor> bytes = {staged.detach().as_strided({staged.numel()}, {1}).view(at::kByte)};
+  wait({group_for(staged)->broadcast(bytes, {.rootRank = root}), tensor, staged});
+}
+
+void Transport::start_sum(const at::Tensor& tensor) {
+  std::vector<at::Tensor> staged = {stage(tensor)};
+  sums_.push_back({(staged[0].is_cpu() ? host_sums_ : on_device_)->allreduce(staged), tensor, staged[0]});
+}
+
+void Transport::finish_sums() {
+  for (const Pending& sum : std::exchange(sums_, {})) wait(sum);
+}
+
+void Transport::abandon_sums() {
+  sums_.clear();
+  abort_device();
+  if (shared_memory_) return;  // There, nothing has begun until it is awaited.
+  // The rank that started the fewest is through first. It hangs up, which ends the sums of the others.
+  host_sums_.reset();
+  host_sums_ = make_gloo();
+}
+
+void Transport::wait(const Pending& pending) {
+  if (shared_memory_ || !pending.staged.is_cpu()) {
+    pending.work->wait();  // Shared memory polls the watchdog, and a device makes its stream wait.
+  } else {
+    // Gloo's `wait` cannot be interrupted.
+    const auto done = std::make_shared<std::promise<void>>();
+    const std::future<void> finished = done->get_future();
+    const auto future = pending.work->getFuture();
+    future->addCallback([done](c10::ivalue::Future&) { done->set_value(); });
+    while (finished.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) watchdog_.poll();
+    if (future->hasError()) watchdog_.throw_cause_of(future->tryRetrieveErrorMessage());
+  }
+  if (!pending.staged.is_same(pending.tensor)) pending.tensor.copy_(pending.staged);
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+namespace fulmen::detail {
+
+/// The keys that lead to a value. An item of an array has the key "".
+using JsonPath = std::vector<std::string>;
+using JsonVisitor = std::function<void(const JsonPath&, const nlohmann::json&)>;
+
+/// Visits each value in order; an object or an array comes empty, before its items. No tree is built, so a
+/// bad file is refused at its first fault, and what the visitor ignores takes no memory.
+void visit_json(std::string text, const JsonVisitor& visit);
+
+/// `text` as a JSON string.
+std::string json_text(const std::string& text);
+
+}  // namespace fulmen::detail
