@@ -15,7 +15,7 @@ function(add_part target alias)
   install(TARGETS ${target} EXPORT fulmenTargets)
 endfunction()
 
-add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices distributed formats launch loggers metrics
+add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices formats launch loggers metrics
          optim tuner)
 target_sources(fulmen PRIVATE defaults.cpp)
 target_compile_features(fulmen PUBLIC cxx_std_20)

@@ -24,11 +24,11 @@ std::int64_t AnyBatch::guess_size() const {
   return size.value_or(1);
 }
 
-DataPosition position_after(const DataPosition& from, const Share& share) {
+DataPosition position_after(const DataPosition& from, const RankBatch& batch) {
   return {.batches = from.batches + 1,
-          .samples = from.samples + share.total_samples.value_or(0),
+          .samples = from.samples + batch.total_samples.value_or(0),
           .cycles = from.cycles,
-          .parts = share.parts};
+          .parts = batch.parts};
 }
 
 at::Tensor stack_samples(const std::vector<at::Tensor>& samples) {

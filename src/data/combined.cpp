@@ -54,15 +54,15 @@ struct CombinedSource final : Source {
     return static_cast<std::size_t>(std::ranges::min_element(parts, {}, rank) - parts.begin());
   }
 
-  Share combine(const std::vector<Share>& shares, std::size_t leading) const {
-    const Share& lead = shares[leading];
-    Share combined{
+  RankBatch combine(const std::vector<RankBatch>& given, std::size_t leading) const {
+    const RankBatch& lead = given[leading];
+    RankBatch combined{
         .batch = {}, .indices = lead.indices, .samples = lead.samples, .total_samples = lead.total_samples};
     std::vector<AnyBatch> batches;
-    for (const Share& share : shares) {
-      batches.push_back(share.batch);
-      combined.part_samples.push_back(share.samples);
-      std::ranges::copy(share.part_samples, std::back_inserter(combined.part_samples));
+    for (const RankBatch& part : given) {
+      batches.push_back(part.batch);
+      combined.part_samples.push_back(part.samples);
+      std::ranges::copy(part.part_samples, std::back_inserter(combined.part_samples));
     }
     combined.batch = join(batches);
     return combined;
@@ -90,35 +90,35 @@ class CombinedReader final : public Reader {
     for (std::size_t i = 0; i < readers_.size(); ++i) start_part(i);
   }
 
-  std::optional<Share> next() override {
+  std::optional<RankBatch> next() override {
     if (left_-- <= 0) return std::nullopt;
-    std::vector<Share> shares;
+    std::vector<RankBatch> parts;
     for (std::size_t i = 0; i < readers_.size(); ++i) {
-      std::optional<Share> share = readers_[i]->next();
-      if (!share && source_.mode == CombineMode::max_size_cycle) {
+      std::optional<RankBatch> part = readers_[i]->next();
+      if (!part && source_.mode == CombineMode::max_size_cycle) {
         positions_[i] = {.cycles = positions_[i].cycles + 1};
         start_part(i);
-        share = readers_[i]->next();
+        part = readers_[i]->next();
       }
-      if (!share) return std::nullopt;
-      positions_[i] = position_after(positions_[i], *share);
-      shares.push_back(std::move(*share));
+      if (!part) return std::nullopt;
+      positions_[i] = position_after(positions_[i], *part);
+      parts.push_back(std::move(*part));
     }
-    const auto recut = [this, shares](std::int64_t first, std::int64_t end, std::int64_t of) {
-      std::vector<Share> cut;
-      for (const Share& share : shares) cut.push_back(share.recut ? share.recut(first, end, of) : share);
+    const auto recut = [this, parts](std::int64_t first, std::int64_t end, std::int64_t of) {
+      std::vector<RankBatch> cut;
+      for (const RankBatch& part : parts) cut.push_back(part.recut ? part.recut(first, end, of) : part);
       return source_.combine(cut, leader_);
     };
     // One weight has to serve for all parts of a rank's loss, so the rank gets the same fraction of each.
-    const bool uneven = std::ranges::any_of(shares, &Share::uneven);
+    const bool uneven = std::ranges::any_of(parts, &RankBatch::uneven);
     std::int64_t slices = 0;
-    for (const Share& share : shares) slices = std::gcd(slices, share.slices);
+    for (const RankBatch& part : parts) slices = std::gcd(slices, part.slices);
     const auto first_of = [&](int rank) {
       return ((rank * slices) + pass_.world_size - 1) / pass_.world_size;
     };
-    Share combined = uneven ? recut(first_of(pass_.rank), first_of(pass_.rank + 1), slices)
-                            : source_.combine(shares, leader_);
-    if (std::ranges::all_of(shares, [](const Share& share) { return static_cast<bool>(share.recut); })) {
+    RankBatch combined = uneven ? recut(first_of(pass_.rank), first_of(pass_.rank + 1), slices)
+                                : source_.combine(parts, leader_);
+    if (std::ranges::all_of(parts, [](const RankBatch& part) { return static_cast<bool>(part.recut); })) {
       combined.slices = slices;
       combined.uneven = uneven;
       combined.recut = recut;

@@ -76,12 +76,12 @@ class IndexedSource final : public Source {
         order = order.index_select(0, permutation(order.numel(), seed));
       }
       const std::int64_t all = source_.length(pass.world_size, pass.from).value_or(0);
-      batches_.start(
-          [this, pass, order, seed](std::int64_t number) { return source_.share(pass, order, seed, number); },
-          std::min(all, pass.limit.value_or(all)) - pass.from.batches);
+      batches_.start([this, pass, order,
+                      seed](std::int64_t number) { return source_.rank_batch(pass, order, seed, number); },
+                     std::min(all, pass.limit.value_or(all)) - pass.from.batches);
     }
 
-    std::optional<Share> next() override { return batches_.next(); }
+    std::optional<RankBatch> next() override { return batches_.next(); }
 
    private:
     const IndexedSource& source_;
@@ -89,23 +89,24 @@ class IndexedSource final : public Source {
   };
 
   // The ranks take consecutive slices of the batch that one process would get with their sizes added up.
-  Share share(const Pass& pass, const at::Tensor& order, std::uint64_t seed, std::int64_t number) const {
+  RankBatch rank_batch(const Pass& pass, const at::Tensor& order, std::uint64_t seed,
+                       std::int64_t number) const {
     const std::int64_t each = options_.batch_size;
     const std::int64_t first = pass.from.samples + (number * each * pass.world_size);
     const std::int64_t total = std::min(each * pass.world_size, size() - first);
     const std::int64_t begin = std::min(pass.rank * each, total);
     const at::Tensor all = part_of(order, first, total);
-    Share share = slice(all, seed, begin, std::min(begin + each, total));
-    if (pass.world_size == 1) return share;
-    share.some_rank_is_empty = total <= (pass.world_size - 1) * each;
-    share.uneven = total < each * pass.world_size;
-    share.recut = [this, all, seed](std::int64_t from, std::int64_t end, std::int64_t of) {
+    RankBatch own = slice(all, seed, begin, std::min(begin + each, total));
+    if (pass.world_size == 1) return own;
+    own.some_rank_is_empty = total <= (pass.world_size - 1) * each;
+    own.uneven = total < each * pass.world_size;
+    own.recut = [this, all, seed](std::int64_t from, std::int64_t end, std::int64_t of) {
       return slice(all, seed, all.numel() / of * from, all.numel() / of * end);
     };
-    return share;
+    return own;
   }
 
-  Share slice(const at::Tensor& all, std::uint64_t seed, std::int64_t begin, std::int64_t end) const {
+  RankBatch slice(const at::Tensor& all, std::uint64_t seed, std::int64_t begin, std::int64_t end) const {
     const at::Tensor own = end - begin == all.numel() ? all : part_of(all, begin, end - begin);
     const AnyBatch batch = fetch_(
         begin < end ? own : part_of(all, 0, std::min<std::int64_t>(all.numel(), options_.batch_size)), seed);

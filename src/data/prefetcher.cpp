@@ -5,16 +5,8 @@
 namespace fulmen::detail {
 
 Prefetcher::Prefetcher(std::int64_t workers, std::int64_t depth) : depth_(depth) {
-  for (std::int64_t i = 0; i < workers; ++i) workers_.emplace_back([this] { work(); });
-}
-
-Prefetcher::~Prefetcher() {
-  {
-    const std::scoped_lock lock(mutex_);
-    closing_ = true;
-  }
-  wake_.notify_all();
-  workers_.clear();
+  for (std::int64_t i = 0; i < workers; ++i)
+    workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
 }
 
 void Prefetcher::start(Make make, std::optional<std::int64_t> count) {
@@ -25,21 +17,19 @@ void Prefetcher::start(Make make, std::optional<std::int64_t> count) {
   if (!workers_.empty()) top_up();
 }
 
-std::optional<Share> Prefetcher::next() {
+std::optional<RankBatch> Prefetcher::next() {
   if (workers_.empty()) return count_ && ordered_ >= *count_ ? std::nullopt : make_(ordered_++);
   if (results_.empty()) return std::nullopt;
   auto result = std::move(results_.front());
   results_.pop_front();
-  std::optional<Share> share = result.get();
-  if (share) top_up();
-  return share;
+  std::optional<RankBatch> batch = result.get();
+  if (batch) top_up();
+  return batch;
 }
 
-void Prefetcher::work() {
+void Prefetcher::work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (true) {
-    wake_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
-    if (closing_) return;
+  while (wake_.wait(lock, stop, [this] { return !tasks_.empty(); }) && !stop.stop_requested()) {
     auto task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();

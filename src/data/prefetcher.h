@@ -17,19 +17,18 @@ namespace fulmen::detail {
 /// Yields `make(0)`, `make(1)` and so on in order, with worker threads running ahead if there are any.
 class Prefetcher {
  public:
-  using Make = std::function<std::optional<Share>(std::int64_t)>;
+  using Make = std::function<std::optional<RankBatch>(std::int64_t)>;
 
   Prefetcher(std::int64_t workers, std::int64_t depth);
-  ~Prefetcher();
 
   /// Drops what is left of the previous sequence. `count` is the length of the new one, if it has one.
   void start(Make make, std::optional<std::int64_t> count);
 
   /// An exception from `make` is thrown here, at its place in the sequence.
-  std::optional<Share> next();
+  std::optional<RankBatch> next();
 
  private:
-  void work();
+  void work(const std::stop_token& stop);
   void top_up();
   void cancel();
 
@@ -37,13 +36,12 @@ class Prefetcher {
   Make make_;
   std::optional<std::int64_t> count_;
   std::int64_t ordered_ = 0;
-  std::deque<std::future<std::optional<Share>>> results_;
+  std::deque<std::future<std::optional<RankBatch>>> results_;
 
   std::mutex mutex_;
-  std::condition_variable wake_;
-  std::deque<std::packaged_task<std::optional<Share>()>> tasks_;
+  std::condition_variable_any wake_;
+  std::deque<std::packaged_task<std::optional<RankBatch>()>> tasks_;
   std::vector<std::jthread> workers_;
-  bool closing_ = false;
 };
 
 }  // namespace fulmen::detail

@@ -34,19 +34,19 @@ class StreamReader final : public Reader {
       StreamPosition unused;
       for (std::int64_t i = 0; i < pass.from.batches && !ended; ++i) ended = !produce(unused);
     }
-    auto make = [produce, pass, ended](std::int64_t number) mutable -> std::optional<Share> {
+    auto make = [produce, pass, ended](std::int64_t number) mutable -> std::optional<RankBatch> {
       if (ended) return std::nullopt;
       StreamPosition position = locate(pass, pass.from.batches + number);
       const std::optional<AnyBatch> batch = produce(position);
       ended = !batch;
       if (!batch) return std::nullopt;
-      return Share{.batch = *batch, .samples = batch->guess_size()};
+      return RankBatch{.batch = *batch, .samples = batch->guess_size()};
     };
     batches_.start(std::move(make),
                    pass.limit ? std::optional(*pass.limit - pass.from.batches) : std::nullopt);
   }
 
-  std::optional<Share> next() override { return batches_.next(); }
+  std::optional<RankBatch> next() override { return batches_.next(); }
 
  private:
   static StreamPosition locate(const Pass& pass, std::int64_t batch_idx) {

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
 #include <exception>
 #include <functional>
-#include <mutex>
-#include <thread>
+
+#include <c10/core/thread_pool.h>
+#include <c10/util/Synchronized.h>
 
 namespace fulmen::detail {
 
@@ -13,18 +12,35 @@ namespace fulmen::detail {
 /// throws comes out of the next call. It finishes its tasks before it is destroyed.
 class Worker {
  public:
-  /// Waits only if thousands of tasks are queued.
-  void post(std::function<void()> task);
-  void drain();
+  ~Worker() { thread_.waitWorkComplete(); }
+
+  /// Waits once in thousands of tasks, which bounds the queue.
+  void post(std::function<void()> task) {
+    ++posted_ % 10'000 == 0 ? drain() : rethrow_failure();
+    thread_.run([this, task = std::move(task)] {
+      try {
+        task();
+      } catch (...) {
+        failure_.withLock([](std::exception_ptr& failure) { failure = std::current_exception(); });
+      }
+    });
+  }
+
+  void drain() {
+    thread_.waitWorkComplete();
+    rethrow_failure();
+  }
 
  private:
-  void work(const std::stop_token& stop);
+  void rethrow_failure() {
+    failure_.withLock([](std::exception_ptr& failure) {
+      if (failure) std::rethrow_exception(std::exchange(failure, nullptr));
+    });
+  }
 
-  std::mutex mutex_;
-  std::condition_variable_any changed_;
-  std::deque<std::function<void()>> tasks_;
-  std::exception_ptr failure_;
-  std::jthread thread_{[this](const std::stop_token& stop) { work(stop); }};
+  std::int64_t posted_ = 0;
+  c10::Synchronized<std::exception_ptr> failure_;
+  c10::ThreadPool thread_{1};
 };
 
 }  // namespace fulmen::detail

@@ -70,7 +70,11 @@ void MetricTotals::add_saved(const Value& saved) {
 MetricTotals::Mark MetricTotals::mark() const {
   Mark mark;
   for (const auto& [name, total] : totals_) {
-    mark[name] = {total.sums, total.samples.empty() ? 0 : total.samples.front().size()};
+    Extent& extent = mark[name] = {.sums = total.sums, .first_pieces = {}};
+    for (const Metric::Tensors& pieces : total.samples) {
+      extent.first_pieces.push_back(pieces.front());
+      extent.pieces = pieces.size();
+    }
   }
   return mark;
 }
@@ -78,8 +82,13 @@ MetricTotals::Mark MetricTotals::mark() const {
 void MetricTotals::rewind(const Mark& mark) {
   std::erase_if(totals_, [&](const auto& entry) { return !mark.contains(entry.first); });
   for (auto& [name, total] : totals_) {
-    total.sums = mark.at(name).first;
-    for (Metric::Tensors& pieces : total.samples) pieces.resize(mark.at(name).second);
+    const Extent& extent = mark.at(name);
+    total.sums = extent.sums;
+    total.samples.resize(extent.first_pieces.size());
+    for (std::size_t i = 0; i < total.samples.size(); ++i) {
+      total.samples[i].resize(extent.pieces);
+      total.samples[i].front() = extent.first_pieces[i];
+    }
   }
 }
 
@@ -102,7 +111,8 @@ Value MetricTotals::save() const {
   return saved;
 }
 
-void MetricTotals::compute(const std::vector<Value>& all_ranks, Tallies& scalars, Outputs& others) const {
+void MetricTotals::compute(const std::vector<Value>& all_ranks, Accumulators& scalars,
+                           Outputs& others) const {
   MetricTotals all;
   for (const Value& saved : all_ranks) all.add_saved(saved);
   for (const auto& [name, own] : totals_) {

@@ -6,7 +6,7 @@
 
 #include <fulmen/metrics/metric.h>
 
-#include "metrics/tally.h"
+#include "metrics/accumulator.h"
 
 namespace fulmen::detail {
 
@@ -30,13 +30,18 @@ class MetricTotals {
   void add_saved(const Value& saved);
   Value save() const;
 
-  /// How far each total has come: its sums, and the number of its pieces of samples.
-  using Mark = std::map<std::string, std::pair<Metric::Tensors, std::size_t>>;
+  /// How far a total has come. Of its pieces of samples, only the first is ever replaced, by merging.
+  struct Extent {
+    Metric::Tensors sums;
+    Metric::Tensors first_pieces;
+    std::size_t pieces = 0;
+  };
+  using Mark = std::map<std::string, Extent>;
   Mark mark() const;
   void rewind(const Mark& mark);
 
   /// Computes, from the totals of all ranks, each metric that this rank knows how to compute.
-  void compute(const std::vector<Value>& all_ranks, Tallies& scalars, Outputs& others) const;
+  void compute(const std::vector<Value>& all_ranks, Accumulators& scalars, Outputs& others) const;
 
  private:
   struct Total {

@@ -43,6 +43,13 @@ std::vector<at::Tensor> unowned_parameters(const Optimizers& optimizers, const t
   return distinct(distinct(parameters_of(optimizers), model.parameters()), model.buffers());
 }
 
+std::optional<std::string> name_in(const torch::nn::Module& model, const at::Tensor& parameter) {
+  for (const auto& named : model.named_parameters()) {
+    if (named->is_same(parameter)) return named.key();
+  }
+  return std::nullopt;
+}
+
 void drop_repeats(torch::optim::Optimizer& optimizer) {
   std::unordered_map<const void*, std::size_t> first_group;
   for (std::size_t i = 0; auto& group : optimizer.param_groups()) {

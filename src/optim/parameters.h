@@ -21,6 +21,9 @@ std::vector<at::Tensor> distinct(const std::vector<at::Tensor>& tensors,
 /// What the optimizers train that the model has not registered.
 std::vector<at::Tensor> unowned_parameters(const Optimizers& optimizers, const torch::nn::Module& model);
 
+/// The parameter's first name in the model, if it has one.
+std::optional<std::string> name_in(const torch::nn::Module& model, const at::Tensor& parameter);
+
 /// Leaves each parameter at its first place in the optimizer, which would otherwise step it at every one.
 void drop_repeats(torch::optim::Optimizer& optimizer);
 

@@ -1,14 +1,24 @@
 #pragma once
 
-#include "trainer/run.h"
+#include "comm/group.h"
+#include "trainer/participants.h"
 
 // What the ranks of ddp_spawn give to their caller.
 namespace fulmen::detail {
 
-/// Writes the weights, all registered state and the result, if this is its node's first rank. Collective.
-void hand_back(Run& run, const FitResult& result, const Descriptor& file);
+/// How a call has ended.
+struct Outcome {
+  FitResult result;
+  /// The signal that stopped the ranks, or 0.
+  int signal = 0;
+  FULMEN_FIELDS(result, signal)
+};
 
-/// Puts them into the caller's objects. Returns the result, and the signal that stopped the ranks, or 0.
-std::pair<FitResult, int> take_back(const Cast& cast, Descriptor file);
+/// Writes the weights, all registered state and the outcome, if this is its node's first rank. Collective.
+void hand_back(Group& group, const Participants& participants, const Optimizers& optimizers,
+               const Outcome& outcome, const Descriptor& file);
+
+/// Puts them into the caller's objects.
+Outcome take_back(const Participants& participants, Descriptor file);
 
 }  // namespace fulmen::detail

@@ -1,93 +1,179 @@
 #include "trainer/run.h"
 
-#include <c10/util/ScopeExit.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "trainer/saving.h"
+#include "comm/values.h"
+#include "core/messages.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "launch/slurm.h"
 
-namespace fulmen {
-
-ModelBase::ModelBase() : self_(static_cast<torch::nn::Module*>(this), [](torch::nn::Module*) {}) {}
-
-Optimizers ModelBase::configure_optimizers(Context& /*ctx*/) {
-  lacks("configure_optimizers");
-}
-
-void ModelBase::lacks(const char* step) const {
-  throw Error(state_key(), " has no ", step, "; override it");
-}
-
-void ModelBase::add_hyperparameters(const Value& values) {
-  for (const auto& [name, value] : values.as_dict()) hyperparameters_[name.as_string()] = value;
-}
-
-namespace detail {
+namespace fulmen::detail {
 namespace {
 
-thread_local Context* current_training_context = nullptr;
+/// Gives every rank the weights of rank 0, and generators of its own.
+void align_ranks(Group& group, const ModelBase& model, const DevicePlacement& placement) {
+  if (group.size() == 1) return;
+  std::vector<std::string> structure;
+  std::vector<at::Tensor> tensors;
+  for (const auto& item : state_dict(model)) {
+    const bool frozen = !item->requires_grad() && item->is_floating_point();
+    structure.push_back(
+        concat(item.key(), " (", tensor_text(item.value()), frozen ? ", without gradient)" : ")"));
+    tensors.push_back(item.value());
+  }
+  expect_agreement(group, "models", structure, "build the same model on every rank");
+  broadcast_tensors(group, "the broadcast of weights", tensors);
 
-/// Runs the user's code. If it throws, `run.where` still tells where.
-template <class Code>
-void on_behalf_of(Run& run, const Listener& listener, const char* name, const Code& code) {
-  const char* outer = std::exchange(run.where, name);
-  const Listener* outer_listener = std::exchange(run.listener, &listener);
-  code();
-  run.where = outer;
-  run.listener = outer_listener;
+  // Rank 0 draws as one process would. The others draw differently, but as a function of its generator.
+  const auto seed =
+      from_value<std::uint64_t>(from_rank_zero(group, "the broadcast of the seed", global_random_hash));
+  if (group.rank() != 0) placement.seed_generators(mix({seed, static_cast<std::uint64_t>(group.rank())}));
+}
+
+/// What goes wrong while a failure is being handled must not hide it.
+template <class Work>
+void despite_failure(const Work& work) noexcept {
+  try {
+    work();
+  } catch (...) {
+    report(MessageLevel::warning, "while handling that failure: " + describe(std::current_exception()));
+  }
 }
 
 }  // namespace
 
-Run::Run(TrainerOptions resolved, const JobPlan& plan, Group& ranks, Stage entry, Cast players,
-         DataPlan given, RunOptions asked)
-    : options(std::move(resolved)),
+Run::Run(Call call, const JobPlan& plan, Group& ranks)
+    : Call(std::move(call)),
       group(ranks),
-      stage(entry),
-      cast(std::move(players)),
-      data(std::move(given)),
-      request(std::move(asked)),
-      settings(options, group),
-      profiler(options.profiler),
-      residence(options.accelerator.resolve(), options.devices, group.place().local_rank, plan.launched) {}
+      placement(options.accelerator.resolve(), options.devices, group.place().local_rank, plan.launched),
+      learner(participants.model(), options, group, placement.device().type(), progress, profiler, activity,
+              {.before_zero_grad = [this] { run_hook(FULMEN_HOOK(on_before_zero_grad)); },
+               .before_backward = [this] { run_hook(FULMEN_HOOK(on_before_backward)); },
+               .after_backward = [this] { run_hook(FULMEN_HOOK(on_after_backward)); },
+               .before_step = [this] { run_hook(FULMEN_HOOK(on_before_optimizer_step)); },
+               .after_step = [this] { run_hook(FULMEN_HOOK(on_after_optimizer_step)); }}) {}
 
-void call_one(Run& run, Hook hook, const Listener& listener) {
-  const Profiler::Part part(run.profiler, listener.name);
-  on_behalf_of(run, listener, hook.name, [&] { (listener.hooks->*hook.method)(run.context); });
-}
+LoadedCheckpoint Run::open(const FitResult& last_fit) {
+  const bool fitting = stage == Stage::fit;
+  const bool needs_folder =
+      (!loggers.empty() && stage != Stage::predict) || (fitting && !participants.savers().empty());
+  LoadedCheckpoint saved = checkpointer.open(ckpt_path, needs_folder, last_fit);
+  if (!fitting) progress = {.epoch = last_fit.current_epoch, .global_step = last_fit.global_step};
+  from_value(from_rank_zero(group, "prepare_data", fitting ? global_seed : evaluation_seed), progress.seed);
 
-void notify(Run& run, Hook hook, Audience audience) {
-  for (const Listener& listener : run.cast.listeners) {
-    const bool ordinary = listener.order == CallbackOrder::ordinary;
-    if (audience == Audience::all || ordinary == (audience == Audience::ordinary)) {
-      call_one(run, hook, listener);
-    }
+  if (group.place().local_rank == 0) {
+    const PhaseGuard alone(phase, Scope::none);
+    alone->alone_on_rank_zero = true;
+    run_hook(FULMEN_HOOK(prepare_data));
   }
+  group.exchange("the end of prepare_data", {}, WaitPolicy::while_rank_zero_works);
+  run_hook(FULMEN_HOOK(setup));
+  placement.move_module(participants.model(), options.precision, options.channels_last);
+  group.connect_device(placement.device(), [&](const auto& store) {
+    return placement.accelerator().collective_backend(store, group.rank(), group.size());
+  });
+  if (saved) restore_after_setup(saved);
+  align_ranks(group, participants.model(), placement);
+  return saved;
 }
 
-void call(Run& run, Hook hook, Audience audience) {
-  notify(run, hook, audience);
-  take_requested_checkpoint(run);
+void Run::open_loaders() {
+  // After a resume, the data module is asked as it last was before the checkpoint.
+  const std::int64_t every = options.reload_dataloaders_every_n_epochs;
+  const std::int64_t epoch = progress.epoch;
+  if (stage == Stage::fit) progress.epoch = every > 0 ? epoch / every * every : 0;
+  const SourcePtr training = stage == Stage::fit && data.training ? data.training(context) : nullptr;
+  const auto evaluation = data.evaluation ? data.evaluation(context) : std::vector<SourcePtr>();
+  progress.epoch = epoch;
+  loaders.open(training, evaluation);
 }
 
-Context* training_context() {
-  return current_training_context;
+FitResult Run::close() {
+  wait_for_saves();
+  run_hook(FULMEN_HOOK(teardown));
+  wait_for_saves();
+  const std::optional<CheckpointInfo> best =
+      stage == Stage::fit ? participants.best_checkpoint() : std::nullopt;
+  sync_step();
+
+  const Value shared = from_rank_zero(group, "the end of a Trainer call", [&] {
+    const bool interrupted = stop.outcome() == StopReason::interrupted;
+    loggers.close(interrupted ? RunStatus::interrupted : RunStatus::finished);
+    if (options.profiler && stage == Stage::fit) rank_zero_info(profiler.report(progress.total_batches));
+    checkpointer.close();
+    if (interrupted && stop.signal() == options.requeue_signal && slurm_job()) slurm_requeue();
+    return Value::List{to_value(profiler.seconds()), global_random_state()};
+  });
+  // So that what the program draws next is the same on every rank.
+  set_global_random_state(shared.as_list()[1].as_tensor());
+
+  return {.best = best,
+          .current_epoch = progress.epoch,
+          .global_step = progress.global_step,
+          .log_dir = checkpointer.log_target().log_dir,
+          .metrics = metrics.latest().callback_metrics(),
+          .outputs = metrics.outputs(),
+          .profile = from_value<Metrics>(shared.as_list()[0]),
+          .stop_message = stop.message(),
+          .stop_reason = stop.outcome().value_or(StopReason::skipped)};
 }
 
-at::Tensor ModelAccess::training_step(Run& run) {
-  const Profiler::Part part(run.profiler, "forward");
-  const Autocast autocast(run.options.precision, run.residence.device().type(), true);
-  const auto leave = c10::make_scope_exit(
-      [outer = std::exchange(current_training_context, &run.context)] { current_training_context = outer; });
-  at::Tensor loss;
-  on_behalf_of(run, run.cast.listeners.back(), "training_step",
-               [&] { loss = run.cast.model.run_training_step(run.context); });
-  return loss;
+void Run::fail(const std::exception_ptr& exception) noexcept {
+  despite_failure([&] {
+    try {
+      std::rethrow_exception(exception);
+    } catch (const JobError&) {  // NOLINT(bugprone-empty-catch): the others know already.
+    } catch (...) {
+      group.announce_failure(concat("failed in ", activity.name(), ": ", describe(exception)));
+    }
+  });
+  phase = {.exception = exception};
+  metrics.discard_step();
+  checkpointer.note_failure();
+  despite_failure([&] { weight_swap.swap_out(); });
+  despite_failure([&] { run_hook(FULMEN_HOOK(on_exception)); });
+  despite_failure([&] { checkpointer.wait_alone(); });
+  while (!loggers.opened().empty()) despite_failure([&] { loggers.close(RunStatus::failed); });
+  checkpointer.close();
 }
 
-void ModelAccess::evaluation_step(Run& run, const char* name) {
-  const Autocast autocast(run.options.precision, run.residence.device().type(), true);
-  on_behalf_of(run, run.cast.listeners.back(), name,
-               [&] { run.cast.model.run_evaluation_step(run.stage, run.context); });
+void Run::run_hook(Hook hook, Audience audience) {
+  hooks.call(hook, audience);
+  save_requested();
 }
 
-}  // namespace detail
-}  // namespace fulmen
+std::optional<RankBatch> Run::next_batch(OpenLoader& loader) {
+  const Profiler::Part part(profiler, phase.evaluating ? "evaluation" : "data");
+  std::optional<RankBatch> next;
+  activity.during("its loader", [&] {
+    next = loader.next();
+    if (next) next->batch.for_each_tensor([&](at::Tensor& tensor) { placement.move_input(tensor); });
+  });
+  return next;
+}
+
+void Run::sync_step() {
+  checkpointer.check();
+  stop.poll();
+  if (group.size() > 1) {
+    const Profiler::Part part(profiler, "communication");
+    std::vector<Value> stops;
+    std::vector<Value> steps;
+    const Value own = Value::List{stop.report(), metrics.step_report(placement.device())};
+    for (const Value& theirs : share_values(group, "the exchange between steps", own)) {
+      stops.push_back(theirs.as_list()[0]);
+      steps.push_back(theirs.as_list()[1]);
+    }
+    stop.agree(stops);
+    metrics.reduce_step(steps, placement.device());
+  }
+  metrics.close_step();
+}
+
+bool Run::wake_standby_ranks(bool needed) {
+  phase.rank_on_standby = false;
+  return std::ranges::count(group.exchange("training_step", needed ? "y" : "n"), "y") > 0;
+}
+
+}  // namespace fulmen::detail

@@ -1,15 +1,68 @@
 #pragma once
 
-#include "trainer/run.h"
+#include <chrono>
+#include <map>
+
+#include <fulmen/trainer/results.h>
+
+#include "data/progress.h"
+#include "step/accumulation.h"
 
 namespace fulmen::detail {
 
-/// Why training should not go on from here, if it should not. It reads only what the ranks have settled.
-std::optional<StopReason> reason_to_stop(Run& run);
+/// Says whether training should stop, and why: a limit, a request or a signal. It goes only by what the ranks
+/// have agreed on, so all of them stop at the same step.
+class StopRule {
+ public:
+  /// This rank's reasons for a stop, by who gave them.
+  using Requests = std::map<std::string, std::string>;
 
-/// Whether `min_epochs` and `min_steps` let a request through.
-bool minimum_met(const Run& run);
+  StopRule(const TrainerOptions& options, const Progress& progress, const Accumulation& accumulation)
+      : options_(options), progress_(progress), accumulation_(accumulation) {}
 
-std::string stop_message(const Run& run, StopReason reason);
+  Requests& requests() { return requests_; }
+  /// Counts on from `elapsed`.
+  void start_clock();
+
+  // Between steps: each rank looks at its requests, signals and clock. Several then agree on their reports.
+  void poll();
+  Value report() const { return to_value(agreed_); }
+  void agree(const std::vector<Value>& reports);
+
+  std::optional<StopReason> reason();
+  bool interrupted() { return reason() == StopReason::interrupted; }
+  bool is_requested() const { return agreed_.request.has_value(); }
+  /// Whether a request or the clock ends the run, and not a count.
+  bool told_to_stop() { return (is_requested() && minimum_met()) || reason() == StopReason::max_time; }
+  int signal() const { return agreed_.signal; }
+  double elapsed() const { return agreed_.elapsed; }
+
+  /// Why the fit has ended, once it has.
+  std::optional<StopReason> outcome() const { return outcome_; }
+  void conclude(StopReason reason) { outcome_ = reason; }
+  std::string message() const;
+
+  void save(Snapshot& state) const;
+  void restore(const LoadedCheckpoint& saved);
+
+ private:
+  struct Report {
+    std::optional<std::string> request;
+    int signal = 0;
+    double elapsed = 0;
+    FULMEN_FIELDS(request, signal, elapsed)
+  };
+
+  bool minimum_met() const;
+
+  const TrainerOptions& options_;
+  const Progress& progress_;
+  const Accumulation& accumulation_;
+  Requests requests_;
+  Report agreed_;
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+  std::optional<StopReason> outcome_;
+  bool told_of_minimum_ = false;
+};
 
 }  // namespace fulmen::detail

@@ -1,41 +1,50 @@
 #include <algorithm>
-
-#include <fulmen/core/messages.h>
-#include <fulmen/trainer/trainer.h>
+#include <iostream>
 
 #include "comm/job.h"
+#include "core/messages.h"
 #include "core/random.h"
 #include "launch/signals.h"
 #include "trainer/checked_options.h"
 #include "trainer/eval_loop.h"
-#include "trainer/feeds.h"
 #include "trainer/fit_loop.h"
-#include "trainer/hand_back.h"
-#include "trainer/session.h"
 #include "trainer/trainer_state.h"
 
 namespace fulmen {
+namespace detail {
 namespace {
 
-using detail::Run;
-
 /// One rank's part in a call.
-FitResult run_call(Run& run, const FitResult& last_fit) {
+Outcome run_call(Run& run, const FitResult& last_fit) {
   try {
-    detail::Start start = open_session(run, last_fit);
     if (run.stage == Stage::fit) {
-      fit(run, std::move(start));
+      FitLoop(run).fit(run.open(last_fit));
     } else {
-      start.checkpoint = {};
-      open_feeds(run);
-      open_records(run, start);
-      if (!run.eval_feeds.empty()) detail::evaluate(run);
+      run.open(last_fit);
+      run.open_loaders();
+      if (run.group.rank() == 0 && run.stage != Stage::predict)
+        run.loggers.open(run.checkpointer.log_target(), {});
+      if (!run.loaders.evaluation().empty()) evaluate(run);
     }
-    return close_session(run);
+    return {.result = run.close(), .signal = run.stop.signal()};
   } catch (...) {
-    fail_session(run, std::current_exception());
+    run.fail(std::current_exception());
     throw;
   }
+}
+
+template <class Base>
+std::vector<Base*> with_defaults(const std::vector<std::shared_ptr<Base>>& own,
+                                 const std::vector<Default<Base>>& defaults) {
+  std::vector<Base*> all;
+  all.reserve(own.size() + defaults.size());
+  for (const auto& one : own) all.push_back(one.get());
+  for (const Default<Base>& standard : defaults) {
+    if (std::ranges::none_of(own, [&](const auto& one) { return standard.stands_in(*one); })) {
+      all.push_back(standard.made.get());
+    }
+  }
+  return all;
 }
 
 TrainerOptions options_for(Stage stage, TrainerOptions options) {
@@ -47,6 +56,48 @@ TrainerOptions options_for(Stage stage, TrainerOptions options) {
 }
 
 }  // namespace
+
+TrainerState::TrainerState(TrainerOptions given)
+    : options(resolve_options(std::move(given))),
+      plan(plan_job(job_request(options))),
+      standard_callbacks(default_callbacks(options)),
+      standard_loggers(default_loggers(options)) {
+  if (plan.start == JobPlan::Start::attach) set_process_rank(plan.place.rank);
+  if (!plan.note.empty() && plan.place.rank == 0) rank_zero_info(plan.note);
+  if (plan.start != JobPlan::Start::fork) options.accelerator.resolve();  // To fail early.
+}
+
+Group& TrainerState::group() {
+  if (plan.start == JobPlan::Start::alone || plan.start == JobPlan::Start::fork) return alone;
+  set_process_rank(plan.place.rank);
+  return ddp_group(plan, job_settings(options));
+}
+
+Participants TrainerState::participants(ModelBase& model, Hooks* data_module) const {
+  std::vector<Callback*> all = with_defaults(callbacks, standard_callbacks);
+  if (options.fast_dev_run == 0) return {model, data_module, all, with_defaults(loggers, standard_loggers)};
+  std::erase_if(all, [](const Callback* callback) { return callback->order() != CallbackOrder::ordinary; });
+  return {model, data_module, all, {}};
+}
+
+void TrainerState::conclude(Stage stage, const Outcome& outcome) {
+  const auto& [result, signal] = outcome;
+  latest_metrics = result.metrics;
+  if (stage != Stage::fit) return;
+  last_fit = result;
+  advance_global_seed();
+  // SLURM's warning has nothing left to stop in a fit that has ended anyway.
+  const bool spent = signal != SIGINT && signal != SIGTERM && result.stop_reason != StopReason::interrupted;
+  if (signal == 0 || spent) return;
+  if (is_fatal(signal)) {
+    std::cout.flush();
+    std::fflush(nullptr);
+    leave_ddp_group();
+  }
+  std::raise(signal);
+}
+
+}  // namespace detail
 
 Trainer::Trainer(Options options) : state_(std::make_unique<detail::TrainerState>(std::move(options))) {}
 Trainer::Trainer(Trainer&& other) noexcept = default;
@@ -71,32 +122,31 @@ FitResult Trainer::run(Stage stage, ModelBase& model, const detail::DataPlan& da
                        const RunOptions& options) {
   detail::TrainerState& trainer = *state_;
   const detail::Busy busy(trainer);
-  const detail::Cast cast = trainer.cast(model, data);
-  const TrainerOptions limits = options_for(stage, trainer.options);
-  FitResult result;
-  int signal = 0;
+  const detail::Call call{stage, detail::options_for(stage, trainer.options),
+                          trainer.participants(model, data.module), data, options.ckpt_path};
+  detail::Outcome outcome;
   {
     detail::Group& group = trainer.group();
-    const detail::SignalCatcher catcher(stage == Stage::fit ? detail::signals_to_catch(limits)
+    const detail::SignalCatcher catcher(stage == Stage::fit ? detail::signals_to_catch(call.options)
                                                             : std::vector<int>());
     if (trainer.plan.start == detail::JobPlan::Start::fork) {
       const auto rank = [&](detail::Group& forked, const detail::Descriptor& file) {
-        Run run(limits, trainer.plan, forked, stage, cast, data, options);
+        detail::Run run(call, trainer.plan, forked);
         // The caller has no generator on the device to pass on.
-        run.residence.seed_device(detail::global_random_hash());
-        hand_back(run, run_call(run, trainer.last_fit), file);
+        run.placement.seed_device(detail::global_random_hash());
+        hand_back(forked, run.participants, run.learner.optimizers(), detail::run_call(run, trainer.last_fit),
+                  file);
       };
-      std::tie(result, signal) =
-          take_back(cast, spawn_ranks(trainer.plan.place, detail::job_settings(limits), rank));
+      outcome = take_back(call.participants,
+                          spawn_ranks(trainer.plan.place, detail::job_settings(call.options), rank));
     } else {
-      Run run(limits, trainer.plan, group, stage, cast, data, options);
-      result = run_call(run, trainer.last_fit);
-      signal = run.stop.signal;
+      detail::Run run(call, trainer.plan, group);
+      outcome = detail::run_call(run, trainer.last_fit);
     }
-    if (signal == 0) signal = detail::SignalCatcher::caught();
+    if (outcome.signal == 0) outcome.signal = detail::SignalCatcher::caught();
   }
-  trainer.conclude(stage, result, stage == Stage::fit ? signal : 0);
-  return result;
+  trainer.conclude(stage, outcome);
+  return std::move(outcome.result);
 }
 
 EvalResult Trainer::evaluate(Stage stage, ModelBase& model, const detail::DataPlan& data,

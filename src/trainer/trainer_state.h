@@ -5,7 +5,7 @@
 
 #include "core/resources.h"
 #include "launch/job_plan.h"
-#include "trainer/run.h"
+#include "trainer/hand_back.h"
 
 namespace fulmen::detail {
 
@@ -26,9 +26,9 @@ struct TrainerState {
 
   /// The group of this process, started or joined if need be. Under `ddp_spawn` it is a group of one.
   Group& group();
-  Cast cast(ModelBase& model, const DataPlan& data) const;
+  Participants participants(ModelBase& model, Hooks* data_module) const;
   /// Keeps a call's result, and lets a signal that it caught take effect.
-  void conclude(Stage stage, const FitResult& result, int signal);
+  void conclude(Stage stage, const Outcome& outcome);
 
   const TrainerOptions options;
   const JobPlan plan;

@@ -44,6 +44,8 @@ void expect_trained(const Value& outcome) {
 bool clear_for_new_run() {
   std::vector<fs::path> files;
   for (const auto& entry : fs::recursive_directory_iterator("run")) {
+    // The next leg would finish a save that the kill has cut off.
+    if (entry.path().native().ends_with(".ckpt.tmp")) files.push_back(entry.path());
     if (entry.path().extension() != ".ckpt") continue;
     if (read_checkpoint(entry.path()).find("optimizer_states") != nullptr) return false;
     files.push_back(entry.path());

@@ -121,6 +121,8 @@ std::vector<KillChoices> draw_kills(Dice& dice, std::int64_t ranks) {
 
 /// Takes out what Fulmen refuses, and what would never end.
 void make_acceptable(Choices& choices) {
+  // Without a line search, its loss may really spike.
+  if (choices.optimizer.kind == "LBFGS") choices.callbacks.spike_detection = false;
   if (choices.optimizer.kind == "LBFGS") {  // It runs each batch several times.
     choices.accumulate = 1;
     choices.callbacks.accumulation_factor = 0;

@@ -35,5 +35,13 @@ TEST_F(Memory, SavingAndLoadingTakeOneCopyOfTheState) {
             << static_cast<double>(loading) / static_cast<double>(size) << " to load\n";
 }
 
+TEST_F(Memory, AStopInMidEpochCopiesNoWeights) {
+  constexpr std::int64_t size = 200'000'000;
+  Net model;
+  model.register_buffer("large", torch::full({size}, 3, torch::kByte));
+  Trainer trainer(quiet({.max_steps = 2}));
+  EXPECT_LT(rise_during([&] { trainer.fit(model, loader_of(16)); }), size / 4);
+}
+
 }  // namespace
 }  // namespace fulmen::testing

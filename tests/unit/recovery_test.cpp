@@ -26,6 +26,25 @@ Hook kill_at(bool armed, std::int64_t step, int signal = SIGKILL) {
   };
 }
 
+TEST_F(Recovery, ASaveAfterACutEpochUndoesItsLastHooksAndMovesNoWeight) {
+  float users_memory = 0;
+  for (const bool from_blob : {false, true}) {
+    const auto fit = [&](std::int64_t steps, const RunOptions& options) {
+      Adder model;
+      if (from_blob) model.w.set_data(torch::from_blob(&users_memory, {}).zero_());
+      const float* const address = model.w.const_data_ptr<float>();
+      Trainer trainer(quiet({.max_steps = steps}));
+      trainer.add<LambdaCallback>({.on_train_end = [](Context& ctx) { ctx.save_checkpoint("end.ckpt"); },
+                                   .on_train_epoch_end = [&](Context&) { model.w.detach().mul_(10); }});
+      trainer.fit(model, ones(), options);
+      EXPECT_EQ(model.w.const_data_ptr<float>(), address);
+      return model.value();
+    };
+    EXPECT_EQ(fit(2, {}), 20);
+    EXPECT_EQ(fit(4, {.ckpt_path = "end.ckpt"}), 40);
+  }
+}
+
 TEST_F(Recovery, ARenamedOrCopiedProjectKeepsItsTopK) {
   for (const bool copied : {false, true}) {
     const auto fit = [](const fs::path& project, int epochs) {

@@ -24,13 +24,13 @@ class Loader {
    public:
     struct Iterator {
       Epoch* epoch;
-      Batch& operator*() const { return epoch->share_->batch.template as<Batch>(); }
-      void operator++() const { epoch->share_ = epoch->reader_->next(); }
-      bool operator==(std::default_sentinel_t) const { return !epoch->share_; }
+      Batch& operator*() const { return epoch->current_->batch.template as<Batch>(); }
+      void operator++() const { epoch->current_ = epoch->reader_->next(); }
+      bool operator==(std::default_sentinel_t) const { return !epoch->current_; }
     };
 
     Iterator begin() {
-      share_ = reader_->next();
+      current_ = reader_->next();
       return {this};
     }
     std::default_sentinel_t end() const { return {}; }
@@ -42,7 +42,7 @@ class Loader {
 
     detail::SourcePtr source_;
     std::unique_ptr<detail::Reader> reader_;
-    std::optional<detail::Share> share_;
+    std::optional<detail::RankBatch> current_;
   };
 
   explicit Loader(detail::SourcePtr source) : source_(std::move(source)) {}

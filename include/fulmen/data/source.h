@@ -34,8 +34,8 @@ struct Pass {
   int world_size = 1;
 };
 
-/// One rank's share of a batch.
-struct Share {
+/// One rank's part of a batch.
+struct RankBatch {
   AnyBatch batch;
   /// The samples' places in the dataset, if they have any.
   at::Tensor indices = {};
@@ -51,21 +51,21 @@ struct Share {
 
   /// The batch of all ranks can be cut into this many equal slices, or into none if it is a stream's.
   std::int64_t slices = 0;
-  /// Whether the ranks have shares of different sizes.
+  /// Whether the ranks have parts of different sizes.
   bool uneven = false;
   /// Cuts that batch into `of` slices instead, and gives those from `first` to before `end`.
-  std::function<Share(std::int64_t first, std::int64_t end, std::int64_t of)> recut = {};
+  std::function<RankBatch(std::int64_t first, std::int64_t end, std::int64_t of)> recut = {};
 };
 
-/// The position that follows `from` once `share` has been used.
-DataPosition position_after(const DataPosition& from, const Share& share);
+/// The position that follows `from` once `batch` has been used.
+DataPosition position_after(const DataPosition& from, const RankBatch& batch);
 
 /// Makes passes. It owns the worker threads, which last from one pass to the next.
 class Reader {
  public:
   virtual ~Reader() = default;
   virtual void start(const Pass& pass) = 0;
-  virtual std::optional<Share> next() = 0;
+  virtual std::optional<RankBatch> next() = 0;
 };
 
 struct SourceTraits {

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <future>
+
+#include "checkpoint/epoch_cut.h"
+#include "checkpoint/run_choice.h"
+#include "checkpoint/storage.h"
+#include "comm/group.h"
+#include "core/snapshot.h"
+
+namespace fulmen::detail {
+
+/// Owns the run's folder, the saves that have been asked for, and the thread that writes them. Rank 0 does
+/// the work, and tells the others.
+class Checkpointer {
+ public:
+  Checkpointer(const TrainerOptions& options, Stage stage, Group& group)
+      : options_(options), stage_(stage), group_(group) {}
+
+  /// Picks the folder, and the checkpoint that the call starts from, if any. Collective.
+  LoadedCheckpoint open(const std::filesystem::path& ckpt_path, bool needs_folder, const FitResult& last_fit);
+  /// On other ranks than 0, only its `log_dir` is set.
+  const LogTarget& log_target() const { return choice_.logs; }
+  /// Enters a fit that starts at `step` in its folder.
+  void record_start(const LoadedCheckpoint& saved, std::int64_t step);
+  /// Notes that a stop request has ended the fit.
+  void record_stop(std::int64_t step) const;
+  void close() { choice_.folder.reset(); }
+
+  /// The saves that are to get the state of one moment.
+  struct Request {
+    PendingFiles files;
+    /// The most urgent of theirs. Empty if there is no save.
+    std::optional<SaveTiming> timing;
+  };
+
+  /// Adds a save to the request, and returns the name that it will have. Collective.
+  std::filesystem::path request(const std::filesystem::path& path, const SaveOptions& options);
+  bool has_request() const { return request_.timing.has_value(); }
+  Request take_request() { return std::exchange(request_, {}); }
+  /// Writes now, or starts to write a copy. Collective.
+  void write(Request request, Value checkpoint, std::int64_t step);
+
+  /// Throws if a background save has failed.
+  void check();
+  /// Returns once every file is on the disk. Collective, unless it is for this rank alone.
+  void wait();
+  void wait_alone();
+  /// The run has failed: drops the request, and lets rank 0 save even if another rank has died.
+  void note_failure();
+
+  /// Makes a checkpoint of the parts. Only rank 0's has the state of every rank. Collective.
+  Value assemble(Snapshot state);
+  /// From now on, a checkpoint resumes from `state`: see `EpochCut`. Collective.
+  void set_cut(Snapshot state, const Value& param_groups, const std::vector<std::string>& savers);
+  void drop_cut() { cut_.reset(); }
+
+ private:
+  Value on_rank_zero(const std::function<Value()>& work);
+
+  const TrainerOptions& options_;
+  Stage stage_;
+  Group& group_;
+  RunChoice choice_;
+  Request request_;
+  std::optional<EpochCut> cut_;
+  bool failed_ = false;
+  /// Last, so that the thread ends before the folder is unlocked.
+  std::future<void> writing_;
+};
+
+}  // namespace fulmen::detail

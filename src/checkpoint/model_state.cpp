@@ -1,0 +1,90 @@
+#include "checkpoint/model_state.h"
+
+#include <fulmen/core/messages.h>
+
+#include "checkpoint/renames.h"
+#include "core/text.h"
+
+namespace fulmen::detail {
+namespace {
+
+void expect_usable(const LoadedCheckpoint& saved, Stage stage) {
+  if (!saved.own().is_none() && saved.own().at("version").as_int() > format_version) {
+    throw Error("it has format version ", saved.own().at("version"), ", and this Fulmen reads up to ",
+                format_version, "; upgrade Fulmen");
+  }
+  if (stage == Stage::fit && saved.file.find("optimizer_states") == nullptr) {
+    throw Error(
+        "it holds weights only, so no run can go on from it; use fulmen::load_weights, then fit without "
+        "ckpt_path");
+  }
+  if (const Value* unowned = saved.own().find("unowned");
+      stage != Stage::fit && unowned != nullptr && !unowned->as_list().empty()) {
+    rank_zero_warn(
+        concat("the checkpoint's optimizer also trained ", *unowned,
+               ", which only a fit restores, as the model does not own it; use register_parameter"));
+  }
+}
+
+void compare_hyperparameters(const Value& present, const Value& saved) {
+  for (const auto& [name, value] : present.as_dict()) {
+    const Value* before = saved.find(name.as_string());
+    if (before == nullptr || *before == value) continue;
+    rank_zero_warn(concat("the hyperparameter ", name, " is ", value, ", but the checkpoint has ", *before,
+                          "; read_hyperparameters gives the saved ones"));
+  }
+}
+
+}  // namespace
+
+void ModelState::begin_evaluation() {
+  modes_before_ = evaluating_modules(model_);
+  model_.eval();
+}
+
+void ModelState::save(Snapshot& state, Value weights) const {
+  state.file["state_dict"] = std::move(weights);
+  if (!model_.hyperparameters().as_dict().empty()) {
+    state.file["hparams_name"] = "kwargs";
+    state.file["hyper_parameters"] = model_.hyperparameters();
+  }
+  state.own["resized"] = state.resume["progress"]["resized"] = resized_;
+  state.own["model_state"] = model_.save_state();
+  state.resume["evaluating_modules"] = to_value(modes_before_.value_or(evaluating_modules(model_)));
+  state.resume["frozen_parameters"] = to_value(frozen_parameters(model_));
+}
+
+void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& edit) {
+  expect_usable(saved, stage_);
+  resized_ = !saved.own().is_none() && saved.own().at("resized").as_bool();
+  const Value before = saved.file;
+  edit();
+  follow_renames(before, saved.file);
+  const Value* weights = saved.file.find("state_dict");
+  load_module_state(model_, flatten_tensors(weights != nullptr ? *weights : saved.file),
+                    resized_ ? LoadMode::resizing : LoadMode::strict);
+  if (!saved.own().is_none()) model_.load_state(saved.own().at("model_state"));
+  if (const Value* training = saved.file.find(training_weights_key);
+      training != nullptr && stage_ == Stage::fit) {
+    LoadReport report = load_module_state(model_, flatten_tensors(*training), LoadMode::loose);
+    std::ranges::copy(report.misshapen, std::back_inserter(report.missing));
+    if (!report.missing.empty()) {
+      rank_zero_warn(concat("the checkpoint's ", training_weights_key, " lacks ", join(report.missing),
+                            ", so training goes on from the averaged weights there"));
+    }
+  }
+  compare_hyperparameters(model_.hyperparameters(), lookup(saved.file, "hyper_parameters"));
+}
+
+void ModelState::restore_weights_at_cut(const LoadedCheckpoint& saved) const {
+  if (const Value* weights = saved.resume().find("weights")) {
+    load_module_state(model_, flatten_tensors(*weights), LoadMode::strict);
+  }
+}
+
+void ModelState::restore_modes(const LoadedCheckpoint& saved) const {
+  set_evaluating_modules(model_, from_value<NameSet>(saved.resume().at("evaluating_modules")));
+  set_frozen_parameters(model_, from_value<NameSet>(saved.resume().at("frozen_parameters")));
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,225 @@
+#include "data/run_loaders.h"
+
+#include <cmath>
+
+#include <fulmen/core/messages.h>
+
+#include "comm/values.h"
+
+namespace fulmen::detail {
+namespace {
+
+std::optional<std::int64_t> lower_limit(std::optional<std::int64_t> a, std::optional<std::int64_t> b) {
+  return a && b ? std::min(a, b) : std::max(a, b);
+}
+
+/// Ranges may differ in length, and schedules that follow from it must not.
+std::optional<std::int64_t> shortest_length(Group& group, std::optional<std::int64_t> own) {
+  const auto all = from_value<std::vector<std::optional<std::int64_t>>>(
+      share_values(group, "the comparison of lengths", to_value(own)));
+  const auto [shortest, longest] = std::ranges::minmax(all);
+  if (shortest.has_value() != longest.has_value()) {
+    throw Error("Trainer: the training loader has a length on some ranks only; use one kind on all");
+  }
+  if (shortest != longest) {
+    rank_zero_warn(concat("the ranks have from ", shortest.value_or(0), " to ", longest.value_or(0),
+                          " training batches, so each epoch ends with the shortest"));
+  }
+  return shortest;
+}
+
+/// A rank's samples or -1 for no batch, whether the batch is its last, and its samples in each part.
+using BatchReport = std::tuple<std::int64_t, bool, std::vector<std::int64_t>>;
+
+void expect_proportional_parts(const std::vector<BatchReport>& ranks) {
+  const auto& [first_samples, first_is_last, first_parts] = ranks.front();
+  for (const auto& [samples, is_last, parts] : ranks) {
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      if (parts[i] * first_samples == first_parts.at(i) * samples) continue;
+      throw Error(
+          "combined_loader: the parts of a batch have ", to_value(first_parts), " samples on rank 0 and ",
+          to_value(parts),
+          " on another, so no weight is right for that rank's loss; give the ranks' streams batches of "
+          "one size, and the other parts drop_last");
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<std::int64_t> OpenLoader::length(const DataPosition& from) const {
+  return lower_limit(source_->length(group_->size(), from), limit_);
+}
+
+void OpenLoader::start(Pass pass) {
+  pass.limit = lower_limit(pass.limit, limit_);
+  pass.rank = group_->rank();
+  pass.world_size = group_->size();
+  reader_->start(pass);
+}
+
+struct RunLoaders::Limit {
+  const char* option;
+  BatchAmount amount;
+  const char* loader;
+  bool training = false;
+};
+
+void RunLoaders::open(const SourcePtr& training, const std::vector<SourcePtr>& evaluation) {
+  open_evaluation(evaluation);
+  if (!training) return;
+  training_.reset();
+  training_ = open_one(training, {"limit_train_batches", options_.limit_train_batches, "training", true});
+  validation_interval_ = batches_between_validations();
+}
+
+void RunLoaders::open_evaluation(const std::vector<SourcePtr>& sources) {
+  Limit limit{"limit_val_batches", options_.limit_val_batches, "validation"};
+  if (stage_ == Stage::test) limit = {"limit_test_batches", options_.limit_test_batches, "test"};
+  if (stage_ == Stage::predict)
+    limit = {"limit_predict_batches", options_.limit_predict_batches, "prediction"};
+  if (sources.empty() && stage_ != Stage::fit) {
+    throw Error("Trainer: there is no ", limit.loader, " loader; pass one");
+  }
+
+  evaluation_.clear();
+  if (limit.amount == batches(0) || limit.amount == fraction(0)) return;
+  for (const SourcePtr& source : sources) {
+    if (source->traits().endless && !limit.amount.count()) {
+      throw Error("Trainer: the ", limit.loader, " loader is an endless stream; set ", limit.option,
+                  " to batches(n)");
+    }
+    evaluation_.push_back(open_one(source, limit));
+  }
+}
+
+OpenLoader RunLoaders::open_one(const SourcePtr& source, const Limit& limit) {
+  const SourceTraits traits = source->traits();
+  expect_agreement(
+      group_, concat(limit.loader, " loaders"),
+      {traits.samples ? concat(*traits.samples, " samples in batches of ", traits.batch_size) : "a stream"},
+      "give every rank the whole dataset, and Fulmen will shard it");
+  if (traits.opaque && group_.size() > 1) {
+    rank_zero_warn(concat("the ", limit.loader,
+                          " loader is a range_loader, which cannot be sharded: each rank goes through "
+                          "all of its own range; use dataset_loader, or give each rank its own part"));
+  }
+  std::optional<std::int64_t> length = source->length(group_.size(), {});
+  std::optional<std::int64_t> batches = limit.amount.count();
+  if (limit.training && !traits.samples) {
+    const std::optional<std::int64_t> own = std::exchange(length, shortest_length(group_, length));
+    if (length < own) batches = lower_limit(batches, length);
+  }
+  if (const double share = limit.amount.share().value_or(1); share < 1) {
+    if (!length && share > 0) {
+      throw Error("Trainer: ", limit.option, " is ", limit.amount, ", but the ", limit.loader,
+                  " loader has no length; use batches(n)");
+    }
+    batches = static_cast<std::int64_t>(std::floor(static_cast<double>(length.value_or(0)) * share));
+    if (batches == 0 && share > 0 && length > 0) {
+      throw Error("Trainer: ", limit.option, " is ", limit.amount, ", which leaves none of ",
+                  length.value_or(0), " batches; raise it");
+    }
+  }
+  return {source, batches, group_};
+}
+
+std::optional<std::int64_t> RunLoaders::batches_between_validations() const {
+  const BatchAmount interval = options_.val_check_interval;
+  if (evaluation_.empty() || interval == fraction(1)) return std::nullopt;
+  const std::optional<std::int64_t> length = training_length();
+  if (const auto count = interval.count()) {
+    if (options_.check_val_every_n_epoch && length > 0 && count > length) {
+      throw Error(
+          "Trainer: val_check_interval is ", interval, ", but an epoch has ", length.value_or(0),
+          " batches; lower it, or set check_val_every_n_epoch to std::nullopt to count across epochs");
+    }
+    return count;
+  }
+  if (!length) {
+    throw Error("Trainer: val_check_interval is ", interval,
+                ", but the training loader has no length; use batches(n)");
+  }
+  return std::max<std::int64_t>(
+      1, static_cast<std::int64_t>(static_cast<double>(*length) * interval.share().value_or(1)));
+}
+
+bool RunLoaders::validates_in_this_epoch() const {
+  return training_ && !evaluation_.empty() &&
+         (progress_.epoch + 1) % options_.check_val_every_n_epoch.value_or(1) == 0;
+}
+
+bool RunLoaders::validates_once_per_epoch() const {
+  return evaluation_.empty() || (!validation_interval_ && options_.check_val_every_n_epoch.value_or(0) == 1);
+}
+
+bool RunLoaders::validation_follows() const {
+  if (!validates_in_this_epoch()) return false;
+  if (!validation_interval_) return progress_.exhausted;
+  const std::int64_t done =
+      options_.check_val_every_n_epoch ? progress_.position.batches : progress_.total_batches;
+  return (done + 1) % *validation_interval_ == 0;
+}
+
+bool RunLoaders::agree_on_batch(std::optional<RankBatch>& batch, bool& last) {
+  if (training_ && training_->traits().samples) return batch.has_value();
+  const Profiler::Part part(profiler_, group_.size() > 1 ? "communication" : "trainer");
+  const BatchReport own =
+      batch ? BatchReport(batch->samples, last, batch->part_samples) : BatchReport(-1, last, {});
+  const auto all =
+      from_value<std::vector<BatchReport>>(share_values(group_, "the start of a step", to_value(own)));
+  std::vector<int> ended;
+  std::int64_t total = 0;
+  for (int rank = 0; const auto& [samples, is_last, parts] : all) {
+    if (samples < 0) ended.push_back(rank);
+    if (samples == 0 && batch) batch->some_rank_is_empty = true;
+    last = last || is_last;
+    total += samples;
+    ++rank;
+  }
+  if (ended.empty()) {
+    batch->total_samples = total;
+    expect_proportional_parts(all);
+  } else if (std::ssize(ended) < group_.size()) {
+    rank_zero_warn(concat("epoch ", progress_.epoch, " ends with the shortest stream: that of ",
+                          ranks_text(ended), " ran out after ", progress_.position.batches, " batches"));
+  }
+  return ended.empty();
+}
+
+void RunLoaders::save(Snapshot& state) const {
+  state.resume["samples"] = to_value(training_ ? training_->traits().samples : std::nullopt);
+}
+
+DataPosition RunLoaders::resumed_position(const LoadedCheckpoint& saved) const {
+  DataPosition position = progress_.position;
+  if (const Value* before = saved.resume().find("world_size");
+      before != nullptr && before->as_int() != group_.size()) {
+    rank_zero_warn(concat("the checkpoint is from ", *before, " ranks and this run has ", group_.size(),
+                          ": it goes on from sample ", position.samples, " of epoch ", progress_.epoch,
+                          ", but not bit for bit"));
+  }
+  if (!training_) return position;
+  const SourceTraits traits = training_->traits();
+  const std::int64_t whole_batch = traits.batch_size * group_.size();
+  if (saved.resume().is_none()) {  // Lightning counts batches, and not samples.
+    position.samples = position.batches * whole_batch;
+    return position;
+  }
+  // A fraction of an epoch is counted in batches, whose size may have changed.
+  if (whole_batch > 0 && options_.limit_train_batches.share().value_or(1) < 1) {
+    position.batches = (position.samples + whole_batch - 1) / whole_batch;
+  }
+  if (progress_.exhausted || position.batches == 0) return position;
+  if (traits.opaque) {
+    rank_zero_warn(
+        concat("a range_loader cannot resume exactly: its first ", position.batches,
+               " batches are skipped, whatever they now hold; use dataset_loader or stream_loader"));
+  } else if (const Value& before = saved.resume().at("samples"); before != to_value(traits.samples)) {
+    rank_zero_warn(concat("the training set had ", before, " samples and now has ", to_value(traits.samples),
+                          ", so the rest of this epoch may repeat or miss some"));
+  }
+  return position;
+}
+
+}  // namespace fulmen::detail

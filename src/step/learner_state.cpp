@@ -1,0 +1,155 @@
+#include <span>
+
+#include <torch/utils.h>
+
+#include <fulmen/core/messages.h>
+
+#include "optim/optimizer_state.h"
+#include "step/learner.h"
+
+namespace fulmen::detail {
+namespace {
+
+/// Restores the tensors that the optimizers train and the model does not own.
+void restore_unowned(const std::vector<at::Tensor>& unowned, const LoadedCheckpoint& saved) {
+  const Value* entry = saved.own().find("unowned");
+  if (entry == nullptr) {
+    if (unowned.empty()) return;
+    rank_zero_warn(concat("the optimizer trains ", to_value(unowned),
+                          ", which the model does not own and the checkpoint does not hold"));
+    return;
+  }
+  const auto tensors = from_value<std::vector<at::Tensor>>(*entry);
+  const bool resized = saved.own().at("resized").as_bool();
+  if (!std::ranges::equal(tensors, unowned,
+                          [&](const auto& a, const auto& b) { return resized || a.sizes() == b.sizes(); })) {
+    throw Error("beside the model's tensors they trained ", *entry, ", and now train ", to_value(unowned));
+  }
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    unowned[i].set_data(tensors[i].to(unowned[i].options().requires_grad(false)));
+  }
+}
+
+/// The first release kept a tied parameter at each of its places in the optimizer.
+void load_with_repeats(torch::optim::Optimizer& optimizer, const std::vector<std::vector<at::Tensor>>& given,
+                       const Value& saved) {
+  const auto size_as_given = [](const std::vector<at::Tensor>& group, const Value& saved_group) {
+    return group.size() == saved_group.at("params").as_list().size();
+  };
+  auto& groups = optimizer.param_groups();
+  std::vector<at::Tensor> all;
+  for (const auto& group : given) std::ranges::copy(group, std::back_inserter(all));
+  if (groups.size() == given.size() && distinct(all).size() < all.size() &&
+      std::ranges::equal(given, saved.at("param_groups").as_list(), size_as_given)) {
+    for (std::size_t i = 0; i < groups.size(); ++i) groups[i].params() = given[i];
+  }
+  load_optimizer(optimizer, saved);
+  drop_repeats(optimizer);
+}
+
+/// Gives each parameter the sum of the gradients that `ranks` had, over `divisor`.
+void load_gradients(const std::vector<at::Tensor>& parameters, std::span<const Value> ranks, double divisor) {
+  const torch::NoGradGuard no_grad;
+  for (std::size_t index = 0; const at::Tensor& parameter : parameters) {
+    at::Tensor total;
+    for (const Value& theirs : ranks) {
+      const Value::List& gradients = theirs.at("gradients").as_list();
+      if (index >= gradients.size() || gradients[index].is_none()) continue;
+      total = total.defined() ? total + gradients[index].as_tensor() : gradients[index].as_tensor();
+    }
+    parameter.mutable_grad() =
+        total.defined() ? torch::empty_like(parameter).copy_(total / divisor) : at::Tensor();
+    ++index;
+  }
+}
+
+}  // namespace
+
+void Learner::save(Snapshot& state) const {
+  Value::List gradients;
+  if (accumulation_.pending() > 0 || !model_.automatic_optimization) {
+    for (const at::Tensor& parameter : parameters_of(optimizers_)) gradients.emplace_back(parameter.grad());
+  }
+  accumulation_.save(state);
+  state.resume["observed_at"] = to_value(observed_);
+  state.rank["gradients"] = std::move(gradients);
+  state.rank["group"] = to_value(totals_);
+}
+
+void Learner::save_optimizers(Snapshot& state) const {
+  Value::List optimizers;
+  Value::List schedulers;
+  for (const ScheduledOptimizer& entry : optimizers_) {
+    optimizers.push_back(save_optimizer(entry));
+    if (entry.scheduler) schedulers.push_back(entry.scheduler->save_state());
+  }
+  state.file["optimizer_states"] = std::move(optimizers);
+  state.file["lr_schedulers"] = std::move(schedulers);
+  if (scaler_) state.file["MixedPrecision"] = to_value(*scaler_);
+  state.own["unowned"] = to_value(unowned_parameters(optimizers_, model_));
+}
+
+Value Learner::param_groups() const {
+  Value::List groups;
+  for (const ScheduledOptimizer& entry : optimizers_) groups.push_back(save_param_groups(entry));
+  return groups;
+}
+
+void Learner::restore_optimizers(const LoadedCheckpoint& saved) {
+  const Value::List& optimizers = saved.file.at("optimizer_states").as_list();
+  const Value::List& schedulers = saved.file.at("lr_schedulers").as_list();
+  const auto scheduled =
+      std::ranges::count_if(optimizers_, [](const auto& entry) { return entry.scheduler != nullptr; });
+  if (optimizers.size() != optimizers_.size() || std::ssize(schedulers) != scheduled) {
+    throw Error("it has ", optimizers.size(), " optimizers and ", schedulers.size(),
+                " schedulers, and configure_optimizers gives ", optimizers_.size(), " and ", scheduled);
+  }
+  restore_unowned(unowned_parameters(optimizers_, model_), saved);
+  auto scheduler = schedulers.begin();
+  for (std::size_t i = 0; const ScheduledOptimizer& entry : optimizers_) {
+    Value state = optimizers[i];
+    if (const Value* at_cut = saved.resume().find("param_groups"))
+      state["param_groups"] = at_cut->as_list().at(i);
+    load_with_repeats(*entry.optimizer, given_groups_[i++], state);
+    if (entry.scheduler) entry.scheduler->load_state(*scheduler++);
+  }
+  if (const Value* observed = saved.resume().find("observed_at")) from_value(*observed, observed_);
+  if (const Value* scaler = saved.file.find("MixedPrecision"); scaler != nullptr && scaler_)
+    from_value(*scaler, *scaler_);
+}
+
+void Learner::restore_gradients(const LoadedCheckpoint& saved) {
+  // With another number of ranks, each takes the mean, which leaves the average as it was.
+  const bool same_ranks = std::ssize(saved.ranks()) == group_.size();
+  const Value::List sources = same_ranks ? saved.inherited_ranks() : saved.ranks();
+  const auto count = static_cast<double>(sources.size());
+  std::vector<at::Tensor> parameters = parameters_of(optimizers_);
+  totals_ = {};
+  if (sources.front().find("group") != nullptr) {
+    load_gradients(parameters, sources, count);
+    const double takers = same_ranks ? 1 : group_.size();
+    for (const Value& theirs : sources) {
+      const auto part = from_value<GroupTotals>(theirs.at("group"));
+      totals_ = {.unit = part.unit,
+                 .weight = totals_.weight + (part.weight / takers),
+                 .loss = totals_.loss + (part.loss / takers)};
+    }
+    return;
+  }
+
+  // The first release saved gradients scaled and with repeats, and gave each batch of a group the same
+  // weight.
+  if (sources.front().at("gradients").as_list().size() > parameters.size()) {
+    parameters.clear();
+    for (const auto& groups : given_groups_) {
+      for (const auto& group : groups) std::ranges::copy(group, std::back_inserter(parameters));
+    }
+  }
+  load_gradients(parameters, sources, count * (scaler_ && !progress_.stepped ? scaler_->scale : 1));
+  const double each = static_cast<double>(progress_.position.samples) /
+                      static_cast<double>(std::max<std::int64_t>(progress_.position.batches, 1));
+  totals_ = {.unit = each * static_cast<double>(accumulation_.group_size()),
+             .weight = each * static_cast<double>(accumulation_.pending()) / group_.size()};
+}
+
+}  // namespace fulmen::detail
