@@ -1,41 +1,56 @@
-"""Times every loop on every model, in turns, and prints a Markdown table.
+"""Times every loop on every model, in turns, and prints Markdown tables.
 
-A machine's speed drifts, so each loop runs right before or after Fulmen, and is compared with that run.
+A machine's speed drifts, so each loop runs within seconds of the one that it is compared with.
 """
 
 import argparse
-import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 # The batches of 64 in an epoch, and the epochs.
-TASKS = {"tiny": "936:3", "mlp": "936:1", "cnn": "120:1"}
+TASKS = {"tiny": "936:3", "deep": "936:2", "mlp": "936:1", "cnn": "100:1", "attention": "25:1"}
+# A loop has one core, unless its name ends in _threads, _ranks or _apart.
 TITLES = {
+    "fulmen_compile": "Fulmen with `compile`",
     "fulmen": "Fulmen",
+    "fulmen_untuned": "Fulmen without `tuned_kernels`",
+    "jax": "JAX, the whole step under `jit`",
+    "torch_compile": "`torch.compile`, fused Adam",
     "tuned": "tuned LibTorch loop",
     "usual": "usual LibTorch loop",
     "pytorch": "plain PyTorch",
     "lightning": "Lightning's defaults",
     "lightning_tuned": "Lightning tuned",
-    "fulmen_2": "Fulmen, 2 ranks",
-    "apart_2": "two separate runs at once, the slower",
-    "lightning_2": "Lightning's defaults, 2 ranks",
+    "fulmen_compile_threads": "Fulmen with `compile`, 2 threads",
+    "fulmen_threads": "Fulmen, 2 threads",
+    "fulmen_untuned_threads": "Fulmen without `tuned_kernels`, 2 threads",
+    "jax_threads": "JAX, 2 cores",
+    "torch_compile_threads": "`torch.compile`, 2 threads",
+    "fulmen_compile_ranks": "Fulmen with `compile`, 2 ranks",
+    "fulmen_ranks": "Fulmen, 2 ranks",
+    "fulmen_compile_apart": "two separate runs with `compile`, the slower",
+    "fulmen_apart": "two separate runs, the slower",
+    "lightning_ranks": "Lightning's defaults, 2 ranks",
 }
-NATIVE = ("apart_2", "fulmen", "fulmen_2", "tuned", "usual")
+# The second loop of a turn is compared with each of the others.
 TURNS = [
-    ["tuned", "fulmen", "usual"],
-    ["lightning", "fulmen", "lightning_tuned"],
-    ["pytorch", "fulmen", "fulmen_2", "lightning_2"],
-    ["tuned", "fulmen", "fulmen_2", "apart_2"],
+    ["jax", "fulmen_compile", "fulmen"],
+    ["torch_compile", "fulmen_compile"],
+    ["fulmen_untuned", "fulmen", "tuned", "usual"],
+    ["lightning", "fulmen", "lightning_tuned", "pytorch"],
+    ["jax_threads", "fulmen_compile_threads", "torch_compile_threads"],
+    ["fulmen_untuned_threads", "fulmen_threads"],
+    ["fulmen_apart", "fulmen_ranks", "lightning_ranks"],
+    ["fulmen_compile_apart", "fulmen_compile_ranks"],
 ]
-RATIO = "**{:.2f}×** ({:.2f}-{:.2f})"
-LOOPS_PY = Path(__file__).resolve().with_name("loops.py")
+HERE = Path(__file__).resolve().parent
 
 
 class Result(NamedTuple):
@@ -47,28 +62,35 @@ class Result(NamedTuple):
 Turn = dict[str, Result]
 
 
+def has_two_cores(loop: str) -> bool:
+    return loop.endswith(("_threads", "_ranks", "_apart"))
+
+
 class Worker:
     """A loop's process, which does the next of its tasks when it is told to."""
 
     def __init__(self, loop: str, tasks: list[str], options: argparse.Namespace, folder: Path) -> None:
-        native = options.build.resolve() / "bench/bench_loops"
-        program = [str(native)] if loop in NATIVE else [sys.executable, str(LOOPS_PY)]
+        program = [sys.executable, str(HERE / ("jax_loop.py" if loop.startswith("jax") else "loops.py"))]
+        if loop.startswith(("fulmen", "tuned", "usual")):
+            program = [str(options.build.resolve() / "bench/bench_loops")]
+        # Cores drift apart too. This also leaves Fulmen's writing threads no core of their own.
+        if options.accelerator == "cpu":
+            cores = sorted(os.sched_getaffinity(0))[: 2 if has_two_cores(loop) else 1]
+            program = ["taskset", "--cpu-list", ",".join(map(str, cores)), *program]
+        threads = "2" if loop.endswith("_threads") else "1"
         self.log = folder / f"{loop}.log"
         with self.log.open("w") as log:
             self.processes = [
                 subprocess.Popen(
                     [*program, loop, options.accelerator, *tasks],
                     cwd=folder,
-                    env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
+                    env=os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                 )
-                for _ in range(2 if loop == "apart_2" else 1)
+                for _ in range(2 if loop.endswith("_apart") else 1)
             ]
-        # Cores drift apart too. This also leaves Fulmen's writing threads no core of their own.
-        if options.accelerator == "cpu" and not loop.endswith("_2"):
-            os.sched_setaffinity(self.processes[0].pid, {min(os.sched_getaffinity(0))})
 
     def perform(self) -> Result:
         for process in self.processes:
@@ -83,27 +105,17 @@ class Worker:
         sys.exit(self.log.read_text())
 
 
-def measure(options: argparse.Namespace, folder: Path) -> dict[str, list[Turn]]:
-    subprocess.run([sys.executable, LOOPS_PY, "prepare", options.data.resolve()], check=True, cwd=folder)
-    turns = [kept for turn in TURNS if len(kept := [loop for loop in turn if loop in options.loops]) > 1]
-    # Round 0 warms the workers up, and is not counted. Every other round goes backwards.
-    plan = [
-        (number, model, turn[:: -1 if number % 2 else 1])
-        for number in range(options.rounds + 1)
-        for model in (TASKS if number > 0 else ["tiny"])
-        for turn in turns
-    ]
-    workers = {}
-    for loop in options.loops:
-        tasks = [
-            f"{model}:{TASKS[model] if number else '40:1'}" for number, model, turn in plan if loop in turn
-        ]
-        workers[loop] = Worker(loop, tasks, options, folder)
+def measure(loops: list[str], options: argparse.Namespace, folder: Path) -> dict[str, list[Turn]]:
+    """Runs one turn again and again."""
+    # Round 0 warms the workers up, and is not counted.
+    plan = [(number, model) for model in options.models for number in range(options.rounds + 1)]
+    tasks = [f"{model}:{TASKS[model] if number else '12:1'}" for number, model in plan]
+    workers = {loop: Worker(loop, tasks, options, folder) for loop in loops}
     processes = [process for worker in workers.values() for process in worker.processes]
     results = defaultdict(list)
     try:
-        for number, model, turn in plan:
-            done = {loop: workers[loop].perform() for loop in turn}
+        for number, model in plan:
+            done = {loop: workers[loop].perform() for loop in loops[:: -1 if number % 2 else 1]}
             if number > 0:
                 results[model].append(done)
         for process in processes:
@@ -114,39 +126,49 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, list[Turn]]:
     return results
 
 
-def spread(values: list[float], form: str) -> str:
+class Tables:
+    def __init__(self, models: list[str]) -> None:
+        self.models = models
+        self.tables: dict[str, dict[str, list[str]]] = defaultdict(dict)
+
+    def add(self, title: str, row: str, results: dict[str, list[Turn]], cell: Callable[[list[Turn]], str]) -> None:
+        self.tables[title].setdefault(row, [cell(results[model]) for model in self.models])
+
+    def print(self) -> None:
+        for title, rows in sorted(self.tables.items()):
+            for name, cells in [(title, self.models), ("---", ["---"] * len(self.models)), *rows.items()]:
+                print(f"| {name} | " + " | ".join(cells) + " |")
+            print()
+
+
+def spread(ratios: list[float]) -> str:
     """The median and the quartiles."""
-    low, middle, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
-    return form.format(middle, low, high)
+    low, middle, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
+    return f"**{middle:.2f}×** ({low:.2f}-{high:.2f})"
 
 
-def print_table(title: str, rows: dict[str, list[str]]) -> None:
-    for name, cells in [(title, list(TASKS)), ("---", ["---"] * len(TASKS)), *rows.items()]:
-        print(f"| {name} | " + " | ".join(cells) + " |")
-    print()
+def compare(ours: str, other: str, results: dict[str, list[Turn]], tables: Tables) -> None:
+    def speeds(turns: list[Turn]) -> str:
+        return spread([turn[ours].rate / turn[other].rate for turn in turns])
+
+    def peaks(turns: list[Turn]) -> str:
+        return f"{statistics.median(turn[ours].peak_kb / turn[other].peak_kb for turn in turns):.2f}×"
+
+    tables.add(f"Speed of {TITLES[ours]} over", TITLES[other], results, speeds)
+    if other in ("fulmen", "lightning"):
+        tables.add("Peak memory", f"{TITLES[ours]} over {TITLES[other]}", results, peaks)
+    for model, turns in results.items():
+        for turn in turns:
+            # Two ranks take batches of twice the size.
+            if not other.endswith("_apart") and abs(turn[other].loss / turn[ours].loss - 1) > 0.05:
+                sys.exit(f"{model}: the loss of {other} is {turn[other].loss}, and that of {ours} {turn[ours].loss}")
 
 
-def report(results: dict[str, list[Turn]], loops: list[str]) -> None:
-    rates, ratios, scaling = defaultdict(list), defaultdict(list), defaultdict(list)
-    for loop, (model, turns) in itertools.product(loops, results.items()):
-        title, ours = TITLES[loop], "fulmen_2" if loop == "lightning_2" else "fulmen"
-        pairs = [(turn[ours], turn[loop]) for turn in turns if loop in turn]
-        rates[title].append(spread([theirs.rate for _, theirs in pairs], "{:.0f} ({:.0f}-{:.0f})"))
-        if loop in ("fulmen_2", "apart_2"):
-            scaling[title].append(spread([2 * theirs.rate / own.rate for own, theirs in pairs], RATIO))
-        elif loop != "fulmen":
-            ratios[title].append(spread([own.rate / theirs.rate for own, theirs in pairs], RATIO))
-            for own, theirs in pairs:
-                if abs(theirs.loss / own.loss - 1) > 0.05:
-                    sys.exit(f"{title}, {model}: the loss is {theirs.loss}, and Fulmen's is {own.loss}")
-    print_table("Fulmen's speed over that of", ratios)
-    print_table("Samples a second, over one rank's", scaling)
-    print_table("Steps a second", rates)
-    for turn in results["tiny"]:
-        if "lightning" in turn:  # The first, as later ones follow larger models.
-            own_mb, their_mb = turn["fulmen"].peak_kb / 1024, turn["lightning"].peak_kb / 1024
-            print(f"peak memory on tiny: {own_mb:.0f} MiB, and Lightning's is {their_mb:.0f} MiB")
-            break
+def list_time(loop: str, results: dict[str, list[Turn]], tables: Tables) -> None:
+    def microseconds(turns: list[Turn]) -> str:
+        return f"{statistics.median(1e6 / turn[loop].rate for turn in turns):,.0f}"
+
+    tables.add("Microseconds a step", TITLES[loop], results, microseconds)
 
 
 def main() -> None:
@@ -154,17 +176,29 @@ def main() -> None:
     parser.add_argument("build", type=Path)
     parser.add_argument("data", type=Path, help="a folder with Fashion-MNIST's gzipped files")
     parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument(
-        "--loops", nargs="+", choices=TITLES, help="all by default; on a GPU, those of one rank"
-    )
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--loops", nargs="+", choices=TITLES, default=TITLES, help="on a GPU, those of one core")
+    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--peak", type=float, help="a core's GFLOP/s, which give each model's limit")
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    wanted = options.loops or [
-        loop for loop in TITLES if options.accelerator == "cpu" or not loop.endswith("_2")
-    ]
-    options.loops = [loop for loop in TITLES if loop in wanted or loop == "fulmen"]
-    with tempfile.TemporaryDirectory() as folder:
-        report(measure(options, Path(folder)), options.loops)
+    wanted = {loop for loop in options.loops if options.accelerator == "cpu" or not has_two_cores(loop)}
+    tables = Tables(options.models)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run([sys.executable, HERE / "loops.py", "prepare", options.data.resolve()], check=True, cwd=folder)
+        if options.peak:
+            limits = [int((folder / f"{model}.flops").read_text()) / options.peak / 1e3 for model in options.models]
+            tables.tables["Microseconds a step"]["one core's limit"] = [f"{limit:,.0f}" for limit in limits]
+        for turn in TURNS:
+            loops = [loop for loop in turn if loop in wanted]
+            if turn[1] not in loops or len(loops) < 2:
+                continue
+            results = measure(loops, options, folder)
+            for loop in loops:
+                list_time(loop, results, tables)
+                if loop != turn[1]:
+                    compare(turn[1], loop, results, tables)
+    tables.print()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 // bench_loops LOOP ACCELERATOR MODEL:STEPS:EPOCHS...: one of compare.py's workers. At each line of input it
-// does the next task, on the data and weights in the current folder. LOOP is usual, tuned, fulmen_2 for
-// Fulmen on two ranks, or any other name for Fulmen on one.
+// does the next task, on the data and weights in the current folder. LOOP is usual, tuned, or a name for Fulmen:
+// one that has "compile" turns that on, one that has "untuned" turns the tuned kernels off, and one that ends in
+// "_ranks" has two.
 #include <chrono>
+#include <fstream>
 #include <iostream>
 #include <sys/resource.h>
 
@@ -17,6 +19,7 @@ using Example = torch::data::Example<>;
 
 constexpr std::int64_t batch_size = 64;
 constexpr std::int64_t warm_up = 10;
+constexpr double rate = 1e-4;  // At a higher one, rounding alone moves the last loss by several percent.
 
 struct Task {
   std::string model;
@@ -40,7 +43,7 @@ struct Subject : fulmen::Model<> {
     return value;
   }
   fulmen::Optimizers configure_optimizers(fulmen::Context& /*ctx*/) override {
-    return torch::optim::Adam(parameters());
+    return torch::optim::Adam(parameters(), rate);
   }
 
   nn::Sequential layers;
@@ -58,7 +61,7 @@ void usual_loop(Subject& model, const Example& all, const Task& task) {
     Example rows;
   };
   model.to(task.device);
-  torch::optim::Adam optimizer(model.parameters());
+  torch::optim::Adam optimizer(model.parameters(), rate);
   const auto loader = torch::data::make_data_loader<torch::data::samplers::SequentialSampler>(
       Rows(all).map(torch::data::transforms::Stack<>()), batch_size);
   for (std::int64_t epoch = 0; epoch < task.epochs; ++epoch) {
@@ -98,22 +101,25 @@ void tuned_loop(Subject& model, const Example& all, const Task& task) {
       gradients.push_back(std::move(parameter.mutable_grad()));
     }
     counts.front().add_(1);
-    at::_fused_adam_(parameters, gradients, means, squares, {}, counts, 1e-3, 0.9, 0.999, 0, 1e-8, false,
+    at::_fused_adam_(parameters, gradients, means, squares, {}, counts, rate, 0.9, 0.999, 0, 1e-8, false,
                      false);
   }
 }
 
 /// Returns false at the end of the input.
 bool perform(const std::string& loop, const Task& task, const Example& whole) {
-  const int ranks = loop == "fulmen_2" ? 2 : 1;
+  const int ranks = loop.ends_with("_ranks") ? 2 : 1;
   Subject model(task.model);
   const Example all(whole.data.narrow(0, 0, task.steps * batch_size),
                     whole.target.narrow(0, 0, task.steps * batch_size));
   fulmen::Trainer trainer({.accelerator = task.device.str(),
                            .channels_last = task.model == "cnn",
+                           .compile = loop.find("compile") != std::string::npos,
                            .devices = ranks,
-                           .max_epochs = task.epochs});
+                           .max_epochs = task.epochs,
+                           .tuned_kernels = loop.find("untuned") == std::string::npos});
   if (std::string line; trainer.is_global_zero() && !std::getline(std::cin, line)) return false;
+  std::ofstream("/proc/self/clear_refs") << 5;  // Resets the peak of memory.
   if (loop == "usual") {
     usual_loop(model, all, task);
   } else if (loop == "tuned") {
@@ -122,7 +128,7 @@ bool perform(const std::string& loop, const Task& task, const Example& whole) {
     trainer.fit(model, fulmen::tensor_loader(all, {.batch_size = batch_size}));
   }
   model.to(at::kCPU);  // This waits for a device.
-  const double rate = static_cast<double>(model.steps - warm_up) /
+  const double speed = static_cast<double>(model.steps - warm_up) /
                       std::chrono::duration<double>(Clock::now() - model.start).count();
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
@@ -134,7 +140,7 @@ bool perform(const std::string& loop, const Task& task, const Example& whole) {
         model.loss({whole.data.index_select(0, rows), whole.target.index_select(0, rows)}).item<double>() /
         16;
   }
-  std::cout << "RESULT " << rate << ' ' << loss << ' ' << usage.ru_maxrss << '\n' << std::flush;
+  std::cout << "RESULT " << speed << ' ' << loss << ' ' << usage.ru_maxrss << '\n' << std::flush;
   return true;
 }
 

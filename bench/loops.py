@@ -8,13 +8,16 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import lightning
+import numpy
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 BATCH_SIZE = 64
 WARM_UP = 10
@@ -22,7 +25,26 @@ SAMPLES = 60_000
 Batch = list[torch.Tensor]
 
 
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm1, self.qkv, self.mix = nn.LayerNorm(128), nn.Linear(128, 3 * 128), nn.Linear(128, 128)
+        self.norm2, self.up, self.down = nn.LayerNorm(128), nn.Linear(128, 512), nn.Linear(512, 128)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.qkv(self.norm1(x)).view(*x.shape[:2], 3, 4, 32).permute(2, 0, 3, 1, 4).unbind()
+        x = x + self.mix(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return x + self.down(nn.functional.gelu(self.up(self.norm2(x))))
+
+
 def make_layers(name: str) -> nn.Sequential:
+    if name == "deep":
+        hidden = [layer for inputs in (784, 64, 64, 64) for layer in (nn.Linear(inputs, 64), nn.Tanh())]
+        return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, 10))
+    if name == "attention":
+        return nn.Sequential(
+            nn.Flatten(1, 2), nn.Linear(28, 128), Block(), Block(), nn.Flatten(), nn.Linear(28 * 128, 10)
+        )
     if name == "tiny":
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10))
     if name == "mlp":
@@ -44,10 +66,17 @@ def prepare(folder: Path) -> None:
     images = read("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28).float()
     rows = torch.arange(SAMPLES) % len(images)  # A subset is repeated.
     labels = read("train-labels-idx1-ubyte.gz", 8).long()
-    torch.save([((images - images.mean()) / images.std())[rows], labels[rows]], "data.pt")
+    data = [((images - images.mean()) / images.std())[rows], labels[rows]]
+    torch.save(data, "data.pt")
+    numpy.savez("data.npz", *data)
     torch.manual_seed(0)
-    for name in ("tiny", "mlp", "cnn"):
-        torch.save(make_layers(name).state_dict(), f"{name}.pt")
+    for name in ("tiny", "deep", "mlp", "cnn", "attention"):
+        layers = make_layers(name)
+        torch.save(layers.state_dict(), f"{name}.pt")
+        numpy.savez(f"{name}.npz", **layers.state_dict())
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            layers(data[0][:BATCH_SIZE]).sum().backward()
+        Path(f"{name}.flops").write_text(str(counter.get_total_flops()))
 
 
 class Gathered:
@@ -58,6 +87,10 @@ class Gathered:
         images, labels = self.data
         for rows in torch.arange(len(images)).split(BATCH_SIZE):
             yield [images.index_select(0, rows).to(memory_format=self.layout), labels.index_select(0, rows)]
+
+
+def loss_of(layers: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(layers(images), labels)
 
 
 class Subject(lightning.LightningModule):
@@ -76,11 +109,11 @@ class Subject(lightning.LightningModule):
         sampler = DistributedSampler(rows, shuffle=False) if torch.distributed.is_initialized() else None
         return DataLoader(rows, BATCH_SIZE, sampler=sampler)
 
-    def loss(self, batch: Batch) -> torch.Tensor:
+    def loss(self, batch: Batch, compute: Callable[..., torch.Tensor] = loss_of) -> torch.Tensor:
         if self.steps == WARM_UP:
             self.start = time.perf_counter()
         self.steps += 1
-        return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+        return compute(self.layers, *batch)
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         loss = self.loss(batch)
@@ -89,24 +122,27 @@ class Subject(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), fused=self.tuned or None)
+        return torch.optim.Adam(self.parameters(), 1e-4, fused=self.tuned or None)
 
 
 def perform(loop: str, device: str, task: str, whole: Batch) -> None:
     name, steps, epochs = task.split(":")
-    model = Subject(name, [tensor[: int(steps) * BATCH_SIZE] for tensor in whole], loop == "lightning_tuned")
+    compiled = loop.startswith("torch_compile")
+    data = [tensor[: int(steps) * BATCH_SIZE] for tensor in whole]
+    model = Subject(name, data, compiled or loop == "lightning_tuned")
     first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
     if first_rank:
         input()
-    if loop == "pytorch":
+    if compiled or loop == "pytorch":
+        compute = torch.compile(loss_of, dynamic=False) if compiled else loss_of
         optimizer = model.to(device).configure_optimizers()
         for _ in range(int(epochs)):
             for batch in model.train_dataloader():
                 optimizer.zero_grad()
-                model.loss([tensor.to(device) for tensor in batch]).backward()
+                model.loss([tensor.to(device) for tensor in batch], compute).backward()
                 optimizer.step()
     else:
-        ranks = 2 if loop == "lightning_2" else 1
+        ranks = 2 if loop.endswith("_ranks") else 1
         lightning.Trainer(
             accelerator=device, barebones=model.tuned, devices=ranks, max_epochs=int(epochs)
         ).fit(model)

@@ -14,6 +14,7 @@ LEVELS = [
     "launch",
     "comm",
     "data devices optim",
+    "graph",
     "metrics",
     "checkpoint",
     "step",

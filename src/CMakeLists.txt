@@ -15,14 +15,22 @@ function(add_part target alias)
   install(TARGETS ${target} EXPORT fulmenTargets)
 endfunction()
 
-add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices formats launch loggers metrics
-         optim tuner)
+add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices formats graph launch loggers
+         metrics optim tuner)
 target_sources(fulmen PRIVATE defaults.cpp)
 target_compile_features(fulmen PUBLIC cxx_std_20)
 target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(fulmen SYSTEM PRIVATE comm/stand_ins)
 target_link_libraries(fulmen PUBLIC fulmen::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:fulmen_json>)
+
+# It is called only on a processor that has these instructions. Without optimization, it would export code that uses them.
+set(vector_flags -O2)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  list(APPEND vector_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -DCPU_CAPABILITY=AVX512 -DCPU_CAPABILITY_AVX512)
+endif()
+set_source_files_properties(graph/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS "${vector_flags}" SKIP_PRECOMPILE_HEADERS ON
+                                                                SKIP_UNITY_BUILD_INCLUSION ON)
 
 fulmen_find_nccl_headers(nccl_headers)
 if(nccl_headers)

@@ -68,6 +68,7 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(broadcast_buffers),
                       O(channels_last),
                       O(check_val_every_n_epoch),
+                      O(compile),
                       O(default_root_dir),
                       O(detect_anomaly),
                       O(deterministic),
@@ -104,6 +105,7 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(run_name),
                       O(strategy),
                       O(timeout),
+                      O(tuned_kernels),
                       O(val_check_interval)}};
 }
 

@@ -18,7 +18,7 @@ void expect_loss(const at::Tensor& loss, const char* origin) {
   }
 }
 
-void add_gradients(const at::Tensor& loss, double factor, bool retain_graph) {
+void add_gradients(const at::Tensor& loss, double factor, bool retain_graph, BackwardPlan* plan) {
   std::vector<std::pair<at::Tensor, unsigned>> filters;
   for (const at::Tensor& leaf : factor == 0 ? leaves_of(loss) : std::vector<at::Tensor>()) {
     filters.emplace_back(leaf, leaf.register_hook([](const at::Tensor& gradient) {
@@ -29,8 +29,8 @@ void add_gradients(const at::Tensor& loss, double factor, bool retain_graph) {
     for (const auto& [leaf, filter] : filters) leaf.remove_hook(filter);
   });
   // In float32 at least, which holds the scaler's factor.
-  (factor == 1 ? loss : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * factor)
-      .backward({}, retain_graph);
+  const at::Tensor scaled = factor == 1 ? loss : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * factor;
+  if (plan == nullptr || factor == 0 || !plan->try_backward(scaled, retain_graph)) scaled.backward({}, retain_graph);
 }
 
 void clip_gradients(const std::vector<at::Tensor>& parameters, double limit, ClipAlgorithm algorithm) {

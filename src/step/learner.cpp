@@ -131,7 +131,7 @@ double Learner::backward(const at::Tensor& loss, double factor, const BackwardOp
     if (loss.defined() && (factor > 0 || (communicated_ && group_.size() > 1))) {
       const Profiler::Part part(profiler_, "backward");
       const Autocast plain(options_.precision, device_, false);
-      activity_.during("backward", [&] { add_gradients(loss, factor * scale, options.retain_graph); });
+      activity_.during("backward", [&] { add_gradients(loss, factor * scale, options.retain_graph, options_.compile ? &plan_ : nullptr); });
     }
     if (!ranks_meet) return;
     const Profiler::Part part(profiler_, "communication");

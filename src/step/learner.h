@@ -7,6 +7,7 @@
 #include "core/activity.h"
 #include "core/profiler.h"
 #include "devices/numerics.h"
+#include "graph/backward_plan.h"
 #include "metrics/latest_metrics.h"
 #include "step/accumulation.h"
 #include "step/gradient_sync.h"
@@ -147,6 +148,7 @@ class Learner {
   Accumulation accumulation_{options_};
   GroupTotals totals_;
   GradientSync sync_{group_};
+  BackwardPlan plan_;
   UntrainedCheck untrained_;
 
   // Of the current batch.

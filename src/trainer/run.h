@@ -5,6 +5,7 @@
 #include "data/run_loaders.h"
 #include "devices/device_placement.h"
 #include "devices/process_settings.h"
+#include "graph/kernel_scope.h"
 #include "launch/job_plan.h"
 #include "step/step_rewind.h"
 #include "step/weight_swap.h"
@@ -52,6 +53,8 @@ struct Run : Call {
 
   // run.cpp: what every call does first, last and in between.
 
+  /// Hold this for as long as the thread works for the run.
+  KernelScope use_kernels() const { return KernelScope({.tuned_products = options.tuned_kernels, .fused_operators = options.compile}); }
   /// Picks the folder and the checkpoint, calls `prepare_data` and `setup`, restores the model, and makes the
   /// ranks' models alike.
   LoadedCheckpoint open(const FitResult& last_fit);

@@ -23,6 +23,7 @@ struct StepperBase::State {
   auto guarded(const Work& work) {
     if (failed) throw Error("this stepper's fit has ended with an exception; make another");
     try {
+      const detail::KernelScope kernels = run.use_kernels();
       const detail::PhaseGuard training(run.phase, Scope::train_epoch);
       return work();
     } catch (...) {

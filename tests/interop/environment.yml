@@ -14,5 +14,6 @@ dependencies:
   - pytest-timeout
   - pip
   - pip:
+      - jax>=0.8,<1
       - mlflow>=3,<4
       - tensorboard>=2.20,<3

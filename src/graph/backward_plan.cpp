@@ -1,0 +1,133 @@
+#include "graph/backward_plan.h"
+
+#include <algorithm>
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <fulmen/core/messages.h>
+
+namespace fulmen::detail {
+namespace {
+
+using torch::autograd::AccumulateGrad;
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+AccumulateGrad* as_leaf(Node& node) {
+  return typeid(node) == typeid(AccumulateGrad) ? static_cast<AccumulateGrad*>(&node) : nullptr;
+}
+
+/// Whether the node's code is LibTorch's or Fulmen's. The name is the mangled one.
+bool is_built_in(const Node& node) {
+  const std::string_view name = typeid(node).name();
+  return (name.starts_with("N5torch8autograd") && name.find("CppNode") == std::string_view::npos) ||
+         name.find("N6fulmen6detail") <= 1;
+}
+
+bool has_hooks(Node& node) {
+  const AccumulateGrad* leaf = as_leaf(node);
+  if (leaf == nullptr) {
+    return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.pre_hooks().empty() ||
+           !node.post_hooks().empty();
+  }
+  // A leaf's C++ hooks share one entry, which stays when they are removed.
+  const auto& list = torch::autograd::impl::get_autograd_meta(leaf->variable)->cpp_hooks_list_;
+  return !node.pre_hooks().empty() || node.tensor_post_acc_grad_hooks() || node.tensor_pre_hooks().size() > (list ? 1U : 0U) ||
+         (list && std::ranges::any_of(*list, [](const auto& hook) { return hook != nullptr; }));
+}
+
+/// Whether nobody else can see the tensor's memory.
+bool is_ours_alone(const at::Tensor& tensor) {
+  return tensor.use_count() == 1 && tensor.has_storage() && tensor.storage().use_count() == 1 && tensor.is_non_overlapping_and_dense() && !tensor._is_zerotensor();
+}
+
+void add_to(at::Tensor& sum, at::Tensor part) {
+  if (!sum.defined()) {
+    sum = std::move(part);
+  } else if (is_ours_alone(sum)) {
+    sum += part;
+  } else {
+    sum = sum.layout() == at::kStrided ? sum + part : part + sum;
+  }
+}
+
+/// A parameter's first gradient becomes its `grad` as it is.
+void accumulate(AccumulateGrad& leaf, variable_list gradients) {
+  at::Tensor& gradient = gradients.front();
+  const at::Tensor& parameter = leaf.variable;
+  if (gradient.defined() && !parameter.grad().defined() && parameter.requires_grad() && !gradient.requires_grad() && is_ours_alone(gradient) &&
+      !gradient.is_view() && gradient.strides() == parameter.strides()) {
+    parameter.mutable_grad() = std::move(gradient);
+  } else {
+    leaf(std::move(gradients));
+  }
+  for (const auto& hook : leaf.post_hooks()) (*hook)({}, {parameter.grad()});
+}
+
+}  // namespace
+
+bool BackwardPlan::try_backward(const at::Tensor& loss, bool retain_graph) {
+  const auto forget = c10::make_scope_exit([&] { entries_.clear(); });
+  const torch::autograd::Edge root = torch::autograd::impl::gradient_edge(loss);
+  if (const std::string cause = plan(root.function.get()); !cause.empty()) {
+    if (reported_.insert(cause).second) {
+      rank_zero_warn("compile leaves a step's backward pass to autograd, because of " + cause);
+    }
+    return false;
+  }
+  const at::NoGradGuard no_grad;
+  entries_[root.function.get()].gradients[root.input_nr] = at::ones(loss.sizes(), loss.options());
+  run(root.function.get(), retain_graph);
+  return true;
+}
+
+std::string BackwardPlan::plan(Node* root) {
+  if (torch::autograd::AnomalyMode::is_enabled()) return "detect_anomaly";
+  for (open_ = {root}; !open_.empty();) {
+    Node& node = *open_.back();
+    open_.pop_back();
+    if (!node.device().is_cpu()) return "the device " + node.device().str();
+    if (!is_built_in(node)) return "the custom function " + node.name();
+    if (has_hooks(node)) return as_leaf(node) != nullptr ? "a hook on a parameter" : "a hook at " + node.name();
+    entries_[&node].gradients.resize(node.num_inputs());
+    for (const torch::autograd::Edge& edge : node.next_edges()) {
+      if (edge.is_valid() && entries_[edge.function.get()].waiting++ == 0) open_.push_back(edge.function.get());
+    }
+  }
+  return {};
+}
+
+void BackwardPlan::run(Node* root, bool retain_graph) {
+  // Of the nodes that are ready, the one that was made last goes first.
+  for (open_ = {root}; !open_.empty();) {
+    std::ranges::pop_heap(open_, {}, &Node::sequence_nr);
+    Node& node = *open_.back();
+    open_.pop_back();
+    variable_list gradients = std::move(entries_[&node].gradients);
+    if (AccumulateGrad* leaf = as_leaf(node)) {
+      accumulate(*leaf, std::move(gradients));
+      continue;
+    }
+    if (!retain_graph) node.will_release_variables();
+    variable_list results = node(std::move(gradients));
+    gradients.clear();  // NOLINT(bugprone-use-after-move): a node need not take them.
+    if (!retain_graph) node.release_variables();
+    // This also sums a gradient over the dimensions that were broadcast, and converts its type.
+    torch::autograd::validate_outputs(node.next_edges(), results, [&](const std::string& fault) {
+      return "Function " + node.name() + " returned an " + fault;
+    });
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const torch::autograd::Edge& edge = node.next_edge(i);
+      if (!edge.is_valid()) continue;
+      Entry& next = entries_[edge.function.get()];
+      if (results[i].defined()) add_to(next.gradients[edge.input_nr], std::move(results[i]));
+      if (--next.waiting > 0) continue;
+      open_.push_back(edge.function.get());
+      std::ranges::push_heap(open_, {}, &Node::sequence_nr);
+    }
+  }
+}
+
+}  // namespace fulmen::detail

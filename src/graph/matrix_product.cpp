@@ -1,0 +1,136 @@
+#include "graph/matrix_product.h"
+
+#include <algorithm>
+#include <array>
+
+#include <ATen/CPUFunctions.h>
+#include <ATen/Parallel.h>
+#include <ATen/native/CPUBlas.h>
+
+#include "graph/kernel_choice.h"
+#include "graph/vector_kernels.h"
+
+// oneDNN's `brgemm` multiplies row-major blocks that fit the cache. This file only cuts a product into those.
+namespace fulmen::detail {
+namespace {
+
+constexpr std::int64_t tile_rows = 256;
+constexpr std::int64_t tile_columns = 512;
+constexpr std::int64_t tile_depth = 512;
+/// The columns that the kernel holds in registers.
+constexpr std::int64_t panel_columns = 64;
+/// The multiply-adds that make a thread worth waking.
+constexpr std::int64_t work_of_a_thread = 1 << 20;
+
+struct alignas(64) TileMemory {
+  std::array<float, tile_rows * tile_depth> a;
+  std::array<float, tile_depth * panel_columns> b;
+  std::array<float, tile_rows * tile_columns> result;
+};
+
+std::int64_t round_up(std::int64_t number, std::int64_t unit) {
+  return at::divup(number, unit) * unit;
+}
+
+/// The size of `count` equal parts of `whole`, as a multiple of `unit`.
+std::int64_t part_size(std::int64_t whole, std::int64_t count, std::int64_t unit) {
+  return round_up(at::divup(whole, count), unit);
+}
+
+/// LibTorch keeps a kernel for each size and stride that it has seen, so only a few strides are let through.
+bool is_usable_in_place(const Matrix& matrix) {
+  return matrix.column_stride == 1 && matrix.row_stride >= matrix.columns &&
+         (matrix.row_stride <= panel_columns || (matrix.row_stride % 16 == 0 && matrix.row_stride <= 4096));
+}
+
+Matrix like(const Matrix& matrix, float* memory) {
+  return {memory, matrix.rows, matrix.columns, round_up(matrix.columns, 16)};
+}
+
+Matrix packed(const Matrix& matrix, float* memory) {
+  vectorized::copy(like(matrix, memory), matrix);
+  return like(matrix, memory);
+}
+
+void multiply_tile(const Matrix& result, const Matrix& start, const Matrix& a, const Matrix& b) {
+  thread_local const auto memory = std::make_unique_for_overwrite<TileMemory>();
+  const Matrix sum = is_usable_in_place(result) ? result : like(result, memory->result.data());
+  if (start.data != nullptr && start.data != sum.data) vectorized::copy(sum, start);
+  const std::int64_t depth = part_size(a.columns, at::divup(a.columns, tile_depth), 16);
+  for (std::int64_t k = 0; k < a.columns; k += depth) {
+    Matrix left = a.block(0, k, a.rows, depth);
+    if (!is_usable_in_place(left)) left = packed(left, memory->a.data());
+    for (std::int64_t column = 0; column < b.columns; column += panel_columns) {
+      Matrix right = b.block(k, column, depth, panel_columns);
+      // Rows that are far apart crowd each other out of the cache, which matters if they are read often.
+      const bool crowded = a.rows >= tile_rows / 2 && right.row_stride > panel_columns;
+      if (crowded || !is_usable_in_place(right)) right = packed(right, memory->b.data());
+      at::native::cpublas::brgemm(left.rows, right.columns, right.rows, left.row_stride, right.row_stride,
+                                  sum.row_stride, k > 0 || start.data != nullptr, left.data, right.data,
+                                  sum.data + column);
+    }
+  }
+  if (sum.data != result.data) vectorized::copy(result, sum);
+}
+
+/// In the time that it takes to transpose one element, in which the kernel does about 12 multiply-adds.
+std::int64_t cost_of(const Matrix& result, const Matrix& a, const Matrix& b) {
+  std::int64_t cost = result.rows * round_up(result.columns, 16) * a.columns / 12;
+  for (const Matrix* matrix : {&result, &a, &b}) cost += matrix->column_stride == 1 ? 0 : matrix->rows * matrix->columns;
+  return cost;
+}
+
+at::Tensor tensor_of(const Matrix& matrix) {
+  return at::from_blob(matrix.data, {matrix.rows, matrix.columns}, {matrix.row_stride, matrix.column_stride});
+}
+
+}  // namespace
+
+bool prefers_onednn(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
+  constexpr int most_threads_measured = 2;
+  const bool skinny = std::min({rows, columns, depth}) < 8 && rows * columns * depth > 1 << 14;
+  return chosen_kernels.tuned_products && !skinny && at::get_num_threads() <= most_threads_measured;
+}
+
+void multiply_with_onednn(Matrix result, Matrix start, Matrix a, Matrix b) {
+  if (cost_of(result.t(), b.t(), a.t()) < cost_of(result, a, b)) {
+    result = result.t();
+    start = start.t();
+    a = std::exchange(b, a.t()).t();
+  }
+  const std::int64_t work = result.rows * result.columns * a.columns;
+  const std::int64_t threads = std::clamp<std::int64_t>(work / work_of_a_thread, 1, at::get_num_threads());
+  std::int64_t down = at::divup(result.rows, tile_rows);
+  std::int64_t across = at::divup(result.columns, tile_columns);
+  std::int64_t& along_longer_side = result.rows >= result.columns ? down : across;
+  if (down * across % threads != 0) along_longer_side = round_up(along_longer_side, threads);
+  const std::int64_t height = part_size(result.rows, down, 1);
+  const std::int64_t width = part_size(result.columns, across, panel_columns);
+  across = at::divup(result.columns, width);
+
+  const auto multiply_tiles = [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t tile = first; tile < end; ++tile) {
+      const std::int64_t top = tile / across * height;
+      const std::int64_t left = tile % across * width;
+      multiply_tile(result.block(top, left, height, width), start.data != nullptr ? start.block(top, left, height, width) : start,
+                    a.block(top, 0, height, a.columns), b.block(0, left, b.rows, width));
+    }
+  };
+  const std::int64_t tiles = at::divup(result.rows, height) * across;
+  threads == 1 ? multiply_tiles(0, tiles) : at::parallel_for(0, tiles, 1, multiply_tiles);
+}
+
+void multiply(const Matrix& result, const Matrix& start, const Matrix& a, const Matrix& b) {
+  if (prefers_onednn(result.rows, result.columns, a.columns)) {
+    multiply_with_onednn(result, start, a, b);
+    return;
+  }
+  at::Tensor out = tensor_of(result);
+  if (start.data == nullptr) {
+    at::cpu::mm_out(out, tensor_of(a), tensor_of(b));
+  } else {
+    at::cpu::addmm_out(out, start.data == result.data ? out : tensor_of(start), tensor_of(a), tensor_of(b));
+  }
+}
+
+}  // namespace fulmen::detail

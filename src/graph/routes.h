@@ -1,0 +1,86 @@
+#pragma once
+
+#include <optional>
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <torch/library.h>
+
+#include "graph/kernel_choice.h"
+#include "graph/matrix.h"
+
+// How an operator gets from LibTorch's dispatcher to one of Fulmen's kernels.
+namespace fulmen::detail {
+
+// Two keys for which LibTorch has no use of its own. Kernels below autograd keep LibTorch's derivatives.
+inline constexpr c10::DispatchKey above_autograd = c10::DispatchKey::DeferredInit;
+inline constexpr c10::DispatchKey below_autograd = c10::DispatchKey::Fake;
+
+template <class Op, auto kernel, auto choice, c10::DispatchKey key, class Schema = typename Op::schema>
+struct Route;
+
+template <class Op, auto kernel, auto choice, c10::DispatchKey key, class Result, class... Arguments>
+struct Route<Op, kernel, choice, key, Result(Arguments...)> {
+  static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
+    const c10::DispatchKeySet rest = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key);
+    constexpr auto ordinary = key == below_autograd ? c10::DispatchKey::CPU : c10::DispatchKey::AutogradCPU;
+    if (chosen_kernels.*choice && rest.highestPriorityTypeId() == ordinary) {
+      if constexpr (std::is_void_v<Result>) {
+        if (kernel(arguments...)) return;
+      } else if (auto result = kernel(arguments...)) {
+        return *std::move(result);
+      }
+    }
+    return Op::redispatch(rest, arguments...);
+  }
+};
+
+/// Offers each call of `Op` on dense CPU tensors to `kernel`, which returns nothing, or false, to leave it to
+/// LibTorch. So a kernel need not explain what is wrong with its arguments.
+template <class Op, auto kernel, auto choice = &KernelChoice::fused_operators, c10::DispatchKey key = below_autograd>
+void route(torch::Library& library) {
+  const std::string overload = Op::overload_name;
+  library.impl((Op::name + (overload.empty() ? "" : "." + overload)).c_str(), TORCH_FN((Route<Op, kernel, choice, key>::call)));
+}
+
+// Above autograd.
+void route_cross_entropy(torch::Library& library);
+void route_linear(torch::Library& library);
+// Below it.
+void route_activations(torch::Library& library);
+void route_adam(torch::Library& library);
+void route_pooling(torch::Library& library);
+void route_products(torch::Library& library);
+
+/// Shares a range out among threads if there is enough work, as `cost` simple operations for each item.
+template <class Work>
+void in_parallel(std::int64_t size, std::int64_t cost, const Work& work) {
+  size * cost <= at::internal::GRAIN_SIZE ? work(0, size) : at::parallel_for(0, size, at::divup(at::internal::GRAIN_SIZE, cost), work);
+}
+
+inline bool has_floats(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() == at::kFloat && tensor.numel() > 0;
+}
+
+inline at::Tensor empty_floats(at::IntArrayRef sizes) {
+  return at::detail::empty_cpu(sizes, at::kFloat);
+}
+
+/// For reading too: `data_ptr` would end the sharing of memory that is copied on write.
+inline float* floats_of(const at::Tensor& tensor) {
+  return const_cast<float*>(tensor.const_data_ptr<float>());
+}
+
+/// The last two dimensions.
+inline Matrix matrix_of(const at::Tensor& tensor) {
+  return {floats_of(tensor), tensor.size(-2), tensor.size(-1), tensor.stride(-2), tensor.stride(-1)};
+}
+
+/// A matrix, or a contiguous tensor with all dimensions but the last as one.
+inline Matrix rows_of(const at::Tensor& tensor) {
+  if (tensor.dim() == 2) return matrix_of(tensor);
+  return {floats_of(tensor), tensor.numel() / tensor.size(-1), tensor.size(-1), tensor.size(-1)};
+}
+
+}  // namespace fulmen::detail
