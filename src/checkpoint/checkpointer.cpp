@@ -50,16 +50,16 @@ LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool
                                    : choose_for_evaluation(options_, ckpt_path, needs_folder, last_fit);
     Value checkpoint = std::exchange(choice_.checkpoint, {});
     if (stage_ != Stage::fit) checkpoint = for_evaluation(checkpoint);
-    const bool stop_is_owed = consult_index(choice_, checkpoint);
+    const bool stop_is_pending = consult_index(choice_, checkpoint);
     return Value::Dict{{"log_dir", to_value(choice_.logs.log_dir)},
                        {"file", to_value(choice_.file)},
-                       {"stop_is_owed", stop_is_owed},
+                       {"stop_is_pending", stop_is_pending},
                        {"checkpoint", std::move(checkpoint)}};
   });
   from_value(chosen.at("log_dir"), choice_.logs.log_dir);
   return {.file = std::move(chosen["checkpoint"]),
           .path = chosen.at("file").as_string(),
-          .stop_is_owed = chosen.at("stop_is_owed").as_bool(),
+          .stop_is_pending = chosen.at("stop_is_pending").as_bool(),
           .reader_rank = group_.rank(),
           .readers = group_.size()};
 }
@@ -86,6 +86,7 @@ std::filesystem::path Checkpointer::request(const std::filesystem::path& path, c
     return to_value(request_.files.add(path, options));
   });
   request_.timing = std::min(request_.timing.value_or(options.timing), options.timing);
+  has_saved_ = true;
   return name.as_string();
 }
 
@@ -103,11 +104,10 @@ Value Checkpointer::assemble(Snapshot state) {
   return std::move(state.file);
 }
 
-void Checkpointer::set_cut(Snapshot state, const Value& param_groups,
-                           const std::vector<std::string>& savers) {
+void Checkpointer::set_cut(Snapshot state, const std::vector<std::string>& savers) {
   drop_cut();
   const Value checkpoint = assemble(std::move(state));
-  if (group_.rank() == 0) cut_.emplace(checkpoint, param_groups, savers);
+  if (group_.rank() == 0) cut_.emplace(checkpoint, savers, has_saved_ || !savers.empty());
 }
 
 void Checkpointer::write(Request request, Value checkpoint, std::int64_t step) {

@@ -52,7 +52,7 @@ class Checkpointer {
   /// Makes a checkpoint of the parts. Only rank 0's has the state of every rank. Collective.
   Value assemble(Snapshot state);
   /// From now on, a checkpoint resumes from `state`: see `EpochCut`. Collective.
-  void set_cut(Snapshot state, const Value& param_groups, const std::vector<std::string>& savers);
+  void set_cut(Snapshot state, const std::vector<std::string>& savers);
   void drop_cut() { cut_.reset(); }
 
  private:
@@ -64,6 +64,7 @@ class Checkpointer {
   RunChoice choice_;
   Request request_;
   std::optional<EpochCut> cut_;
+  bool has_saved_ = false;
   bool failed_ = false;
   /// Last, so that the thread ends before the folder is unlocked.
   std::future<void> writing_;

@@ -57,12 +57,12 @@ void ModelState::save(Snapshot& state, Value weights) const {
 void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& edit) {
   expect_usable(saved, stage_);
   resized_ = !saved.own().is_none() && saved.own().at("resized").as_bool();
+  const LoadMode mode = resized_ ? LoadMode::resizing : LoadMode::strict;
   const Value before = saved.file;
   edit();
   follow_renames(before, saved.file);
   const Value* weights = saved.file.find("state_dict");
-  load_module_state(model_, flatten_tensors(weights != nullptr ? *weights : saved.file),
-                    resized_ ? LoadMode::resizing : LoadMode::strict);
+  load_module_state(model_, flatten_tensors(weights != nullptr ? *weights : saved.file), mode);
   if (!saved.own().is_none()) model_.load_state(saved.own().at("model_state"));
   if (const Value* training = saved.file.find(training_weights_key);
       training != nullptr && stage_ == Stage::fit) {

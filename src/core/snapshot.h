@@ -56,7 +56,7 @@ struct LoadedCheckpoint {
   Value file = {};
   std::filesystem::path path = {};
   /// Whether the run was cut off after the checkpoint, before a stop request could end it.
-  bool stop_is_owed = false;
+  bool stop_is_pending = false;
   int reader_rank = 0;
   int readers = 1;
 

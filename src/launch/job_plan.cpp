@@ -57,8 +57,9 @@ Placement completed(const JobRequest& request, const Launch& launch) {
 
 JobPlan attach(const JobRequest& request, const Launch& launch) {
   const Placement place = completed(request, launch);
-  const std::string note = concat("found ", launch.launcher,
-                                  launch.evidence.empty() ? "" : concat(" (", launch.evidence, " is set)"));
+  const std::string note =
+      concat("found ", launch.launcher,
+             launch.detected_by.empty() ? "" : concat(" (", launch.detected_by, " is set)"));
   expect_address(place);
   const bool one_for_each_node = place.local_size == 1 && request.num_nodes == place.world_size;
   if (one_for_each_node && (request.devices > 1 || request.strategy == Strategy::ddp_spawn)) {

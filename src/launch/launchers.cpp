@@ -18,7 +18,7 @@ int required(const char* name, const char* because) {
 }
 
 /// Fills in what a launcher leaves unsaid: the nodes are alike, and there is one if `address` is loopback.
-Launch place_rank(const char* launcher, const char* evidence, int rank, int world_size,
+Launch place_rank(const char* launcher, const char* detected_by, int rank, int world_size,
                   std::optional<int> local_rank, std::optional<int> local_size,
                   std::string_view address = {}) {
   if (!local_size && is_loopback(address)) local_size = world_size;
@@ -27,8 +27,10 @@ Launch place_rank(const char* launcher, const char* evidence, int rank, int worl
   place.local_rank = local_rank.value_or(rank % place.local_size);
   place.node_rank = rank / place.local_size;
   place.num_nodes = (world_size + place.local_size - 1) / place.local_size;
-  return {
-      .place = place, .launcher = launcher, .evidence = evidence, .tells_local_size = local_size.has_value()};
+  return {.place = place,
+          .launcher = launcher,
+          .detected_by = detected_by,
+          .tells_local_size = local_size.has_value()};
 }
 
 std::optional<Launch> plain_variables() {
@@ -51,11 +53,12 @@ std::optional<Launch> plain_variables() {
 }
 
 std::optional<Launch> open_mpi() {
-  const char* evidence = "OMPI_COMM_WORLD_RANK";
-  if (!variable(evidence)) return std::nullopt;
-  Launch launch = place_rank(
-      "Open MPI", evidence, required(evidence, evidence), required("OMPI_COMM_WORLD_SIZE", evidence),
-      number_variable("OMPI_COMM_WORLD_LOCAL_RANK"), number_variable("OMPI_COMM_WORLD_LOCAL_SIZE"));
+  const char* detected_by = "OMPI_COMM_WORLD_RANK";
+  if (!variable(detected_by)) return std::nullopt;
+  Launch launch =
+      place_rank("Open MPI", detected_by, required(detected_by, detected_by),
+                 required("OMPI_COMM_WORLD_SIZE", detected_by), number_variable("OMPI_COMM_WORLD_LOCAL_RANK"),
+                 number_variable("OMPI_COMM_WORLD_LOCAL_SIZE"));
   launch.place.token =
       "openmpi-" + variable("PMIX_NAMESPACE").value_or(variable("OMPI_MCA_ess_base_jobid").value_or(""));
   locate_rank_zero(launch.place, slurm_first_host());
@@ -63,11 +66,11 @@ std::optional<Launch> open_mpi() {
 }
 
 std::optional<Launch> mpich() {
-  const char* evidence = "MPI_LOCALRANKID";  // srun --mpi=pmi2 sets PMI_RANK too.
-  if (!variable(evidence)) return std::nullopt;
+  const char* detected_by = "MPI_LOCALRANKID";  // srun --mpi=pmi2 sets PMI_RANK too.
+  if (!variable(detected_by)) return std::nullopt;
   Launch launch =
-      place_rank("MPICH", evidence, required("PMI_RANK", evidence), required("PMI_SIZE", evidence),
-                 number_variable(evidence), number_variable("MPI_LOCALNRANKS"));
+      place_rank("MPICH", detected_by, required("PMI_RANK", detected_by), required("PMI_SIZE", detected_by),
+                 number_variable(detected_by), number_variable("MPI_LOCALNRANKS"));
   // MPICH names no job. On one machine, the process at the other end of its socket stands for it.
   ucred proxy{};
   socklen_t size = sizeof proxy;
@@ -80,11 +83,11 @@ std::optional<Launch> mpich() {
 }
 
 std::optional<Launch> lsf() {
-  const char* evidence = "JSM_NAMESPACE_RANK";
-  if (!variable(evidence)) return std::nullopt;
-  Launch launch =
-      place_rank("LSF", evidence, required(evidence, evidence), required("JSM_NAMESPACE_SIZE", evidence),
-                 number_variable("JSM_NAMESPACE_LOCAL_RANK"), number_variable("JSM_NAMESPACE_LOCAL_SIZE"));
+  const char* detected_by = "JSM_NAMESPACE_RANK";
+  if (!variable(detected_by)) return std::nullopt;
+  Launch launch = place_rank(
+      "LSF", detected_by, required(detected_by, detected_by), required("JSM_NAMESPACE_SIZE", detected_by),
+      number_variable("JSM_NAMESPACE_LOCAL_RANK"), number_variable("JSM_NAMESPACE_LOCAL_SIZE"));
   launch.place.token = "lsf-" + variable("LSB_JOBID").value_or("");
   std::string launch_node;
   std::string first_host;
@@ -97,7 +100,7 @@ std::optional<Launch> srun() {
   std::optional<Placement> place = slurm_step();
   if (!place) return std::nullopt;
   locate_rank_zero(*place, place->address);
-  return Launch{.place = *place, .launcher = "SLURM", .evidence = "SLURM_STEP_NUM_TASKS"};
+  return Launch{.place = *place, .launcher = "SLURM", .detected_by = "SLURM_STEP_NUM_TASKS"};
 }
 
 void check(const Launch& launch) {

@@ -16,7 +16,7 @@ struct Launch {
   Placement place;
   std::string launcher;
   /// The variable that gave it away.
-  std::string evidence;
+  std::string detected_by;
   /// If not, the ranks on this node, and with them the nodes, are a guess.
   bool tells_local_size = true;
 };

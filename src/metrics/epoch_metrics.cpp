@@ -13,7 +13,13 @@ Accumulators EpochMetrics::reduce(Group& group, Outputs& others) {
     for (const Value& theirs : share_values(group, "the reduction of logged values", own))
       results.merge(theirs);
   }
-  for (const auto& [name, result] : compute_totals(group, others)) results.put(name, result);
+  for (const auto& [name, result] : compute_totals(group, others)) {
+    if (results.find(name) != nullptr) {
+      throw Error("log: ", std::quoted(name),
+                  " is logged both as a number and as a Metric; give each its own name");
+    }
+    results.put(name, result);
+  }
   *this = {};
   return results;
 }

@@ -32,7 +32,7 @@ std::int64_t Accumulation::estimate_steps(std::optional<std::int64_t> length) {
     }
     return estimate_.emplace(std::min<std::int64_t>(steps, options_.max_steps.value_or(steps)));
   }
-  if (options_.max_steps) return *options_.max_steps;
+  if (options_.max_steps) return estimate_.emplace(*options_.max_steps);
   throw Error(
       "estimated_stepping_batches needs max_steps, or max_epochs and a loader of known length, and is known "
       "from configure_optimizers on");

@@ -121,9 +121,9 @@ double Learner::backward(const at::Tensor& loss, double factor, const BackwardOp
     batch_->batch.for_each_tensor([&](const at::Tensor& input) { known.push_back(input); });
     untrained_.look(loss, known);
   }
-  const bool ranks_meet = options.sync && group_.size() > 1;
+  const bool syncs = options.sync && group_.size() > 1;
   const auto compute = [&](double scale) {
-    if (ranks_meet) {
+    if (syncs) {
       const std::vector<at::Tensor> trained = parameters_of(optimizers_);
       sync_.prepare(trained.empty() ? with_model_parameters() : trained);
     }
@@ -131,9 +131,11 @@ double Learner::backward(const at::Tensor& loss, double factor, const BackwardOp
     if (loss.defined() && (factor > 0 || (communicated_ && group_.size() > 1))) {
       const Profiler::Part part(profiler_, "backward");
       const Autocast plain(options_.precision, device_, false);
-      activity_.during("backward", [&] { add_gradients(loss, factor * scale, options.retain_graph, options_.compile ? &plan_ : nullptr); });
+      activity_.during("backward", [&] {
+        add_gradients(loss, factor * scale, options.retain_graph, options_.compile ? &plan_ : nullptr);
+      });
     }
-    if (!ranks_meet) return;
+    if (!syncs) return;
     const Profiler::Part part(profiler_, "communication");
     const auto [unused, total] = sync_.finish(weight);
     weight = total;
@@ -192,7 +194,7 @@ void Learner::step(torch::optim::Optimizer& optimizer, const std::function<void(
       // The first call gets what was just computed, unless the optimizer has moved the weights before it.
       std::int64_t computed_for = weights_version();
       optimizer.step([&] {
-        if (std::exchange(computed_for, -1) != weights_version()) run_again(optimizer, recompute);
+        if (std::exchange(computed_for, -1) != weights_version()) recompute_gradients(optimizer, recompute);
         return loss();
       });
     } else if (!options_.fused_optimizers || !try_fused_step(optimizer)) {
@@ -217,7 +219,8 @@ void Learner::prepare_step(torch::optim::Optimizer& optimizer) {
     clip(optimizer, *options_.gradient_clip_val, options_.gradient_clip_algorithm);
 }
 
-void Learner::run_again(torch::optim::Optimizer& optimizer, const std::function<void()>& recompute) {
+void Learner::recompute_gradients(torch::optim::Optimizer& optimizer,
+                                  const std::function<void()>& recompute) {
   const auto leave =
       c10::make_scope_exit([this, outer = std::exchange(recomputing_, true)] { recomputing_ = outer; });
   const torch::AutoGradMode with_gradients(true);

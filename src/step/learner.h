@@ -94,7 +94,8 @@ class Learner {
 
   void save(Snapshot& state) const;
   void save_optimizers(Snapshot& state) const;
-  Value param_groups() const;
+  /// For an `EpochCut`, which has no room for the optimizers: their options, and the schedulers.
+  void save_rates(Snapshot& state) const;
   void restore_optimizers(const LoadedCheckpoint& saved);
   void restore_gradients(const LoadedCheckpoint& saved);
 
@@ -117,7 +118,7 @@ class Learner {
   void step(torch::optim::Optimizer& optimizer, const std::function<void()>& recompute,
             const std::function<at::Tensor()>& loss);
   void prepare_step(torch::optim::Optimizer& optimizer);
-  void run_again(torch::optim::Optimizer& optimizer, const std::function<void()>& recompute);
+  void recompute_gradients(torch::optim::Optimizer& optimizer, const std::function<void()>& recompute);
 
   bool has_overflowed(const torch::optim::Optimizer& optimizer) const;
   bool gradients_differ_between_ranks() const { return group_.size() > 1 && (!synced_ || sync_.outdated()); }

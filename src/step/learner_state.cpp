@@ -10,9 +10,18 @@
 namespace fulmen::detail {
 namespace {
 
+Value scheduler_states(const Optimizers& optimizers) {
+  Value::List states;
+  for (const ScheduledOptimizer& entry : optimizers) {
+    if (entry.scheduler) states.push_back(entry.scheduler->save_state());
+  }
+  return states;
+}
+
 /// Restores the tensors that the optimizers train and the model does not own.
 void restore_unowned(const std::vector<at::Tensor>& unowned, const LoadedCheckpoint& saved) {
-  const Value* entry = saved.own().find("unowned");
+  const Value* entry =
+      (saved.resume().find("unowned") != nullptr ? saved.resume() : saved.own()).find("unowned");
   if (entry == nullptr) {
     if (unowned.empty()) return;
     rank_zero_warn(concat("the optimizer trains ", to_value(unowned),
@@ -71,6 +80,7 @@ void Learner::save(Snapshot& state) const {
     for (const at::Tensor& parameter : parameters_of(optimizers_)) gradients.emplace_back(parameter.grad());
   }
   accumulation_.save(state);
+  state.own["unowned"] = to_value(unowned_parameters(optimizers_, model_));
   state.resume["observed_at"] = to_value(observed_);
   state.rank["gradients"] = std::move(gradients);
   state.rank["group"] = to_value(totals_);
@@ -78,26 +88,25 @@ void Learner::save(Snapshot& state) const {
 
 void Learner::save_optimizers(Snapshot& state) const {
   Value::List optimizers;
-  Value::List schedulers;
-  for (const ScheduledOptimizer& entry : optimizers_) {
-    optimizers.push_back(save_optimizer(entry));
-    if (entry.scheduler) schedulers.push_back(entry.scheduler->save_state());
-  }
+  for (const ScheduledOptimizer& entry : optimizers_) optimizers.push_back(save_optimizer(entry));
   state.file["optimizer_states"] = std::move(optimizers);
-  state.file["lr_schedulers"] = std::move(schedulers);
+  state.file["lr_schedulers"] = scheduler_states(optimizers_);
   if (scaler_) state.file["MixedPrecision"] = to_value(*scaler_);
-  state.own["unowned"] = to_value(unowned_parameters(optimizers_, model_));
 }
 
-Value Learner::param_groups() const {
+void Learner::save_rates(Snapshot& state) const {
   Value::List groups;
   for (const ScheduledOptimizer& entry : optimizers_) groups.push_back(save_param_groups(entry));
-  return groups;
+  state.resume["param_groups"] = std::move(groups);
+  state.resume["lr_schedulers"] = scheduler_states(optimizers_);
 }
 
 void Learner::restore_optimizers(const LoadedCheckpoint& saved) {
   const Value::List& optimizers = saved.file.at("optimizer_states").as_list();
-  const Value::List& schedulers = saved.file.at("lr_schedulers").as_list();
+  const Value::List& schedulers =
+      (saved.resume().find("lr_schedulers") != nullptr ? saved.resume() : saved.file)
+          .at("lr_schedulers")
+          .as_list();
   const auto scheduled =
       std::ranges::count_if(optimizers_, [](const auto& entry) { return entry.scheduler != nullptr; });
   if (optimizers.size() != optimizers_.size() || std::ssize(schedulers) != scheduled) {
@@ -127,12 +136,12 @@ void Learner::restore_gradients(const LoadedCheckpoint& saved) {
   totals_ = {};
   if (sources.front().find("group") != nullptr) {
     load_gradients(parameters, sources, count);
-    const double takers = same_ranks ? 1 : group_.size();
+    const double new_ranks = same_ranks ? 1 : group_.size();
     for (const Value& theirs : sources) {
       const auto part = from_value<GroupTotals>(theirs.at("group"));
       totals_ = {.unit = part.unit,
-                 .weight = totals_.weight + (part.weight / takers),
-                 .loss = totals_.loss + (part.loss / takers)};
+                 .weight = totals_.weight + (part.weight / new_ranks),
+                 .loss = totals_.loss + (part.loss / new_ranks)};
     }
     return;
   }

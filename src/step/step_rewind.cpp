@@ -38,8 +38,9 @@ void StepRewind::rewind(bool automatic_optimization) {
       group_.healthy() ? share_values(group_, "save_checkpoint after a failure", own) : Value::List{own});
   const auto [first_phase, first_batch, first_group] = all.front();
   if (first_phase == StepPhase::stepped) return;
-  const bool spoilt = std::get<StepPhase>(std::ranges::max(all)) >= StepPhase::backward || !group_.healthy();
-  const std::int64_t target = spoilt ? first_group : first_batch;
+  const bool gradients_changed =
+      std::get<StepPhase>(std::ranges::max(all)) >= StepPhase::backward || !group_.healthy();
+  const std::int64_t target = gradients_changed ? first_group : first_batch;
   if (target < 0)
     throw Error("cannot save: the gradients of this step are spoilt, and its first batch is gone");
   if (!automatic_optimization && first_phase >= StepPhase::backward) {

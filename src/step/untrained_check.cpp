@@ -10,8 +10,7 @@
 namespace fulmen::detail {
 
 bool UntrainedCheck::is_due(const Progress& at) const {
-  return !reported_ && std::has_single_bit(static_cast<std::uint64_t>(at.position.batches + 1)) &&
-         std::has_single_bit(static_cast<std::uint64_t>(at.epoch + 1));
+  return !reported_ && std::has_single_bit(static_cast<std::uint64_t>(at.position.batches + 1));
 }
 
 void UntrainedCheck::look(const at::Tensor& loss, const std::vector<at::Tensor>& known) {

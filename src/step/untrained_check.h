@@ -9,7 +9,7 @@ namespace fulmen::detail {
 /// Warns, once, of tensors that get gradients, outlive their batch, and are in no optimizer.
 class UntrainedCheck {
  public:
-  /// Walking the graph costs time, so it is done in ever fewer batches.
+  /// Walking the graph costs time, so it is done in ever fewer batches of an epoch.
   bool is_due(const Progress& at) const;
   /// Before a backward pass. `known` are the tensors that are meant to get gradients.
   void look(const at::Tensor& loss, const std::vector<at::Tensor>& known);

@@ -14,7 +14,7 @@ void WeightSwap::use(Weights& evaluation) {
   evaluation_ = &evaluation;
 }
 
-const at::Tensor* WeightSwap::stand_in_for(const std::string& name, const at::Tensor& live) const {
+const at::Tensor* WeightSwap::replacement_for(const std::string& name, const at::Tensor& live) const {
   if (evaluation_ == nullptr) return nullptr;
   const auto found = evaluation_->find(name);
   return found != evaluation_->end() && found->second.sizes() == live.sizes() ? &found->second : nullptr;
@@ -23,12 +23,15 @@ const at::Tensor* WeightSwap::stand_in_for(const std::string& name, const at::Te
 void WeightSwap::swap_in() {
   if (evaluation_ == nullptr) return;
   const torch::NoGradGuard no_grad;
+  std::vector<std::pair<at::Tensor, at::Tensor>> swaps;
   for (const auto& item : state_dict(model_)) {
-    const at::Tensor* other = stand_in_for(item.key(), *item);
+    const at::Tensor* other = replacement_for(item.key(), *item);
     if (other == nullptr || set_aside_.contains(item->unsafeGetTensorImpl())) continue;
     set_aside_[item->unsafeGetTensorImpl()] = {*item, item->detach().clone()};
-    item->copy_(*other);
+    swaps.emplace_back(*item, *other);
   }
+  // Only now, as two tensors may share their memory.
+  for (const auto& [own, other] : swaps) own.copy_(other);
 }
 
 void WeightSwap::swap_out() {
@@ -43,7 +46,7 @@ std::vector<at::Tensor> WeightSwap::copies_of(const at::Tensor& parameter) const
   }
   if (evaluation_ == nullptr) return copies;
   for (const auto& named : model_.named_parameters()) {
-    const at::Tensor* other = named->is_same(parameter) ? stand_in_for(named.key(), parameter) : nullptr;
+    const at::Tensor* other = named->is_same(parameter) ? replacement_for(named.key(), parameter) : nullptr;
     if (other != nullptr) copies.push_back(*other);
   }
   return copies;
@@ -65,7 +68,8 @@ void WeightSwap::save(Value& checkpoint) const {
   checkpoint[training_weights_key] = weights;
   for (auto& [name, weight] : weights) {
     const at::Tensor& own = weight.as_tensor();
-    if (const at::Tensor* other = stand_in_for(name.as_string(), own)) weight = other->to(own.scalar_type());
+    if (const at::Tensor* other = replacement_for(name.as_string(), own))
+      weight = other->to(own.scalar_type());
   }
   checkpoint["state_dict"] = std::move(weights);
 }

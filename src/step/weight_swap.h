@@ -31,7 +31,7 @@ class WeightSwap {
 
  private:
   /// Null if there is none, or the parameter has since been given another shape.
-  const at::Tensor* stand_in_for(const std::string& name, const at::Tensor& live) const;
+  const at::Tensor* replacement_for(const std::string& name, const at::Tensor& live) const;
 
   const torch::nn::Module& model_;
   Weights* evaluation_ = nullptr;

@@ -29,7 +29,7 @@ EvalHooks hooks_of(Stage stage) {
 enum class PassState : char { running = 'r', finished = 'f', empty = 'e', signalled = 's' };
 
 /// Ranks may have different numbers of batches, so they meet by the clock, and until all have finished.
-PassState meet_in_evaluation(Group& group, PassState own) {
+PassState sync_evaluation(Group& group, PassState own) {
   const std::vector<std::string> all =
       group.exchange("an evaluation", std::string(1, static_cast<char>(own)));
   for (const PassState state : {PassState::signalled, PassState::running, PassState::finished}) {
@@ -38,21 +38,21 @@ PassState meet_in_evaluation(Group& group, PassState own) {
   return PassState::empty;
 }
 
-PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool heeds_signals) {
+PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool interruptible) {
   constexpr std::chrono::milliseconds between_meetings(500);
   const std::int64_t most = run.phase.sanity_checking ? std::int64_t{run.options.num_sanity_val_steps} : -1;
   // Every evaluation gets the same random samples, and they are not those of training.
   loader.start({.limit = most >= 0 ? std::optional(most) : std::nullopt,
                 .seed = mix({run.progress.seed, static_cast<std::uint64_t>(run.phase.dataloader_idx)}),
                 .shuffle = false});
-  const auto signalled = [&] { return heeds_signals && SignalCatcher::caught() != 0; };
+  const auto signalled = [&] { return interruptible && SignalCatcher::caught() != 0; };
   const PhaseGuard phase(run.phase, Scope::eval_batch);
   auto met = std::chrono::steady_clock::now();
   for (phase->batch_idx = 0; const std::optional<RankBatch> batch = run.next_batch(loader);
        ++phase->batch_idx) {
-    if (signalled() || (heeds_signals && std::chrono::steady_clock::now() - met > between_meetings)) {
+    if (signalled() || (interruptible && std::chrono::steady_clock::now() - met > between_meetings)) {
       const PassState all =
-          meet_in_evaluation(run.group, signalled() ? PassState::signalled : PassState::running);
+          sync_evaluation(run.group, signalled() ? PassState::signalled : PassState::running);
       if (all == PassState::signalled) return all;
       met = std::chrono::steady_clock::now();
     }
@@ -69,9 +69,9 @@ PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool he
     run.placement.accelerator().end_of_step(run.placement.device());
   }
   const PassState own = phase->batch_idx == 0 ? PassState::empty : PassState::finished;
-  PassState all = meet_in_evaluation(run.group, own);
+  PassState all = sync_evaluation(run.group, own);
   while (all == PassState::running)
-    all = meet_in_evaluation(run.group, signalled() ? PassState::signalled : own);
+    all = sync_evaluation(run.group, signalled() ? PassState::signalled : own);
   return all;
 }
 
@@ -91,8 +91,8 @@ std::function<void()> undo_point(Run& run) {
 
 std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   const Profiler::Part part(run.profiler, "evaluation");
-  const bool heeds_signals = on_signal == OnSignal::give_up && run.options.handle_signals;
-  const std::function<void()> undo = heeds_signals ? undo_point(run) : nullptr;
+  const bool interruptible = on_signal == OnSignal::abandon && run.options.handle_signals;
+  const std::function<void()> undo = interruptible ? undo_point(run) : nullptr;
   const EvalHooks hooks = hooks_of(run.stage);
   run.model_state.begin_evaluation();
   const auto leave = c10::make_scope_exit([&] { run.model_state.end_evaluation(); });
@@ -106,7 +106,7 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   run.run_hook(hooks.epoch_start);
   for (std::int64_t index = 0; OpenLoader& loader : run.loaders.evaluation()) {
     phase->dataloader_idx = index++;
-    const PassState outcome = run_pass(run, hooks, loader, heeds_signals);
+    const PassState outcome = run_pass(run, hooks, loader, interruptible);
     if (outcome == PassState::signalled) {
       undo();
       run.sync_step();
@@ -139,7 +139,7 @@ void sanity_check(Run& run) {
   phase->sanity_checking = true;
   run.metrics.begin_sanity_check();
   run.run_hook(FULMEN_HOOK(on_sanity_check_start));
-  if (evaluate(run, OnSignal::give_up)) run.run_hook(FULMEN_HOOK(on_sanity_check_end));
+  if (evaluate(run, OnSignal::abandon)) run.run_hook(FULMEN_HOOK(on_sanity_check_end));
   run.metrics.end_sanity_check();
   run.placement.load_generators(generators);
 }

@@ -4,7 +4,7 @@
 
 namespace fulmen::detail {
 
-enum class OnSignal : std::uint8_t { go_on, give_up };
+enum class OnSignal : std::uint8_t { go_on, abandon };
 
 /// One pass over the evaluation loaders: a validation, a test or a prediction, as the stage says. Returns
 /// what it logged. If it gives up, it returns nothing, and leaves the run as it was before.

@@ -45,7 +45,7 @@ std::optional<StopReason> FitLoop::run_epoch() {
   const bool last_score = run_.stop.told_to_stop() && run_.loaders.validates_in_this_epoch() &&
                           at_.validated_at != at_.total_batches && at_.position.batches > 0;
   if (last_score || !at_.exhausted) run_.mark_cut();
-  if (last_score && !evaluate(run_, OnSignal::give_up)) {
+  if (last_score && !evaluate(run_, OnSignal::abandon)) {
     run_.checkpointer.drop_cut();
     return StopReason::interrupted;
   }
@@ -140,7 +140,7 @@ void FitLoop::wrap_up_step() {
   const std::int64_t every = run_.options.log_every_n_steps;
   if (at_.stepped && every > 0 && at_.global_step % every == 0) run_.metrics.write_step_row();
   if (at_.validation_owed && run_.learner.accumulation().pending() == 0) {
-    if (!evaluate(run_, OnSignal::give_up)) return;
+    if (!evaluate(run_, OnSignal::abandon)) return;
     run_.sync_step();
   }
   if (at_.stepped) step_monitoring_schedulers(Interval::step);

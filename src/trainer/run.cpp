@@ -6,6 +6,7 @@
 #include "core/messages.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "formats/tensors.h"
 #include "launch/slurm.h"
 
 namespace fulmen::detail {
@@ -29,6 +30,19 @@ void align_ranks(Group& group, const ModelBase& model, const DevicePlacement& pl
   const auto seed =
       from_value<std::uint64_t>(from_rank_zero(group, "the broadcast of the seed", global_random_hash));
   if (group.rank() != 0) placement.seed_generators(mix({seed, static_cast<std::uint64_t>(group.rank())}));
+}
+
+void warn_of_shared_memory(const ModelBase& model) {
+  const StateDict parameters = model.named_parameters();
+  for (const std::vector<std::string>& names : tied_names(parameters)) {
+    const at::Tensor& first = parameters[names.front()];
+    const auto is_first = [&](const std::string& name) { return parameters[name].is_same(first); };
+    if (first.numel() == 0 || std::ranges::all_of(names, is_first)) continue;
+    rank_zero_warn(
+        concat(join(names),
+               " share their memory, but each gets its own optimizer step, and a change of device or "
+               "precision parts them; to tie them, register one tensor under both names"));
+  }
 }
 
 /// What goes wrong while a failure is being handled must not hide it.
@@ -69,6 +83,7 @@ LoadedCheckpoint Run::open(const FitResult& last_fit) {
   }
   group.exchange("the end of prepare_data", {}, WaitPolicy::while_rank_zero_works);
   run_hook(FULMEN_HOOK(setup));
+  if (fitting) warn_of_shared_memory(participants.model());
   placement.move_module(participants.model(), options.precision, options.channels_last);
   group.connect_device(placement.device(), [&](const auto& store) {
     return placement.accelerator().collective_backend(store, group.rank(), group.size());

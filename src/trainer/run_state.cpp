@@ -77,7 +77,9 @@ void Run::wait_for_saves() {
 
 void Run::mark_cut() {
   loggers.flush();
-  checkpointer.set_cut(snapshot(), learner.param_groups(), participants.savers());
+  Snapshot state = snapshot();
+  learner.save_rates(state);
+  checkpointer.set_cut(std::move(state), participants.savers());
 }
 
 void Run::restore_after_setup(LoadedCheckpoint& saved) {

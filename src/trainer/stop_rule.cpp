@@ -75,7 +75,7 @@ void StopRule::save(Snapshot& state) const {
 void StopRule::restore(const LoadedCheckpoint& saved) {
   agreed_.elapsed = saved.resume().at("progress").at("elapsed").as_double();
   for (const Value& rank : saved.inherited_ranks()) {
-    const Value* all = saved.stop_is_owed ? rank.find("all_stop_requests") : nullptr;
+    const Value* all = saved.stop_is_pending ? rank.find("all_stop_requests") : nullptr;
     requests_.merge(from_value<Requests>(all != nullptr ? *all : rank.at("stop_requests")));
   }
 }

@@ -121,13 +121,12 @@ std::vector<KillChoices> draw_kills(Dice& dice, std::int64_t ranks) {
 
 /// Takes out what Fulmen refuses, and what would never end.
 void make_acceptable(Choices& choices) {
-  // Without a line search, its loss may really spike.
-  if (choices.optimizer.kind == "LBFGS") choices.callbacks.spike_detection = false;
   if (choices.optimizer.kind == "LBFGS") {  // It runs each batch several times.
     choices.accumulate = 1;
     choices.callbacks.accumulation_factor = 0;
     if (choices.precision == "fp16_mixed") choices.precision = "fp32";
     choices.model.overflow = false;
+    choices.callbacks.spike_detection = false;  // Without a line search, its loss may really spike.
   }
   if (choices.model.manual) choices.callbacks.accumulation_factor = 0;  // The model accumulates by itself.
   if (choices.data.streams() && choices.validation == "half epoch") choices.validation = "batches";

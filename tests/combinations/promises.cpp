@@ -42,6 +42,10 @@ Choices splittable(Choices choices) {
   // A stream's generator depends on the rank, and an epoch ends with the shortest stream.
   if (choices.data.streams()) choices.data.noise = false;
   if (choices.data.loader == "ragged stream") choices.data.loader = "finite stream";
+  // Only a group that waits for more batches can find out that the stream has ended at the last step.
+  if (choices.data.loader == "finite stream" && choices.accumulate > 1) choices.max_steps = 0;
+  // LBFGS magnifies rounding with each step, by 1e8 and more within a dozen.
+  if (choices.optimizer.kind == "LBFGS") choices.max_steps = 3;
   // Under manual optimization, weighing the batches of a group is up to the model.
   if (choices.model.manual) choices.accumulate = 1;
   if (choices.accumulate > 1) count_in_groups(choices);

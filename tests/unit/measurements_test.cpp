@@ -169,5 +169,23 @@ TEST_F(Schedules, FitsInARowDifferAndTheProgramRepeats) {
   for (const int ranks : {1, 2}) EXPECT_EQ(program(ranks), program(ranks));
 }
 
+TEST_F(Measurements, ANameIsEitherANumberOrAMetric) {
+  Net model;
+  model.in_training = [](Context& ctx) {
+    ctx.log("error", 1.0, {.on_epoch = true, .on_step = false});
+    ctx.log("error", mean_absolute_error(torch::ones({2}), torch::zeros({2})));
+  };
+  EXPECT_ERROR("both as a number and as a Metric",
+               Trainer(quiet({.max_epochs = 1})).fit(model, loader_of(8)));
+}
+
+TEST_F(Measurements, AStreamThatEndsBeforeItsEstimateIsReported) {
+  Adder model;
+  Trainer trainer(quiet({.max_epochs = 2, .max_steps = 100}));
+  trainer.add<LambdaCallback>({.on_fit_start = [](Context& ctx) { ctx.estimated_stepping_batches(); }});
+  trainer.fit(model, stream_of_ones(4));
+  EXPECT_EQ(said("estimated_stepping_batches gave 100, but the fit has taken 8"), 1);
+}
+
 }  // namespace
 }  // namespace fulmen::testing

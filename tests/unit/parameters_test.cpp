@@ -235,5 +235,17 @@ TEST_F(Parameters, TheScaleNeverReachesAManualStep) {
   }
 }
 
+TEST_F(Parameters, TwoThatShareTheirMemoryAreNamedAndSurviveAveraging) {
+  Adder model;
+  model.register_parameter("twin", torch::zeros({})).set_data(model.w.detach());
+  std::vector<double> trained;
+  Trainer trainer(quiet({.max_epochs = 2}));
+  trainer.add<WeightAveraging>({});
+  trainer.add<LambdaCallback>({.on_train_epoch_end = [&](Context&) { trained.push_back(model.value()); }});
+  trainer.fit(model, ones(), ones());
+  EXPECT_EQ(trained, (std::vector<double>{4, 8}));
+  EXPECT_EQ(said("w, twin share their memory"), 1);
+}
+
 }  // namespace
 }  // namespace fulmen::testing

@@ -26,23 +26,53 @@ Hook kill_at(bool armed, std::int64_t step, int signal = SIGKILL) {
   };
 }
 
-TEST_F(Recovery, ASaveAfterACutEpochUndoesItsLastHooksAndMovesNoWeight) {
-  float users_memory = 0;
-  for (const bool from_blob : {false, true}) {
-    const auto fit = [&](std::int64_t steps, const RunOptions& options) {
-      Adder model;
-      if (from_blob) model.w.set_data(torch::from_blob(&users_memory, {}).zero_());
-      const float* const address = model.w.const_data_ptr<float>();
-      Trainer trainer(quiet({.max_steps = steps}));
-      trainer.add<LambdaCallback>({.on_train_end = [](Context& ctx) { ctx.save_checkpoint("end.ckpt"); },
-                                   .on_train_epoch_end = [&](Context&) { model.w.detach().mul_(10); }});
-      trainer.fit(model, ones(), options);
-      EXPECT_EQ(model.w.const_data_ptr<float>(), address);
-      return model.value();
-    };
-    EXPECT_EQ(fit(2, {}), 20);
-    EXPECT_EQ(fit(4, {.ckpt_path = "end.ckpt"}), 40);
+TEST_F(Recovery, ASaveAfterACutEpochUndoesItsLastHooksOrSaysThatItCannot) {
+  const auto fit = [](std::int64_t bytes, bool has_saver, std::int64_t steps, const RunOptions& options) {
+    Adder model;
+    model.register_buffer("ballast", torch::zeros({bytes}, torch::kByte));
+    Trainer trainer(quiet({.max_steps = steps}));
+    if (has_saver) trainer.add<ModelCheckpoint>({.save_top_k = 0});
+    trainer.add<LambdaCallback>({.on_train_end = [](Context& ctx) { ctx.save_checkpoint("end.ckpt"); },
+                                 .on_train_epoch_end = [&](Context&) { model.w.detach().mul_(10); }});
+    trainer.fit(model, ones(), options);
+    return model.value();
+  };
+  constexpr std::int64_t large = 20'000'000;
+  for (const auto& [bytes, has_saver] : {std::pair<std::int64_t, bool>(1, false), {large, true}}) {
+    EXPECT_EQ(fit(bytes, has_saver, 2, {}), 20);
+    EXPECT_EQ(fit(bytes, has_saver, 4, {.ckpt_path = "end.ckpt"}), 40);
   }
+  EXPECT_EQ(said("cannot resume exactly"), 0);
+  fit(large, false, 2, {});
+  EXPECT_EQ(said("cannot resume exactly"), 1);
+}
+
+TEST_F(Recovery, ACutEpochTakesBackSchedulersAndTensorsOutsideTheModel) {
+  const auto fit = [](std::int64_t steps, const RunOptions& options) {
+    Adder model;
+    model.automatic_optimization = false;
+    const torch::Tensor outside = torch::zeros({}, torch::requires_grad());
+    model.optimizers = [&](Context&) -> Optimizers {
+      return {torch::optim::SGD({model.w, outside}, 1), ExponentialLR({.gamma = 0.5})};
+    };
+    model.step = [&](const torch::Tensor& x, Context& ctx) {
+      ctx.optimizers()[0].zero_grad();
+      ctx.backward(model.loss(x) - outside);
+      ctx.step(ctx.optimizers()[0]);
+      return torch::Tensor();
+    };
+    Trainer trainer(quiet({.max_steps = steps}));
+    trainer.add<LambdaCallback>({.on_train_end = [](Context& ctx) { ctx.save_checkpoint("end.ckpt"); },
+                                 .on_train_epoch_end =
+                                     [&](Context& ctx) {
+                                       ctx.optimizers().scheduler().step();
+                                       outside.detach().mul_(0.5);
+                                     }});
+    trainer.fit(model, ones(), options);
+    return std::pair(model.value(), outside.item<double>());
+  };
+  fit(2, {});
+  EXPECT_EQ(fit(8, {.ckpt_path = "end.ckpt"}), std::pair(6.0, 2.0));
 }
 
 TEST_F(Recovery, ARenamedOrCopiedProjectKeepsItsTopK) {

@@ -37,8 +37,8 @@ struct TrainerOptions {
   bool channels_last = false;
   /// Validates in every n-th epoch. If it is empty, `val_check_interval` counts batches across epochs.
   std::optional<Count> check_val_every_n_epoch = 1;
-  /// Makes steps on the CPU faster, with fused operators and a planned backward pass. It needs no compiler, and
-  /// results differ by rounding only.
+  /// Makes steps on the CPU faster, with fused operators and a planned backward pass. It needs no compiler,
+  /// and results differ by rounding only.
   bool compile = false;
   /// Where run folders go.
   std::filesystem::path default_root_dir = "runs";
@@ -110,7 +110,8 @@ struct TrainerOptions {
   Strategy strategy = Strategy::ddp;
   /// How long a rank waits for another that is alive, before it ends the job.
   std::chrono::duration<double> timeout = std::chrono::minutes(30);
-  /// Gives float32 matrix products to oneDNN, on processors where that is faster. Results differ by rounding only.
+  /// Gives float32 matrix products to oneDNN, on processors where that is faster. Results differ by rounding
+  /// only.
   bool tuned_kernels = true;
   /// How often to validate within an epoch.
   BatchAmount val_check_interval = fraction(1);
@@ -118,7 +119,7 @@ struct TrainerOptions {
 
 struct RunOptions {
   /// A checkpoint's path, "best" or "last". `fit` continues from it; evaluation loads its weights into the
-  /// model. "last" is the newest sound checkpoint of the newest run under the root, or of the one that
+  /// model. "last" is the newest readable checkpoint of the newest run under the root, or of the one that
   /// `run_name` names. If there is none, `fit` starts afresh.
   std::filesystem::path ckpt_path = {};
 };
