@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 # The batches of 64 in an epoch, and the epochs.
-TASKS = {"tiny": "936:3", "deep": "936:2", "mlp": "936:1", "cnn": "100:1", "attention": "25:1"}
+TASKS = {"tiny": (936, 3), "deep": (936, 2), "mlp": (936, 1), "cnn": (200, 1), "attention": (30, 1)}
+MOST_BATCHES = 936
 # A loop has one core, unless its name ends in _threads, _ranks or _apart.
 TITLES = {
     "fulmen_compile": "Fulmen with `compile`",
@@ -105,12 +106,22 @@ class Worker:
         sys.exit(self.log.read_text())
 
 
+def task_of(loop: str, model: str, warms_up: bool) -> str:
+    """Two ranks take as many steps as one, on twice the samples or for twice the epochs."""
+    batches, epochs = (12, 1) if warms_up else TASKS[model]
+    if loop.endswith("_ranks"):
+        batches, epochs = (2 * batches, epochs) if 2 * batches <= MOST_BATCHES else (batches, 2 * epochs)
+    return f"{model}:{batches}:{epochs}"
+
+
 def measure(loops: list[str], options: argparse.Namespace, folder: Path) -> dict[str, list[Turn]]:
     """Runs one turn again and again."""
     # Round 0 warms the workers up, and is not counted.
     plan = [(number, model) for model in options.models for number in range(options.rounds + 1)]
-    tasks = [f"{model}:{TASKS[model] if number else '12:1'}" for number, model in plan]
-    workers = {loop: Worker(loop, tasks, options, folder) for loop in loops}
+    workers = {
+        loop: Worker(loop, [task_of(loop, model, number == 0) for number, model in plan], options, folder)
+        for loop in loops
+    }
     processes = [process for worker in workers.values() for process in worker.processes]
     results = defaultdict(list)
     try:
@@ -131,7 +142,9 @@ class Tables:
         self.models = models
         self.tables: dict[str, dict[str, list[str]]] = defaultdict(dict)
 
-    def add(self, title: str, row: str, results: dict[str, list[Turn]], cell: Callable[[list[Turn]], str]) -> None:
+    def add(
+        self, title: str, row: str, results: dict[str, list[Turn]], cell: Callable[[list[Turn]], str]
+    ) -> None:
         self.tables[title].setdefault(row, [cell(results[model]) for model in self.models])
 
     def print(self) -> None:
@@ -160,8 +173,9 @@ def compare(ours: str, other: str, results: dict[str, list[Turn]], tables: Table
     for model, turns in results.items():
         for turn in turns:
             # Two ranks take batches of twice the size.
-            if not other.endswith("_apart") and abs(turn[other].loss / turn[ours].loss - 1) > 0.05:
-                sys.exit(f"{model}: the loss of {other} is {turn[other].loss}, and that of {ours} {turn[ours].loss}")
+            losses = turn[ours].loss, turn[other].loss
+            if not other.endswith("_apart") and abs(losses[1] / losses[0] - 1) > 0.01:
+                sys.exit(f"{model}: the losses of {ours} and {other} are {losses}")
 
 
 def list_time(loop: str, results: dict[str, list[Turn]], tables: Tables) -> None:
@@ -176,7 +190,9 @@ def main() -> None:
     parser.add_argument("build", type=Path)
     parser.add_argument("data", type=Path, help="a folder with Fashion-MNIST's gzipped files")
     parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--loops", nargs="+", choices=TITLES, default=TITLES, help="on a GPU, those of one core")
+    parser.add_argument(
+        "--loops", nargs="+", choices=TITLES, default=TITLES, help="on a GPU, those of one core"
+    )
     parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--peak", type=float, help="a core's GFLOP/s, which give each model's limit")
     parser.add_argument("--rounds", type=int, default=5)
@@ -185,9 +201,13 @@ def main() -> None:
     tables = Tables(options.models)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        subprocess.run([sys.executable, HERE / "loops.py", "prepare", options.data.resolve()], check=True, cwd=folder)
+        subprocess.run(
+            [sys.executable, HERE / "loops.py", "prepare", options.data.resolve()], check=True, cwd=folder
+        )
         if options.peak:
-            limits = [int((folder / f"{model}.flops").read_text()) / options.peak / 1e3 for model in options.models]
+            limits = [
+                int((folder / f"{model}.flops").read_text()) / options.peak / 1e3 for model in options.models
+            ]
             tables.tables["Microseconds a step"]["one core's limit"] = [f"{limit:,.0f}" for limit in limits]
         for turn in TURNS:
             loops = [loop for loop in turn if loop in wanted]

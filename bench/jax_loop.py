@@ -1,7 +1,7 @@
 """jax_loop.py LOOP ACCELERATOR MODEL:STEPS:EPOCHS...: the counterpart of loops.py in JAX.
 
-The whole step is one function under jit. It cuts its batch from data that is on the device already, and updates its
-arguments in place.
+The whole step is one function under jit. It cuts its batch from data that is on the device already, and
+updates its arguments in place.
 """
 
 import functools
@@ -38,7 +38,9 @@ def norm(weights: Weights, layer: str, x: Any) -> Any:
 
 
 def block(weights: Weights, layer: int, x: Any) -> Any:
-    heads = linear(weights, f"{layer}.qkv", norm(weights, f"{layer}.norm1", x)).reshape(*x.shape[:2], 3, 4, 32)
+    heads = linear(weights, f"{layer}.qkv", norm(weights, f"{layer}.norm1", x)).reshape(
+        *x.shape[:2], 3, 4, 32
+    )
     mixed = jax.nn.dot_product_attention(heads[:, :, 0], heads[:, :, 1], heads[:, :, 2]).reshape(x.shape)
     x = x + linear(weights, f"{layer}.mix", mixed)
     wide = linear(weights, f"{layer}.up", norm(weights, f"{layer}.norm2", x))
@@ -57,7 +59,13 @@ def forward(model: str, weights: Weights, x: Any) -> Any:
             x = jax.nn.relu(x + weights[f"{layer}.bias"])
             half = x.shape[1] // 2
             x = x.reshape(len(x), half, 2, half, 2, -1).max((2, 4))  # Far faster here than reduce_window.
-    *hidden, head = {"tiny": [1, 3], "deep": [1, 3, 5, 7, 9], "mlp": [1, 3, 5], "cnn": [7, 9], "attention": [5]}[model]
+    *hidden, head = {
+        "tiny": [1, 3],
+        "deep": [1, 3, 5, 7, 9],
+        "mlp": [1, 3, 5],
+        "cnn": [7, 9],
+        "attention": [5],
+    }[model]
     x = x.reshape(len(x), -1)
     for layer in hidden:
         x = (jnp.tanh if model == "deep" else jax.nn.relu)(linear(weights, layer, x))
@@ -66,7 +74,9 @@ def forward(model: str, weights: Weights, x: Any) -> Any:
 
 def loss_of(weights: Weights, model: str, data: list[Any], batch: Any) -> Any:
     images, labels = (jax.lax.dynamic_slice_in_dim(part, batch * BATCH_SIZE, BATCH_SIZE) for part in data)
-    return -jnp.take_along_axis(jax.nn.log_softmax(forward(model, weights, images)), labels[:, None], 1).mean()
+    return -jnp.take_along_axis(
+        jax.nn.log_softmax(forward(model, weights, images)), labels[:, None], 1
+    ).mean()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -77,14 +87,21 @@ def train(model: str, batches: int, state: State, data: list[Any]) -> tuple[Stat
     means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
     squares = jax.tree.map(lambda s, g: 0.999 * s + 0.001 * g * g, squares, gradients)
     rate, scale = 1e-4 / (1 - 0.9**step), 1 / (1 - 0.999**step)
-    weights = jax.tree.map(lambda w, m, s: w - rate * m / (jnp.sqrt(s * scale) + 1e-8), weights, means, squares)
+    weights = jax.tree.map(
+        lambda w, m, s: w - rate * m / (jnp.sqrt(s * scale) + 1e-8), weights, means, squares
+    )
     return (step, weights, means, squares), loss
 
 
 def perform(task: str, data: list[Any]) -> None:
     model, batches, epochs = task.split(":")
     weights = read_weights(model)
-    state = (jnp.int32(0), weights, jax.tree.map(jnp.zeros_like, weights), jax.tree.map(jnp.zeros_like, weights))
+    state = (
+        jnp.int32(0),
+        weights,
+        jax.tree.map(jnp.zeros_like, weights),
+        jax.tree.map(jnp.zeros_like, weights),
+    )
     input()
     start = 0.0
     for step in range(int(batches) * int(epochs)):

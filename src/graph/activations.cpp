@@ -9,17 +9,19 @@ namespace {
 template <auto kernel, class... Others>
 std::optional<at::Tensor> elementwise(const at::Tensor& first, const Others&... others) {
   if (!has_floats(first) || !first.is_non_overlapping_and_dense() ||
-      !(... && (has_floats(others) && others.sizes() == first.sizes() && others.strides() == first.strides()))) {
+      !(... &&
+        (has_floats(others) && others.sizes() == first.sizes() && others.strides() == first.strides()))) {
     return {};
   }
   at::Tensor result = at::detail::empty_strided_cpu(first.sizes(), first.strides(), at::kFloat);
-  in_parallel(first.numel(), 1, [&](std::int64_t begin, std::int64_t end) {
+  in_parallel(first.numel(), work_of_an_element, [&](std::int64_t begin, std::int64_t end) {
     kernel(end - begin, floats_of(result) + begin, floats_of(first) + begin, (floats_of(others) + begin)...);
   });
   return result;
 }
 
-std::optional<at::Tensor> relu_backward(const at::Tensor& gradient, const at::Tensor& output, const at::Scalar& threshold) {
+std::optional<at::Tensor> relu_backward(const at::Tensor& gradient, const at::Tensor& output,
+                                        const at::Scalar& threshold) {
   return threshold.equal(0) ? elementwise<vectorized::relu_backward>(gradient, output) : std::nullopt;
 }
 

@@ -9,9 +9,9 @@ namespace {
 
 template <bool decoupled>
 bool adam_step(at::TensorList weights, at::TensorList gradients, at::TensorList means, at::TensorList squares,
-               at::TensorList /*greatest_squares*/, at::TensorList steps, double lr, double beta1, double beta2,
-               double weight_decay, double eps, bool amsgrad, bool maximize, const std::optional<at::Tensor>& scale,
-               const std::optional<at::Tensor>& found_inf) {
+               at::TensorList /*greatest_squares*/, at::TensorList steps, double lr, double beta1,
+               double beta2, double weight_decay, double eps, bool amsgrad, bool maximize,
+               const std::optional<at::Tensor>& scale, const std::optional<at::Tensor>& found_inf) {
   if (amsgrad || maximize || scale || found_inf) return false;
   for (const at::TensorList list : {weights, gradients, means, squares}) {
     const auto fits = [](const at::Tensor& tensor, const at::Tensor& weight) {
@@ -36,8 +36,9 @@ bool adam_step(at::TensorList weights, at::TensorList gradients, at::TensorList 
     auto* const weight = weights[i].data_ptr<float>();
     auto* const mean = means[i].data_ptr<float>();
     auto* const square = squares[i].data_ptr<float>();
-    in_parallel(weights[i].numel(), 1, [&](std::int64_t first, std::int64_t end) {
-      vectorized::adam(end - first, weight + first, mean + first, square + first, floats_of(gradients[i]) + first, step);
+    in_parallel(weights[i].numel(), work_of_an_element, [&](std::int64_t first, std::int64_t end) {
+      vectorized::adam(end - first, weight + first, mean + first, square + first,
+                       floats_of(gradients[i]) + first, step);
     });
   }
   return true;

@@ -29,18 +29,20 @@ bool is_built_in(const Node& node) {
 bool has_hooks(Node& node) {
   const AccumulateGrad* leaf = as_leaf(node);
   if (leaf == nullptr) {
-    return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.pre_hooks().empty() ||
-           !node.post_hooks().empty();
+    return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+           !node.pre_hooks().empty() || !node.post_hooks().empty();
   }
   // A leaf's C++ hooks share one entry, which stays when they are removed.
   const auto& list = torch::autograd::impl::get_autograd_meta(leaf->variable)->cpp_hooks_list_;
-  return !node.pre_hooks().empty() || node.tensor_post_acc_grad_hooks() || node.tensor_pre_hooks().size() > (list ? 1U : 0U) ||
+  return !node.pre_hooks().empty() || node.tensor_post_acc_grad_hooks() ||
+         node.tensor_pre_hooks().size() > (list ? 1U : 0U) ||
          (list && std::ranges::any_of(*list, [](const auto& hook) { return hook != nullptr; }));
 }
 
 /// Whether nobody else can see the tensor's memory.
 bool is_ours_alone(const at::Tensor& tensor) {
-  return tensor.use_count() == 1 && tensor.has_storage() && tensor.storage().use_count() == 1 && tensor.is_non_overlapping_and_dense() && !tensor._is_zerotensor();
+  return tensor.use_count() == 1 && tensor.has_storage() && tensor.storage().use_count() == 1 &&
+         tensor.is_non_overlapping_and_dense() && !tensor._is_zerotensor();
 }
 
 void add_to(at::Tensor& sum, at::Tensor part) {
@@ -53,12 +55,37 @@ void add_to(at::Tensor& sum, at::Tensor part) {
   }
 }
 
+/// The node of a layer's `weight.t()` needs no view of a gradient that nobody else has.
+bool transpose_in_place(const Node& node, const variable_list& gradients) {
+  if (!std::string_view(typeid(node).name()).ends_with("generated10TBackward0E")) return false;
+  const at::Tensor& gradient = gradients.front();
+  if (!gradient.defined() || gradient.dim() != 2 || !is_ours_alone(gradient) || gradient.is_view())
+    return false;
+  gradient.unsafeGetTensorImpl()->set_sizes_and_strides(
+      at::IntArrayRef({gradient.size(1), gradient.size(0)}),
+      at::IntArrayRef({gradient.stride(1), gradient.stride(0)}));
+  return true;
+}
+
+variable_list differentiate(Node& node, variable_list gradients, bool retain_graph) {
+  if (transpose_in_place(node, gradients)) return gradients;
+  if (!retain_graph) node.will_release_variables();
+  variable_list results = node(std::move(gradients));
+  if (!retain_graph) node.release_variables();
+  // This also sums a gradient over the dimensions that were broadcast, and converts its type.
+  torch::autograd::validate_outputs(node.next_edges(), results, [&](const std::string& fault) {
+    return "Function " + node.name() + " returned an " + fault;
+  });
+  return results;
+}
+
 /// A parameter's first gradient becomes its `grad` as it is.
 void accumulate(AccumulateGrad& leaf, variable_list gradients) {
   at::Tensor& gradient = gradients.front();
   const at::Tensor& parameter = leaf.variable;
-  if (gradient.defined() && !parameter.grad().defined() && parameter.requires_grad() && !gradient.requires_grad() && is_ours_alone(gradient) &&
-      !gradient.is_view() && gradient.strides() == parameter.strides()) {
+  if (gradient.defined() && !parameter.grad().defined() && parameter.requires_grad() &&
+      !gradient.requires_grad() && is_ours_alone(gradient) && !gradient.is_view() &&
+      gradient.strides() == parameter.strides()) {
     parameter.mutable_grad() = std::move(gradient);
   } else {
     leaf(std::move(gradients));
@@ -90,10 +117,12 @@ std::string BackwardPlan::plan(Node* root) {
     open_.pop_back();
     if (!node.device().is_cpu()) return "the device " + node.device().str();
     if (!is_built_in(node)) return "the custom function " + node.name();
-    if (has_hooks(node)) return as_leaf(node) != nullptr ? "a hook on a parameter" : "a hook at " + node.name();
+    if (has_hooks(node))
+      return as_leaf(node) != nullptr ? "a hook on a parameter" : "a hook at " + node.name();
     entries_[&node].gradients.resize(node.num_inputs());
     for (const torch::autograd::Edge& edge : node.next_edges()) {
-      if (edge.is_valid() && entries_[edge.function.get()].waiting++ == 0) open_.push_back(edge.function.get());
+      if (edge.is_valid() && entries_[edge.function.get()].waiting++ == 0)
+        open_.push_back(edge.function.get());
     }
   }
   return {};
@@ -110,14 +139,7 @@ void BackwardPlan::run(Node* root, bool retain_graph) {
       accumulate(*leaf, std::move(gradients));
       continue;
     }
-    if (!retain_graph) node.will_release_variables();
-    variable_list results = node(std::move(gradients));
-    gradients.clear();  // NOLINT(bugprone-use-after-move): a node need not take them.
-    if (!retain_graph) node.release_variables();
-    // This also sums a gradient over the dimensions that were broadcast, and converts its type.
-    torch::autograd::validate_outputs(node.next_edges(), results, [&](const std::string& fault) {
-      return "Function " + node.name() + " returned an " + fault;
-    });
+    variable_list results = differentiate(node, std::move(gradients), retain_graph);
     for (std::size_t i = 0; i < results.size(); ++i) {
       const torch::autograd::Edge& edge = node.next_edge(i);
       if (!edge.is_valid()) continue;

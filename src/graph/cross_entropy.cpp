@@ -7,13 +7,20 @@ namespace {
 
 using torch::autograd::variable_list;
 
-/// Its forward pass has two outputs: the loss, and the log-probabilities, through which a second derivative goes.
+/// Its forward pass has two outputs: the loss, and the log-probabilities, through which a second derivative
+/// goes.
 class CrossEntropyBackward final : public torch::autograd::Node {
  public:
-  CrossEntropyBackward(const at::Tensor& logits, const at::Tensor& target, std::int64_t ignored, double divisor)
-      : Node(torch::autograd::collect_next_edges(logits)), target_(target, /*is_output=*/false), ignored_(ignored), divisor_(divisor) {}
+  CrossEntropyBackward(const at::Tensor& logits, const at::Tensor& target, std::int64_t ignored,
+                       double divisor)
+      : Node(torch::autograd::collect_next_edges(logits)),
+        target_(target, /*is_output=*/false),
+        ignored_(ignored),
+        divisor_(divisor) {}
 
-  void save(const at::Tensor& log_probabilities) { log_probabilities_ = {log_probabilities, /*is_output=*/true}; }
+  void save(const at::Tensor& log_probabilities) {
+    log_probabilities_ = {log_probabilities, /*is_output=*/true};
+  }
 
   std::string name() const override { return "fulmen::CrossEntropyBackward"; }
 
@@ -29,7 +36,8 @@ class CrossEntropyBackward final : public torch::autograd::Node {
     if (at::GradMode::is_enabled() || gradients[1].defined() || !has_ordinary_floats(gradients[0])) {
       at::Tensor all = gradients[1];
       if (gradients[0].defined()) {
-        const at::Tensor own = at::nll_loss_backward(gradients[0] / divisor_, log_probabilities, target, {}, at::Reduction::Sum, ignored_, at::ones({}, at::kFloat));
+        const at::Tensor own = at::nll_loss_backward(gradients[0] / divisor_, log_probabilities, target, {},
+                                                     at::Reduction::Sum, ignored_, at::ones({}, at::kFloat));
         all = all.defined() ? all + own : own;
       }
       return {all.defined() ? at::_log_softmax_backward_data(all, log_probabilities, 1, at::kFloat) : all};
@@ -40,7 +48,7 @@ class CrossEntropyBackward final : public torch::autograd::Node {
     const Matrix from = matrix_of(log_probabilities);
     at::Tensor result = empty_floats(log_probabilities.sizes());
     const Matrix to = matrix_of(result);
-    in_parallel(to.rows, to.columns, [&](std::int64_t first, std::int64_t end) {
+    in_parallel(to.rows, to.columns * work_of_an_element, [&](std::int64_t first, std::int64_t end) {
       for (std::int64_t i = first; i < end; ++i) {
         vectorized::scaled_exp(to.columns, to.row(i), from.row(i), classes[i] == ignored_ ? 0 : share);
         if (classes[i] != ignored_) to.row(i)[classes[i]] -= share;
@@ -56,23 +64,27 @@ class CrossEntropyBackward final : public torch::autograd::Node {
   double divisor_;
 };
 
-std::optional<at::Tensor> fused_cross_entropy(const at::Tensor& logits, const at::Tensor& target, const std::optional<at::Tensor>& weight,
-                                              std::int64_t reduction, const c10::SymInt& ignore_index, double label_smoothing) {
+std::optional<at::Tensor> fused_cross_entropy(const at::Tensor& logits, const at::Tensor& target,
+                                              const std::optional<at::Tensor>& weight, std::int64_t reduction,
+                                              const c10::SymInt& ignore_index, double label_smoothing) {
   if (!has_ordinary_floats(logits) || logits.dim() != 2 || !logits.is_contiguous() || !is_ordinary(target) ||
-      target.scalar_type() != at::kLong || target.sizes() != logits.sizes().slice(0, 1) || !target.is_contiguous() ||
-      (weight && weight->defined()) || reduction == at::Reduction::None || label_smoothing != 0) {
+      target.scalar_type() != at::kLong || target.sizes() != logits.sizes().slice(0, 1) ||
+      !target.is_contiguous() || (weight && weight->defined()) || reduction == at::Reduction::None ||
+      label_smoothing != 0) {
     return {};
   }
   const std::int64_t ignored = ignore_index.expect_int();
   const std::span classes(target.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(target.numel()));
   const auto counted = std::ranges::count_if(classes, [&](std::int64_t one) { return one != ignored; });
-  const auto is_valid = [&](std::int64_t one) { return one == ignored || (one >= 0 && one < logits.size(1)); };
+  const auto is_valid = [&](std::int64_t one) {
+    return one == ignored || (one >= 0 && one < logits.size(1));
+  };
   if (counted == 0 || !std::ranges::all_of(classes, is_valid)) return {};
 
   const at::Tensor log_probabilities = empty_floats(logits.sizes());
   const Matrix from = matrix_of(logits);
   const Matrix to = matrix_of(log_probabilities);
-  in_parallel(to.rows, to.columns, [&](std::int64_t first, std::int64_t end) {
+  in_parallel(to.rows, to.columns * work_of_an_element, [&](std::int64_t first, std::int64_t end) {
     for (std::int64_t i = first; i < end; ++i) vectorized::log_softmax(to.columns, to.row(i), from.row(i));
   });
   double sum = 0;
@@ -95,7 +107,8 @@ std::optional<at::Tensor> fused_cross_entropy(const at::Tensor& logits, const at
 }  // namespace
 
 void route_cross_entropy(torch::Library& library) {
-  route<at::_ops::cross_entropy_loss, fused_cross_entropy, &KernelChoice::fused_operators, above_autograd>(library);
+  route<at::_ops::cross_entropy_loss, fused_cross_entropy, &KernelChoice::fused_operators, above_autograd>(
+      library);
 }
 
 }  // namespace fulmen::detail

@@ -1,6 +1,5 @@
 #include "graph/kernel_scope.h"
 
-
 #include <ATen/Context.h>
 
 #include "graph/routes.h"
@@ -21,11 +20,12 @@ KernelChoice available_kernels() {
 #endif
 }
 
-/// What one dispatch key does. Making it takes milliseconds, as it visits every operator. It is never destroyed,
-/// as other threads may be in the dispatcher at exit.
+/// What one dispatch key does. Making it takes milliseconds, as it visits every operator. It is never
+/// destroyed, as other threads may be in the dispatcher at exit.
 struct KeyRoutes {
   KeyRoutes(c10::DispatchKey key, std::initializer_list<void (*)(torch::Library&)> routes)
-      : all(torch::Library::IMPL, "_", key, __FILE__, __LINE__), aten(torch::Library::IMPL, "aten", key, __FILE__, __LINE__) {
+      : all(torch::Library::IMPL, "_", key, __FILE__, __LINE__),
+        aten(torch::Library::IMPL, "aten", key, __FILE__, __LINE__) {
     if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) return;
     all.fallback(torch::CppFunction::makeFallthrough());
     for (const auto add_routes : routes) add_routes(aten);
@@ -44,7 +44,9 @@ c10::DispatchKeySet choose_kernels(KernelChoice wanted) {
                     .fused_operators = wanted.fused_operators && available.fused_operators};
   c10::DispatchKeySet keys;
   if (chosen_kernels.tuned_products || chosen_kernels.fused_operators) {
-    static const auto* const below = new KeyRoutes(below_autograd, {route_activations, route_adam, route_pooling, route_products});
+    static const auto* const below =
+        new KeyRoutes(below_autograd,
+                      {route_activations, route_adam, route_first_convolution, route_images, route_products});
     keys = keys | below->keys;
   }
   if (chosen_kernels.fused_operators) {

@@ -4,10 +4,10 @@
 #include <array>
 
 #include <ATen/CPUFunctions.h>
-#include <ATen/Parallel.h>
 #include <ATen/native/CPUBlas.h>
 
 #include "graph/kernel_choice.h"
+#include "graph/parallel.h"
 #include "graph/vector_kernels.h"
 
 // oneDNN's `brgemm` multiplies row-major blocks that fit the cache. This file only cuts a product into those.
@@ -19,8 +19,6 @@ constexpr std::int64_t tile_columns = 512;
 constexpr std::int64_t tile_depth = 512;
 /// The columns that the kernel holds in registers.
 constexpr std::int64_t panel_columns = 64;
-/// The multiply-adds that make a thread worth waking.
-constexpr std::int64_t work_of_a_thread = 1 << 20;
 
 struct alignas(64) TileMemory {
   std::array<float, tile_rows * tile_depth> a;
@@ -76,7 +74,8 @@ void multiply_tile(const Matrix& result, const Matrix& start, const Matrix& a, c
 /// In the time that it takes to transpose one element, in which the kernel does about 12 multiply-adds.
 std::int64_t cost_of(const Matrix& result, const Matrix& a, const Matrix& b) {
   std::int64_t cost = result.rows * round_up(result.columns, 16) * a.columns / 12;
-  for (const Matrix* matrix : {&result, &a, &b}) cost += matrix->column_stride == 1 ? 0 : matrix->rows * matrix->columns;
+  for (const Matrix* matrix : {&result, &a, &b})
+    cost += matrix->column_stride == 1 ? 0 : matrix->rows * matrix->columns;
   return cost;
 }
 
@@ -87,9 +86,10 @@ at::Tensor tensor_of(const Matrix& matrix) {
 }  // namespace
 
 bool prefers_onednn(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
-  constexpr int most_threads_measured = 2;
-  const bool skinny = std::min({rows, columns, depth}) < 8 && rows * columns * depth > 1 << 14;
-  return chosen_kernels.tuned_products && !skinny && at::get_num_threads() <= most_threads_measured;
+  // With a short side, the copies cost more than the kernel gains. More threads have not been measured.
+  const int threads = at::get_num_threads();
+  return chosen_kernels.tuned_products && threads <= 2 &&
+         std::min({rows, columns, depth}) >= (threads == 1 ? 32 : 64);
 }
 
 void multiply_with_onednn(Matrix result, Matrix start, Matrix a, Matrix b) {
@@ -108,20 +108,23 @@ void multiply_with_onednn(Matrix result, Matrix start, Matrix a, Matrix b) {
   const std::int64_t width = part_size(result.columns, across, panel_columns);
   across = at::divup(result.columns, width);
 
-  const auto multiply_tiles = [&](std::int64_t first, std::int64_t end) {
-    for (std::int64_t tile = first; tile < end; ++tile) {
-      const std::int64_t top = tile / across * height;
-      const std::int64_t left = tile % across * width;
-      multiply_tile(result.block(top, left, height, width), start.data != nullptr ? start.block(top, left, height, width) : start,
-                    a.block(top, 0, height, a.columns), b.block(0, left, b.rows, width));
-    }
-  };
-  const std::int64_t tiles = at::divup(result.rows, height) * across;
-  threads == 1 ? multiply_tiles(0, tiles) : at::parallel_for(0, tiles, 1, multiply_tiles);
+  in_parallel(at::divup(result.rows, height) * across, height * width * a.columns,
+              [&](std::int64_t first, std::int64_t end) {
+                for (std::int64_t tile = first; tile < end; ++tile) {
+                  const std::int64_t top = tile / across * height;
+                  const std::int64_t left = tile % across * width;
+                  multiply_tile(result.block(top, left, height, width),
+                                start.data != nullptr ? start.block(top, left, height, width) : start,
+                                a.block(top, 0, height, a.columns), b.block(0, left, b.rows, width));
+                }
+              });
 }
 
 void multiply(const Matrix& result, const Matrix& start, const Matrix& a, const Matrix& b) {
-  if (prefers_onednn(result.rows, result.columns, a.columns)) {
+  // For a small product, LibTorch's call would take longer than the arithmetic.
+  const bool is_small =
+      chosen_kernels.tuned_products && result.rows * result.columns * a.columns <= work_of_a_thread / 2;
+  if (is_small || prefers_onednn(result.rows, result.columns, a.columns)) {
     multiply_with_onednn(result, start, a, b);
     return;
   }

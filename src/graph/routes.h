@@ -3,12 +3,11 @@
 #include <optional>
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
 #include <torch/library.h>
 
 #include "graph/kernel_choice.h"
 #include "graph/matrix.h"
+#include "graph/parallel.h"
 
 // How an operator gets from LibTorch's dispatcher to one of Fulmen's kernels.
 namespace fulmen::detail {
@@ -38,10 +37,12 @@ struct Route<Op, kernel, choice, key, Result(Arguments...)> {
 
 /// Offers each call of `Op` on dense CPU tensors to `kernel`, which returns nothing, or false, to leave it to
 /// LibTorch. So a kernel need not explain what is wrong with its arguments.
-template <class Op, auto kernel, auto choice = &KernelChoice::fused_operators, c10::DispatchKey key = below_autograd>
+template <class Op, auto kernel, auto choice = &KernelChoice::fused_operators,
+          c10::DispatchKey key = below_autograd>
 void route(torch::Library& library) {
   const std::string overload = Op::overload_name;
-  library.impl((Op::name + (overload.empty() ? "" : "." + overload)).c_str(), TORCH_FN((Route<Op, kernel, choice, key>::call)));
+  library.impl((Op::name + (overload.empty() ? "" : "." + overload)).c_str(),
+               TORCH_FN((Route<Op, kernel, choice, key>::call)));
 }
 
 // Above autograd.
@@ -50,14 +51,9 @@ void route_linear(torch::Library& library);
 // Below it.
 void route_activations(torch::Library& library);
 void route_adam(torch::Library& library);
-void route_pooling(torch::Library& library);
+void route_first_convolution(torch::Library& library);
+void route_images(torch::Library& library);
 void route_products(torch::Library& library);
-
-/// Shares a range out among threads if there is enough work, as `cost` simple operations for each item.
-template <class Work>
-void in_parallel(std::int64_t size, std::int64_t cost, const Work& work) {
-  size * cost <= at::internal::GRAIN_SIZE ? work(0, size) : at::parallel_for(0, size, at::divup(at::internal::GRAIN_SIZE, cost), work);
-}
 
 inline bool has_floats(const at::Tensor& tensor) {
   return tensor.defined() && tensor.scalar_type() == at::kFloat && tensor.numel() > 0;

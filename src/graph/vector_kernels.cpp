@@ -20,16 +20,21 @@ template <class Work>
 }
 
 template <class Function, class... Inputs>
-[[gnu::always_inline]] inline void map(std::int64_t size, float* result, const Function& function, const Inputs*... inputs) {
+[[gnu::always_inline]] inline void map(std::int64_t size, float* result, const Function& function,
+                                       const Inputs*... inputs) {
   in_vectors(size, [&](std::int64_t first, auto count) {
     function(Floats::loadu(inputs + first, count)...).store(result + first, count);
   });
 }
 
-/// Each round interleaves the rows of the upper half with those of the lower.
-[[gnu::always_inline]] inline void transpose_square(const float* from, std::int64_t from_stride, float* to, std::int64_t to_stride) {
+/// Writes `height` rows of `width`. Each round interleaves the rows of the upper half with those of the
+/// lower.
+[[gnu::always_inline]] inline void transpose_square(const float* from, std::int64_t from_stride, float* to,
+                                                    std::int64_t to_stride, auto height, auto width) {
   std::array<Floats, lanes> rows;
-  for (int i = 0; i < lanes; ++i) rows[i] = Floats::loadu(from + (i * from_stride));
+#pragma GCC unroll 16
+  for (int i = 0; i < lanes; ++i)
+    rows[i] = i < width ? Floats::loadu(from + (i * from_stride), height) : Floats(0);
 #pragma GCC unroll 4
   for (int round = 1; round < lanes; round *= 2) {
     const std::array<Floats, lanes> before = rows;
@@ -38,7 +43,10 @@ template <class Function, class... Inputs>
       std::tie(rows[2 * i], rows[(2 * i) + 1]) = at::vec::interleave2(before[i], before[i + (lanes / 2)]);
     }
   }
-  for (int i = 0; i < lanes; ++i) rows[i].store(to + (i * to_stride));
+#pragma GCC unroll 16
+  for (int i = 0; i < lanes; ++i) {
+    if (i < height) rows[i].store(to + (i * to_stride), width);
+  }
 }
 
 /// LibTorch's fast exponential, which alone would lose a NaN.
@@ -56,12 +64,8 @@ Floats exp(const Floats& x) {
   if (from.column_stride > 1 && from.row_stride == 1) {
     in_vectors(to.rows, [&](std::int64_t top, auto height) {
       in_vectors(to.columns, [&](std::int64_t left, auto width) {
-        const float* source = from.t().row(left) + top;
-        if (width < lanes || height < lanes) {
-          at::vec::transpose_mxn<float>(source, from.column_stride, to.row(top) + left, to.row_stride, width, height);
-          return;
-        }
-        transpose_square(source, from.column_stride, to.row(top) + left, to.row_stride);
+        transpose_square(from.t().row(left) + top, from.column_stride, to.row(top) + left, to.row_stride,
+                         height, width);
       });
     });
     return;
@@ -74,13 +78,15 @@ Floats exp(const Floats& x) {
       continue;
     }
     in_vectors(to.columns, [&](std::int64_t first, auto count) {
-      (from.column_stride == 1 ? Floats::loadu(source + first, count) : Floats(*source)).store(target + first, count);
+      (from.column_stride == 1 ? Floats::loadu(source + first, count) : Floats(*source))
+          .store(target + first, count);
     });
   }
 }
 
 void sum_rows(float* sum, const Matrix& rows) {
-  constexpr std::int64_t band = 32;  // Summing in two levels keeps the rounding small, and the rows in the cache.
+  constexpr std::int64_t band =
+      32;  // Summing in two levels keeps the rounding small, and the rows in the cache.
   for (std::int64_t top = 0; top < rows.rows; top += band) {
     const Matrix part = rows.block(top, 0, band, rows.columns);
     in_vectors(rows.columns, [&](std::int64_t first, auto count) {
@@ -96,7 +102,9 @@ void relu(std::int64_t size, float* result, const float* input) {
 }
 
 void relu_backward(std::int64_t size, float* result, const float* gradient, const float* output) {
-  map(size, result, [](Floats g, Floats y) { return Floats::blendv(g, Floats(0), y <= Floats(0)); }, gradient, output);
+  map(
+      size, result, [](Floats g, Floats y) { return Floats::blendv(g, Floats(0), y <= Floats(0)); }, gradient,
+      output);
 }
 
 [[gnu::flatten]] void tanh(std::int64_t size, float* result, const float* input) {
@@ -105,22 +113,27 @@ void relu_backward(std::int64_t size, float* result, const float* gradient, cons
     const Floats far = ((Floats(1) - decay) / (Floats(1) + decay)) | (x & Floats(-0.0F));
     // Near 0 that difference cancels, and Taylor's series takes over.
     Floats near(62.0F / 2835);
-    for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) near = at::vec::fmadd(near, x * x, Floats(term));
+    for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+      near = at::vec::fmadd(near, x * x, Floats(term));
     return Floats::blendv(near * x, far, x.abs() >= Floats(0.3F));
   };
   map(size, result, function, input);
 }
 
 void tanh_backward(std::int64_t size, float* result, const float* gradient, const float* output) {
-  map(size, result, [](Floats g, Floats y) { return g * at::vec::fnmadd(y, y, Floats(1)); }, gradient, output);
+  map(
+      size, result, [](Floats g, Floats y) { return g * at::vec::fnmadd(y, y, Floats(1)); }, gradient,
+      output);
 }
 
 [[gnu::flatten]] void log_softmax(std::int64_t size, float* result, const float* input) {
   Floats greatest(-INFINITY);
   in_vectors(size, [&](std::int64_t first, auto count) {
-    greatest = Floats::set(greatest, at::vec::clamp_min(Floats::loadu(input + first, count), greatest), count);
+    greatest =
+        Floats::set(greatest, at::vec::clamp_min(Floats::loadu(input + first, count), greatest), count);
   });
-  greatest = at::vec::vec_reduce_all<float>([](Floats a, Floats b) { return at::vec::clamp_min(a, b); }, greatest);
+  greatest =
+      at::vec::vec_reduce_all<float>([](Floats a, Floats b) { return at::vec::clamp_min(a, b); }, greatest);
   Floats sum(0);
   in_vectors(size, [&](std::int64_t first, auto count) {
     sum = Floats::set(sum, sum + exp(Floats::loadu(input + first, count) - greatest), count);
@@ -133,31 +146,42 @@ void tanh_backward(std::int64_t size, float* result, const float* gradient, cons
   map(size, result, [factor](Floats x) { return exp(x) * Floats(factor); }, input);
 }
 
-void max_pool(std::int64_t channels, float* greatest, std::int64_t* where, const float* image, const std::int32_t* places, std::int64_t count) {
-  in_vectors(channels, [&](std::int64_t first, auto used) {
-    Floats best(-INFINITY);
-    Floats best_place(static_cast<float>(*places));
-    for (std::int64_t i = 0; i < count; ++i) {
-      const Floats pixel = Floats::loadu(image + (places[i] * channels) + first, used);
-      const Floats wins = (pixel > best) | pixel.isnan();
-      best = Floats::blendv(best, pixel, wins);
-      best_place = Floats::blendv(best_place, Floats(static_cast<float>(places[i])), wins);
-    }
-    best.store(greatest + first, used);
-    std::array<float, lanes> found;
-    best_place.store(found.data());
-    for (int lane = 0; lane < used; ++lane) where[first + lane] = static_cast<std::int64_t>(found[lane]);
-  });
+[[gnu::flatten]] void max_pool(float* greatest, std::int64_t* where, const float* image,
+                               std::int64_t channels, Windows down, Windows across, std::int64_t row) {
+  const std::int64_t top = down.first(row);
+  const std::int64_t bottom = down.end(row);
+  for (std::int64_t column = 0, columns = across.count(); column < columns;
+       ++column, greatest += channels, where += channels) {
+    const std::int64_t left = across.first(column);
+    const std::int64_t width = across.end(column) - left;
+    in_vectors(channels, [&](std::int64_t first, auto count) {
+      Floats best(-INFINITY);
+      Floats best_place(static_cast<float>((top * across.extent) + left));
+      for (std::int64_t y = top; y < bottom; ++y) {
+        for (std::int64_t place = (y * across.extent) + left, end = place + width; place < end; ++place) {
+          const Floats pixel = Floats::loadu(image + (place * channels) + first, count);
+          const Floats wins = (pixel > best) | pixel.isnan();
+          best = Floats::blendv(best, pixel, wins);
+          best_place = Floats::blendv(best_place, Floats(static_cast<float>(place)), wins);
+        }
+      }
+      best.store(greatest + first, count);
+      at::vec::convert<std::int64_t, 2, float, 1>(best_place).store(where + first, count);
+    });
+  }
 }
 
-void adam(std::int64_t size, float* weight, float* mean, float* square, const float* gradient, const AdamStep& step) {
+void adam(std::int64_t size, float* weight, float* mean, float* square, const float* gradient,
+          const AdamStep& step) {
   in_vectors(size, [=](std::int64_t first, auto count) {
     const auto load = [&](const float* values) { return Floats::loadu(values + first, count); };
     const Floats w = load(weight);
-    const Floats g = step.coupled_decay == 0 ? load(gradient) : at::vec::fmadd(w, Floats(step.coupled_decay), load(gradient));
+    const Floats g = step.coupled_decay == 0 ? load(gradient)
+                                             : at::vec::fmadd(w, Floats(step.coupled_decay), load(gradient));
     const Floats m = at::vec::fmadd(load(mean), Floats(step.beta1), g * Floats(step.one_less_beta1));
     const Floats v = at::vec::fmadd(load(square), Floats(step.beta2), g * Floats(step.one_less_beta2) * g);
-    const Floats change = m * Floats(step.step_size) / at::vec::fmadd(v.sqrt(), Floats(step.root_factor), Floats(step.eps));
+    const Floats change =
+        m * Floats(step.step_size) / at::vec::fmadd(v.sqrt(), Floats(step.root_factor), Floats(step.eps));
     m.store(mean + first, count);
     v.store(square + first, count);
     at::vec::fmsub(w, Floats(step.weight_factor), change).store(weight + first, count);

@@ -10,8 +10,12 @@
 #include "core/files.h"
 #include "core/text.h"
 #include "loggers/log_file.h"
-#include "loggers/png.h"
 #include "loggers/worker.h"
+
+// LibTorch exports miniz, and leaves out its header.
+extern "C" void* tdefl_write_image_to_png_file_in_memory(const void* pixels, int width, int height,
+                                                         int channels, std::size_t* size);
+extern "C" void mz_free(void* memory);
 
 // The field numbers are those of TensorBoard's event.proto, summary.proto, tensor.proto and the hparams
 // plugin's plugin_data.proto. Using the protobuf library would tie a program to the version inside its
@@ -58,6 +62,16 @@ std::string tagged(const std::string& tag, const std::string& contents) {
 
 std::string plugin(const std::string& name, const std::string& contents) {
   return field(9, field(1, field(1, name) + field(2, contents)));
+}
+
+std::string encode_png(const at::Tensor& image) {
+  const auto side = [&](int dim) { return static_cast<int>(image.size(dim)); };
+  std::size_t size = 0;
+  const std::unique_ptr<void, decltype(&mz_free)> png(
+      tdefl_write_image_to_png_file_in_memory(image.const_data_ptr(), side(1), side(0), side(2), &size),
+      mz_free);
+  if (!png) throw std::bad_alloc();
+  return {static_cast<const char*>(png.get()), size};
 }
 
 std::uint32_t masked_crc(std::string_view bytes) {
@@ -183,7 +197,7 @@ void TensorBoardLogger::log_histogram(const std::string& name, const at::Tensor&
 
 void TensorBoardLogger::log_image(const std::string& name, const at::Tensor& image, std::int64_t step) {
   const std::string described = field(1, image.size(0)) + field(2, image.size(1)) + field(3, image.size(2)) +
-                                field(4, detail::encode_png(image));
+                                field(4, encode_png(image.contiguous()));
   write_event(field(5, tagged(name, field(4, described))), step);
 }
 

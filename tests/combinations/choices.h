@@ -99,6 +99,7 @@ struct KillChoices {
 struct Choices {
   std::int64_t accumulate = 1;
   CallbackChoices callbacks;
+  bool compile = false;
   DataChoices data;
   std::vector<KillChoices> kills;
   std::int64_t log_every_n_steps = 1;
@@ -113,8 +114,8 @@ struct Choices {
   std::int64_t val_batches = 1;
   /// When it comes, such as every `val_batches` batches.
   std::string validation;
-  FULMEN_FIELDS(accumulate, callbacks, data, kills, log_every_n_steps, max_epochs, max_steps, min_epochs,
-                model, optimizer, precision, ranks, seed, val_batches, validation)
+  FULMEN_FIELDS(accumulate, callbacks, compile, data, kills, log_every_n_steps, max_epochs, max_steps,
+                min_epochs, model, optimizer, precision, ranks, seed, val_batches, validation)
 };
 
 /// A combination that Fulmen is to accept. It depends on the seed alone.

@@ -157,6 +157,7 @@ Choices draw(std::int64_t seed) {
   choices.optimizer = draw_optimizer(dice, choices);
   choices.callbacks = draw_callbacks(dice, choices);
   choices.kills = draw_kills(dice, choices.ranks);
+  choices.compile = dice.one_in(2);
   make_acceptable(choices);
   return choices;
 }

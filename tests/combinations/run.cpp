@@ -14,7 +14,8 @@ TrainerOptions trainer_options(const Choices& choices) {
                                                        {"bf16_true", Precision::bf16_true},
                                                        {"bf16_mixed", Precision::bf16_mixed},
                                                        {"fp16_mixed", Precision::fp16_mixed}};
-  TrainerOptions options{.devices = static_cast<int>(choices.ranks),
+  TrainerOptions options{.compile = choices.compile,
+                         .devices = static_cast<int>(choices.ranks),
                          .enable_checkpointing = false,
                          .fused_optimizers = choices.optimizer.fused,
                          .log_every_n_steps = choices.log_every_n_steps,

@@ -80,6 +80,7 @@ void check_optimizers(const std::string& name) {
                     shape);
     }
   }
+  require_match(name, 1, {.accumulate_grad_batches = 2, .compile = true}, use<torch::optim::Adam>);
 }
 
 void check_toolbox(const std::string& name) {

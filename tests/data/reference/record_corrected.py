@@ -1,7 +1,7 @@
 """Records, from a plain PyTorch loop, the cases of training.json in which Fulmen differs from Lightning.
 
-An optimizer step takes the gradient of all its samples at once, and a scheduler's frequency counts the steps of
-the whole run. Run it in the environment of tests/interop/environment.yml.
+An optimizer step takes the gradient of all its samples at once, and a scheduler's frequency counts the steps
+of the whole run. Run it in the environment of tests/interop/environment.yml.
 """
 
 import json
