@@ -29,16 +29,16 @@ inline torch::nn::Sequential make_layers(std::string_view name) {
     return nn::Sequential(nn::Flatten(), nn::Linear(784, 32), nn::ReLU(), nn::Linear(32, 10));
   }
   if (name == "deep") {
-    return nn::Sequential(nn::Flatten(), nn::Linear(784, 64), nn::Tanh(), nn::Linear(64, 64), nn::Tanh(), nn::Linear(64, 64),
-                          nn::Tanh(), nn::Linear(64, 64), nn::Tanh(), nn::Linear(64, 10));
+    return nn::Sequential(nn::Flatten(), nn::Linear(784, 64), nn::Tanh(), nn::Linear(64, 64), nn::Tanh(),
+                          nn::Linear(64, 64), nn::Tanh(), nn::Linear(64, 64), nn::Tanh(), nn::Linear(64, 10));
   }
   if (name == "mlp") {
     return nn::Sequential(nn::Flatten(), nn::Linear(784, 256), nn::ReLU(), nn::Linear(256, 128), nn::ReLU(),
                           nn::Linear(128, 10));
   }
   if (name == "attention") {
-    return nn::Sequential(nn::Flatten(nn::FlattenOptions().end_dim(2)), nn::Linear(28, 128), Block(), Block(), nn::Flatten(),
-                          nn::Linear(28 * 128, 10));
+    return nn::Sequential(nn::Flatten(nn::FlattenOptions().end_dim(2)), nn::Linear(28, 128), Block(), Block(),
+                          nn::Flatten(), nn::Linear(28 * 128, 10));
   }
   const auto convolution = [](int from, int to) {
     return nn::Conv2d(nn::Conv2dOptions(from, to, 3).padding(1));

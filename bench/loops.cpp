@@ -1,6 +1,7 @@
 // bench_loops LOOP ACCELERATOR MODEL:STEPS:EPOCHS...: one of compare.py's workers. At each line of input it
-// does the next task, on the data and weights in the current folder. LOOP is usual, tuned, or a name for Fulmen:
-// one that has "compile" turns that on, one that has "untuned" turns the tuned kernels off, and one that ends in
+// does the next task, on the data and weights in the current folder. LOOP is usual, tuned, or a name for
+// Fulmen: one that has "compile" turns that on, one that has "untuned" turns the tuned kernels off, and one
+// that ends in
 // "_ranks" has two.
 #include <chrono>
 #include <fstream>
@@ -129,7 +130,7 @@ bool perform(const std::string& loop, const Task& task, const Example& whole) {
   }
   model.to(at::kCPU);  // This waits for a device.
   const double speed = static_cast<double>(model.steps - warm_up) /
-                      std::chrono::duration<double>(Clock::now() - model.start).count();
+                       std::chrono::duration<double>(Clock::now() - model.start).count();
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   if (!trainer.is_global_zero()) return true;

@@ -5,7 +5,16 @@
 namespace fulmen::detail {
 namespace {
 
-/// Applies `kernel` to tensors that have one layout, and gives the result that layout too.
+/// With the strides that LibTorch's own result would have. Those of a dimension of size 1 decide the layout
+/// of a later convolution.
+at::Tensor result_like(const at::Tensor& input) {
+  for (const auto layout : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast}) {
+    if (input.is_contiguous(layout)) return at::detail::empty_cpu(input.sizes(), at::kFloat, false, layout);
+  }
+  return at::detail::empty_strided_cpu(input.sizes(), input.strides(), at::kFloat);
+}
+
+/// Applies `kernel` to tensors that have one layout.
 template <auto kernel, class... Others>
 std::optional<at::Tensor> elementwise(const at::Tensor& first, const Others&... others) {
   if (!has_floats(first) || !first.is_non_overlapping_and_dense() ||
@@ -13,7 +22,7 @@ std::optional<at::Tensor> elementwise(const at::Tensor& first, const Others&... 
         (has_floats(others) && others.sizes() == first.sizes() && others.strides() == first.strides()))) {
     return {};
   }
-  at::Tensor result = at::detail::empty_strided_cpu(first.sizes(), first.strides(), at::kFloat);
+  at::Tensor result = result_like(first);
   in_parallel(first.numel(), work_of_an_element, [&](std::int64_t begin, std::int64_t end) {
     kernel(end - begin, floats_of(result) + begin, floats_of(first) + begin, (floats_of(others) + begin)...);
   });

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 
 #include <fulmen/core/messages.h>
 
@@ -15,34 +16,44 @@ using torch::autograd::AccumulateGrad;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-AccumulateGrad* as_leaf(Node& node) {
-  return typeid(node) == typeid(AccumulateGrad) ? static_cast<AccumulateGrad*>(&node) : nullptr;
+template <class Kind>
+Kind* as(Node& node) {
+  return typeid(node) == typeid(Kind) ? static_cast<Kind*>(&node) : nullptr;
 }
 
-/// Whether the node's code is LibTorch's or Fulmen's. The name is the mangled one.
-bool is_built_in(const Node& node) {
+// Only the mangled name of a class tells whose code it is. It starts with the namespace.
+bool is_fulmens(const auto& object) {
+  return std::string_view(typeid(object).name()).starts_with("N6fulmen6detail");
+}
+
+bool is_libtorchs(const Node& node) {
   const std::string_view name = typeid(node).name();
-  return (name.starts_with("N5torch8autograd") && name.find("CppNode") == std::string_view::npos) ||
-         name.find("N6fulmen6detail") <= 1;
+  return name.starts_with("N5torch8autograd") && name.find("CppNode") == std::string_view::npos;
+}
+
+/// An in-place operator on a view has its node inside another.
+Node& unwrapped(Node& node) {
+  const auto* wrapper = as<torch::autograd::CopySlices>(node);
+  return wrapper != nullptr && wrapper->fn ? *wrapper->fn : node;
 }
 
 bool has_hooks(Node& node) {
-  const AccumulateGrad* leaf = as_leaf(node);
-  if (leaf == nullptr) {
-    return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-           !node.pre_hooks().empty() || !node.post_hooks().empty();
-  }
+  if (!node.pre_hooks().empty() ||
+      !std::ranges::all_of(node.post_hooks(), [](const auto& hook) { return is_fulmens(*hook); }))
+    return true;
+  const AccumulateGrad* leaf = as<AccumulateGrad>(node);
+  if (leaf == nullptr) return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
   // A leaf's C++ hooks share one entry, which stays when they are removed.
   const auto& list = torch::autograd::impl::get_autograd_meta(leaf->variable)->cpp_hooks_list_;
-  return !node.pre_hooks().empty() || node.tensor_post_acc_grad_hooks() ||
-         node.tensor_pre_hooks().size() > (list ? 1U : 0U) ||
+  return node.tensor_post_acc_grad_hooks() || node.tensor_pre_hooks().size() > (list ? 1U : 0U) ||
          (list && std::ranges::any_of(*list, [](const auto& hook) { return hook != nullptr; }));
 }
 
 /// Whether nobody else can see the tensor's memory.
 bool is_ours_alone(const at::Tensor& tensor) {
-  return tensor.use_count() == 1 && tensor.has_storage() && tensor.storage().use_count() == 1 &&
-         tensor.is_non_overlapping_and_dense() && !tensor._is_zerotensor();
+  return tensor.use_count() == 1 && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         tensor.has_storage() && tensor.storage().use_count() == 1 && tensor.is_non_overlapping_and_dense() &&
+         !tensor._is_zerotensor();
 }
 
 void add_to(at::Tensor& sum, at::Tensor part) {
@@ -68,9 +79,9 @@ bool transpose_in_place(const Node& node, const variable_list& gradients) {
 }
 
 variable_list differentiate(Node& node, variable_list gradients, bool retain_graph) {
-  if (transpose_in_place(node, gradients)) return gradients;
   if (!retain_graph) node.will_release_variables();
-  variable_list results = node(std::move(gradients));
+  variable_list results =
+      transpose_in_place(node, gradients) ? std::move(gradients) : node(std::move(gradients));
   if (!retain_graph) node.release_variables();
   // This also sums a gradient over the dimensions that were broadcast, and converts its type.
   torch::autograd::validate_outputs(node.next_edges(), results, [&](const std::string& fault) {
@@ -85,17 +96,19 @@ void accumulate(AccumulateGrad& leaf, variable_list gradients) {
   const at::Tensor& parameter = leaf.variable;
   if (gradient.defined() && !parameter.grad().defined() && parameter.requires_grad() &&
       !gradient.requires_grad() && is_ours_alone(gradient) && !gradient.is_view() &&
-      gradient.strides() == parameter.strides()) {
+      parameter.layout() == at::kStrided && gradient.strides() == parameter.strides()) {
     parameter.mutable_grad() = std::move(gradient);
   } else {
     leaf(std::move(gradients));
   }
-  for (const auto& hook : leaf.post_hooks()) (*hook)({}, {parameter.grad()});
+  // These are `GradientSync`'s, which only want to hear that the gradient is there.
+  for (const auto& hook : leaf.post_hooks()) (*hook)({}, {});
 }
 
 }  // namespace
 
 bool BackwardPlan::try_backward(const at::Tensor& loss, bool retain_graph) {
+  if (!loss.is_floating_point()) return false;  // Autograd has the message for that.
   const auto forget = c10::make_scope_exit([&] { entries_.clear(); });
   const torch::autograd::Edge root = torch::autograd::impl::gradient_edge(loss);
   if (const std::string cause = plan(root.function.get()); !cause.empty()) {
@@ -116,9 +129,10 @@ std::string BackwardPlan::plan(Node* root) {
     Node& node = *open_.back();
     open_.pop_back();
     if (!node.device().is_cpu()) return "the device " + node.device().str();
-    if (!is_built_in(node)) return "the custom function " + node.name();
+    if (!is_libtorchs(unwrapped(node)) && !is_fulmens(unwrapped(node)))
+      return "the custom function " + unwrapped(node).name();
     if (has_hooks(node))
-      return as_leaf(node) != nullptr ? "a hook on a parameter" : "a hook at " + node.name();
+      return as<AccumulateGrad>(node) != nullptr ? "a hook on a parameter" : "a hook at " + node.name();
     entries_[&node].gradients.resize(node.num_inputs());
     for (const torch::autograd::Edge& edge : node.next_edges()) {
       if (edge.is_valid() && entries_[edge.function.get()].waiting++ == 0)
@@ -135,7 +149,7 @@ void BackwardPlan::run(Node* root, bool retain_graph) {
     Node& node = *open_.back();
     open_.pop_back();
     variable_list gradients = std::move(entries_[&node].gradients);
-    if (AccumulateGrad* leaf = as_leaf(node)) {
+    if (auto* leaf = as<AccumulateGrad>(node)) {
       accumulate(*leaf, std::move(gradients));
       continue;
     }

@@ -12,8 +12,8 @@ namespace fulmen::detail {
 /// Runs a backward pass on the CPU without autograd's engine, whose queues and futures cost more than a small
 /// model's arithmetic. It takes the nodes in the engine's order, so both give the same bits.
 ///
-/// The plan is made from each step's own graph, which takes microseconds. So it is never out of date, and only
-/// its memory is kept.
+/// The plan is made from each step's own graph, which takes microseconds. So it is never out of date, and
+/// only its memory is kept.
 class BackwardPlan {
  public:
   /// Returns false, having done nothing, if the graph needs the engine. It says why, once for each cause.

@@ -7,6 +7,20 @@ namespace {
 
 using torch::autograd::variable_list;
 
+std::span<const std::int64_t> classes_of(const at::Tensor& target) {
+  return {target.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(target.numel())};
+}
+
+/// Whether `target` has a valid class number for each row of `scores`.
+bool has_classes_for(const at::Tensor& scores, const at::Tensor& target, std::int64_t ignored) {
+  const auto is_valid = [ignored, count = scores.size(1)](std::int64_t one) {
+    return one == ignored || (one >= 0 && one < count);
+  };
+  return is_ordinary(target) && target.scalar_type() == at::kLong &&
+         target.sizes().equals({scores.size(0)}) && target.is_contiguous() &&
+         std::ranges::all_of(classes_of(target), is_valid);
+}
+
 /// Its forward pass has two outputs: the loss, and the log-probabilities, through which a second derivative
 /// goes.
 class CrossEntropyBackward final : public torch::autograd::Node {
@@ -33,7 +47,9 @@ class CrossEntropyBackward final : public torch::autograd::Node {
   variable_list apply(variable_list&& gradients) override {
     const at::Tensor log_probabilities = log_probabilities_.unpack(getptr());
     const at::Tensor target = target_.unpack();
-    if (at::GradMode::is_enabled() || gradients[1].defined() || !has_ordinary_floats(gradients[0])) {
+    // The target's memory may be the user's own, and have changed without autograd's knowledge.
+    if (at::GradMode::is_enabled() || gradients[1].defined() || !has_ordinary_floats(gradients[0]) ||
+        !has_classes_for(log_probabilities, target, ignored_)) {
       at::Tensor all = gradients[1];
       if (gradients[0].defined()) {
         const at::Tensor own = at::nll_loss_backward(gradients[0] / divisor_, log_probabilities, target, {},
@@ -67,19 +83,15 @@ class CrossEntropyBackward final : public torch::autograd::Node {
 std::optional<at::Tensor> fused_cross_entropy(const at::Tensor& logits, const at::Tensor& target,
                                               const std::optional<at::Tensor>& weight, std::int64_t reduction,
                                               const c10::SymInt& ignore_index, double label_smoothing) {
-  if (!has_ordinary_floats(logits) || logits.dim() != 2 || !logits.is_contiguous() || !is_ordinary(target) ||
-      target.scalar_type() != at::kLong || target.sizes() != logits.sizes().slice(0, 1) ||
-      !target.is_contiguous() || (weight && weight->defined()) || reduction == at::Reduction::None ||
-      label_smoothing != 0) {
+  const std::int64_t ignored = ignore_index.expect_int();
+  if (!has_ordinary_floats(logits) || logits.dim() != 2 || !logits.is_contiguous() ||
+      (weight && weight->defined()) || reduction == at::Reduction::None || label_smoothing != 0 ||
+      !has_classes_for(logits, target, ignored)) {
     return {};
   }
-  const std::int64_t ignored = ignore_index.expect_int();
-  const std::span classes(target.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(target.numel()));
-  const auto counted = std::ranges::count_if(classes, [&](std::int64_t one) { return one != ignored; });
-  const auto is_valid = [&](std::int64_t one) {
-    return one == ignored || (one >= 0 && one < logits.size(1));
-  };
-  if (counted == 0 || !std::ranges::all_of(classes, is_valid)) return {};
+  const std::span classes = classes_of(target);
+  const auto counted = std::ssize(classes) - std::ranges::count(classes, ignored);
+  if (counted == 0) return {};
 
   const at::Tensor log_probabilities = empty_floats(logits.sizes());
   const Matrix from = matrix_of(logits);

@@ -20,7 +20,7 @@ class Patches {
     if (!chosen_kernels.tuned_products || !has_floats(images) || !has_floats(weight) || images.dim() != 4 ||
         weight.dim() != 4 || transposed || groups != 1 || stride.size() != 2 || padding.size() != 2 ||
         dilation.size() != 2 || dilation[0] != 1 || dilation[1] != 1 || weight.size(1) != images.size(1) ||
-        weight.numel() / weight.size(0) > longest || (!is_last(images) && !is_last(weight))) {
+        weight.numel() / weight.size(0) > longest_patch || (!is_last(images) && !is_last(weight))) {
       return {};
     }
     const auto windows = [&](int axis) {
@@ -28,7 +28,7 @@ class Patches {
                      padding[axis].expect_int()};
     };
     const Patches patches(images, windows(0), windows(1));
-    return patches.down_.is_valid() && patches.across_.is_valid() && patches.count() <= most
+    return patches.down_.is_valid() && patches.across_.is_valid() && patches.count() <= most_patches
                ? std::optional(patches)
                : std::nullopt;
   }
@@ -47,6 +47,7 @@ class Patches {
       memory_.resize(memory_.size() + static_cast<std::size_t>(count()), 1);
     }
     const Matrix all{memory_.data(), length() + 1, count(), count()};
+    // Row k has one channel at one place of every patch. That is a part of the image, taken at the stride.
     for (std::int64_t k = 0; k < length(); ++k) {
       const std::int64_t place = k / images_.size(1);
       const auto [top, height, y] = inside(down_, place / across_.size);
@@ -62,8 +63,8 @@ class Patches {
   }
 
  private:
-  static constexpr std::int64_t longest = 32;
-  static constexpr std::int64_t most = 1 << 16;
+  static constexpr std::int64_t longest_patch = 32;
+  static constexpr std::int64_t most_patches = 1 << 16;
 
   Patches(at::Tensor images, Windows down, Windows across)
       : images_(std::move(images)), down_(down), across_(across) {}

@@ -6,8 +6,8 @@
 
 namespace fulmen::detail {
 
-/// While it lives, this thread's operators go to Fulmen's kernels wherever those are faster. Other threads, and
-/// this one afterwards, have LibTorch as it was.
+/// While it lives, this thread's operators go to Fulmen's kernels wherever those are faster. Other threads,
+/// and this one afterwards, have LibTorch as it was.
 class KernelScope {
  public:
   explicit KernelScope(KernelChoice wanted);

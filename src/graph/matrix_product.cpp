@@ -5,6 +5,8 @@
 
 #include <ATen/CPUFunctions.h>
 #include <ATen/native/CPUBlas.h>
+#include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
 
 #include "graph/kernel_choice.h"
 #include "graph/parallel.h"
@@ -19,6 +21,8 @@ constexpr std::int64_t tile_columns = 512;
 constexpr std::int64_t tile_depth = 512;
 /// The columns that the kernel holds in registers.
 constexpr std::int64_t panel_columns = 64;
+/// A padded tile's height and depth are multiples of this.
+constexpr std::int64_t standard_side = 32;
 
 struct alignas(64) TileMemory {
   std::array<float, tile_rows * tile_depth> a;
@@ -35,7 +39,16 @@ std::int64_t part_size(std::int64_t whole, std::int64_t count, std::int64_t unit
   return round_up(at::divup(whole, count), unit);
 }
 
-/// LibTorch keeps a kernel for each size and stride that it has seen, so only a few strides are let through.
+/// oneDNN generates 23 KB of code for each shape of a tile, and LibTorch keeps it for as long as the thread
+/// lives. So only the first shapes get code of their own, and the others are padded to a few standard ones.
+bool gets_own_code(const Matrix& result, const Matrix& a, const Matrix& b) {
+  constexpr std::size_t most_shapes = 256;
+  thread_local ska::flat_hash_set<std::size_t> shapes;
+  const std::size_t shape =
+      c10::get_hash(a.rows, a.columns, b.columns, result.row_stride, a.row_stride, b.row_stride);
+  if (shapes.size() < most_shapes) shapes.insert(shape);
+  return shapes.count(shape) > 0;
+}
 bool is_usable_in_place(const Matrix& matrix) {
   return matrix.column_stride == 1 && matrix.row_stride >= matrix.columns &&
          (matrix.row_stride <= panel_columns || (matrix.row_stride % 16 == 0 && matrix.row_stride <= 4096));
@@ -50,16 +63,34 @@ Matrix packed(const Matrix& matrix, float* memory) {
   return like(matrix, memory);
 }
 
+/// A copy with a standard size, filled up with `zero`.
+Matrix padded(const Matrix& matrix, float* memory, std::int64_t column_unit, float zero) {
+  const std::int64_t columns = round_up(matrix.columns, column_unit);
+  const Matrix copy{memory, round_up(matrix.rows, standard_side), columns, columns};
+  vectorized::copy(copy.block(0, 0, matrix.rows, matrix.columns), matrix);
+  const auto fill = [&](const Matrix& part) {
+    vectorized::copy(part, {&zero, part.rows, part.columns, 0, 0});
+  };
+  fill(copy.block(0, matrix.columns, matrix.rows, columns));
+  fill(copy.block(matrix.rows, 0, copy.rows, columns));
+  return copy;
+}
+
 void multiply_tile(const Matrix& result, const Matrix& start, const Matrix& a, const Matrix& b) {
-  thread_local const auto memory = std::make_unique_for_overwrite<TileMemory>();
-  const Matrix sum = is_usable_in_place(result) ? result : like(result, memory->result.data());
+  thread_local const auto memory = std::make_unique<TileMemory>();
+  // Padding changes no bit, as the kernel adds each element's terms in order, and the new terms are all -0.
+  const bool pads = !gets_own_code(result, a, b);
+  Matrix sum = !pads && is_usable_in_place(result) ? result : like(result, memory->result.data());
+  if (pads) sum.row_stride = tile_columns;
   if (start.data != nullptr && start.data != sum.data) vectorized::copy(sum, start);
   const std::int64_t depth = part_size(a.columns, at::divup(a.columns, tile_depth), 16);
   for (std::int64_t k = 0; k < a.columns; k += depth) {
     Matrix left = a.block(0, k, a.rows, depth);
+    if (pads) left = padded(left, memory->a.data(), standard_side, -0.0F);
     if (!is_usable_in_place(left)) left = packed(left, memory->a.data());
     for (std::int64_t column = 0; column < b.columns; column += panel_columns) {
       Matrix right = b.block(k, column, depth, panel_columns);
+      if (pads) right = padded(right, memory->b.data(), 16, 0.0F);
       // Rows that are far apart crowd each other out of the cache, which matters if they are read often.
       const bool crowded = a.rows >= tile_rows / 2 && right.row_stride > panel_columns;
       if (crowded || !is_usable_in_place(right)) right = packed(right, memory->b.data());
@@ -71,7 +102,8 @@ void multiply_tile(const Matrix& result, const Matrix& start, const Matrix& a, c
   if (sum.data != result.data) vectorized::copy(result, sum);
 }
 
-/// In the time that it takes to transpose one element, in which the kernel does about 12 multiply-adds.
+/// A product's time, counted in elements transposed. The kernel does about 12 multiply-adds in the time of
+/// one.
 std::int64_t cost_of(const Matrix& result, const Matrix& a, const Matrix& b) {
   std::int64_t cost = result.rows * round_up(result.columns, 16) * a.columns / 12;
   for (const Matrix* matrix : {&result, &a, &b})
@@ -96,7 +128,7 @@ void multiply_with_onednn(Matrix result, Matrix start, Matrix a, Matrix b) {
   if (cost_of(result.t(), b.t(), a.t()) < cost_of(result, a, b)) {
     result = result.t();
     start = start.t();
-    a = std::exchange(b, a.t()).t();
+    std::tie(a, b) = std::tuple(b.t(), a.t());
   }
   const std::int64_t work = result.rows * result.columns * a.columns;
   const std::int64_t threads = std::clamp<std::int64_t>(work / work_of_a_thread, 1, at::get_num_threads());

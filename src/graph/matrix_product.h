@@ -4,8 +4,8 @@
 
 namespace fulmen::detail {
 
-/// Whether this thread may use oneDNN's kernels for such a product, and they are faster than LibTorch's. It never
-/// depends on a timing, so a resumed run chooses alike.
+/// Whether this thread may use oneDNN's kernels for such a product, and they are faster than LibTorch's. It
+/// never depends on a timing, so a resumed run chooses alike.
 bool prefers_onednn(std::int64_t rows, std::int64_t columns, std::int64_t depth);
 
 /// Sets `result` to `start` plus `a` times `b`. None may be empty. `start` may be `result` itself, or have no

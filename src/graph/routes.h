@@ -63,7 +63,8 @@ inline at::Tensor empty_floats(at::IntArrayRef sizes) {
   return at::detail::empty_cpu(sizes, at::kFloat);
 }
 
-/// For reading too: `data_ptr` would end the sharing of memory that is copied on write.
+/// For reading any tensor, and for writing to a new one. `data_ptr` would end the sharing of memory that is
+/// copied on write.
 inline float* floats_of(const at::Tensor& tensor) {
   return const_cast<float*>(tensor.const_data_ptr<float>());
 }
@@ -73,9 +74,8 @@ inline Matrix matrix_of(const at::Tensor& tensor) {
   return {floats_of(tensor), tensor.size(-2), tensor.size(-1), tensor.stride(-2), tensor.stride(-1)};
 }
 
-/// A matrix, or a contiguous tensor with all dimensions but the last as one.
+/// A contiguous tensor, with all dimensions but the last as one.
 inline Matrix rows_of(const at::Tensor& tensor) {
-  if (tensor.dim() == 2) return matrix_of(tensor);
   return {floats_of(tensor), tensor.numel() / tensor.size(-1), tensor.size(-1), tensor.size(-1)};
 }
 

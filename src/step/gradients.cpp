@@ -29,8 +29,10 @@ void add_gradients(const at::Tensor& loss, double factor, bool retain_graph, Bac
     for (const auto& [leaf, filter] : filters) leaf.remove_hook(filter);
   });
   // In float32 at least, which holds the scaler's factor.
-  const at::Tensor scaled = factor == 1 ? loss : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * factor;
-  if (plan == nullptr || factor == 0 || !plan->try_backward(scaled, retain_graph)) scaled.backward({}, retain_graph);
+  const at::Tensor scaled =
+      factor == 1 ? loss : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * factor;
+  if (plan == nullptr || factor == 0 || !plan->try_backward(scaled, retain_graph))
+    scaled.backward({}, retain_graph);
 }
 
 void clip_gradients(const std::vector<at::Tensor>& parameters, double limit, ClipAlgorithm algorithm) {

@@ -54,7 +54,9 @@ struct Run : Call {
   // run.cpp: what every call does first, last and in between.
 
   /// Hold this for as long as the thread works for the run.
-  KernelScope use_kernels() const { return KernelScope({.tuned_products = options.tuned_kernels, .fused_operators = options.compile}); }
+  KernelScope use_kernels() const {
+    return KernelScope({.tuned_products = options.tuned_kernels, .fused_operators = options.compile});
+  }
   /// Picks the folder and the checkpoint, calls `prepare_data` and `setup`, restores the model, and makes the
   /// ranks' models alike.
   LoadedCheckpoint open(const FitResult& last_fit);

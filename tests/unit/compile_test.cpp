@@ -1,5 +1,7 @@
 #include <random>
 
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
 #include "support/support.h"
 
 // Whatever a step does, `compile` gives the weights and logs of the plain run.
@@ -60,6 +62,17 @@ struct RawDoubling : torch::autograd::Function<RawDoubling> {
   }
 };
 
+struct NegationInPlace : torch::autograd::Function<NegationInPlace> {
+  static torch::Tensor forward(torch::autograd::AutogradContext* ctx, const torch::Tensor& x) {
+    ctx->mark_dirty({x.neg_()});
+    return x;
+  }
+  static std::vector<torch::Tensor> backward(torch::autograd::AutogradContext* /*ctx*/,
+                                             const std::vector<torch::Tensor>& gradients) {
+    return {-gradients[0]};
+  }
+};
+
 TEST_F(Compile, FollowsHostValuesBranchesAndShapes) {
   double gain = 0;
   expect_as_plain([&](Net& model, Trainer& trainer) {
@@ -92,6 +105,12 @@ TEST_F(Compile, LeavesACustomFunctionToAutogradAndSaysSoOnce) {
   expect_as_plain_with([](const torch::Tensor& x) { return RawDoubling::apply(x); });
   EXPECT_EQ(said(left_to_autograd), 1);
   EXPECT_EQ(said("RawDoubling"), 1);
+  expect_as_plain_with([](const torch::Tensor& given) {
+    torch::Tensor x = given * 1;
+    NegationInPlace::apply(x.narrow(1, 0, 2));
+    return x;
+  });
+  EXPECT_EQ(said("NegationInPlace"), 1);
 }
 
 TEST_F(Compile, LeavesTensorHooksToAutogradAndSaysSoOnce) {
@@ -103,6 +122,39 @@ TEST_F(Compile, LeavesTensorHooksToAutogradAndSaysSoOnce) {
   EXPECT_EQ(said("because of a hook at"), 1);
   expect_as_plain([&](Net& model, Trainer&) { model.fc1->weight.register_hook(halve); });
   EXPECT_EQ(said("because of a hook on a parameter"), 1);
+  auto accumulator = torch::autograd::impl::grad_accumulator(torch::zeros({}).requires_grad_());
+  expect_as_plain([&](Net& model, Trainer&) {
+    accumulator = torch::autograd::impl::grad_accumulator(model.fc1->bias);
+    accumulator->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+        [](const std::vector<torch::Tensor>& outputs, const std::vector<torch::Tensor>& /*inputs*/) {
+          return outputs;
+        }));
+  });
+  EXPECT_EQ(said("because of a hook on a parameter"), 2);
+}
+
+TEST_F(Compile, UsesTheWeightsOfTheForwardPassAfterSetData) {
+  expect_as_plain([](Net& model, Trainer&) {
+    const torch::Tensor weight = model.register_parameter("binary", torch::randn({8, 8}));
+    model.between = [weight](const torch::Tensor& x) {
+      const torch::Tensor real = weight.data();
+      weight.set_data(real.sign() / 8);
+      torch::Tensor y = torch::linear(x, weight, torch::zeros({8}));
+      weight.set_data(real);
+      return y;
+    };
+  });
+}
+
+TEST_F(Compile, TakesSparseLeavesAndRefusesAComplexLoss) {
+  expect_as_plain([](Net& model, Trainer&) {
+    model.between = [](const torch::Tensor& x) {
+      return torch::eye(8).to_sparse_csr().requires_grad_().mm(x.t()).t();
+    };
+  });
+  Net model;
+  model.step = [&](const Example& batch, Context&) { return model.loss(batch).to(torch::kComplexFloat); };
+  EXPECT_ERROR("real scalar", Trainer(quiet({.compile = true, .max_steps = 1})).fit(model, loader_of(4)));
 }
 
 TEST_F(Compile, SeesTheUsersMemoryAndLeavesKeptActivationsAlone) {

@@ -1,6 +1,8 @@
 #include <random>
+#include <sys/resource.h>
 #include <thread>
 
+#include "graph/kernel_choice.h"
 #include "support/support.h"
 
 // Fulmen's kernels against LibTorch's in float64.
@@ -16,7 +18,12 @@ void within_a_call(TrainerOptions options, const std::function<void()>& work) {
   Adder model;
   options.max_steps = 1;
   Trainer trainer(quiet(options));
-  trainer.add<LambdaCallback>({.on_train_start = [&](Context&) { work(); }});
+  trainer.add<LambdaCallback>({.on_train_start = [&](Context&) {
+    // oneDNN's products gain on some processors only. They are tested on all that can run them.
+    detail::KernelChoice& chosen = detail::chosen_kernels;
+    chosen.tuned_products |= options.tuned_kernels && chosen.fused_operators;
+    work();
+  }});
   trainer.fit(model, ones());
 }
 
@@ -114,6 +121,79 @@ TEST_F(Kernels, ProductsOfAnyShapeAndStrides) {
     within_a_call({.compile = seed % 3 != 0, .tuned_kernels = seed % 9 != 1},
                   [&] { check_products(shapes); });
   }
+}
+
+TEST_F(Kernels, EverNewShapesTakeNoMoreMemoryAndChangeNoBit) {
+  at::set_num_threads(1);
+  const auto multiply = [](unsigned seed) {
+    Shapes shapes(seed);
+    const std::int64_t rows = 32 + shapes.below(90);
+    const std::int64_t depth = 32 + shapes.below(seed % 9 == 0 ? 600 : 90);
+    const std::int64_t columns = 32 + shapes.below(90);
+    const torch::Tensor a = shapes.tensor({rows, depth});
+    const torch::Tensor b = shapes.tensor({depth, columns});
+    return (seed % 2 == 0 ? a.mm(b) : torch::randn({columns}).addmm(a, b)).view(torch::kInt);
+  };
+  const auto peak_kb = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+  };
+  std::jthread([&] {  // A new thread has seen no shape.
+    within_a_call({}, [&] {
+      std::vector<torch::Tensor> early;
+      for (unsigned seed = 0; seed < 1000; ++seed) {
+        const torch::Tensor product = multiply(seed);
+        if (seed >= 900) early.push_back(product);
+      }
+      const auto before = peak_kb();
+      for (unsigned seed = 1000; seed < 4000; ++seed) multiply(seed);
+      EXPECT_LT(peak_kb() - before, 20'000);
+      std::jthread([&] {
+        within_a_call({}, [&] {
+          for (unsigned seed = 900; seed < 1000; ++seed)
+            EXPECT_TRUE(multiply(seed).equal(early[seed - 900])) << seed;
+        });
+      }).join();
+    });
+  })
+      .join();
+}
+
+TEST_F(Kernels, ActivationsGiveLibTorchsStrides) {
+  std::vector<std::int64_t> order = {0, 1, 2, 3};
+  std::vector<torch::Tensor> inputs;
+  do {
+    for (const auto& sizes :
+         {std::array<std::int64_t, 4>{2, 5, 5, 1}, {2, 1, 1, 3}, {1, 2, 3, 4}, {2, 3, 4, 5}})
+      inputs.push_back(torch::randn(sizes).permute(order));
+  } while (std::ranges::next_permutation(order).found);
+  const auto strides = [&] {
+    std::vector<std::vector<std::int64_t>> all;
+    for (const torch::Tensor& x : inputs) {
+      for (const torch::Tensor& y :
+           {x.relu(), x.tanh(), at::tanh_backward(x, x), at::threshold_backward(x, x, 0)})
+        all.push_back(y.strides().vec());
+    }
+    return all;
+  };
+  const auto usual = strides();
+  within_a_call({.compile = true}, [&] { EXPECT_EQ(strides(), usual); });
+}
+
+TEST_F(Kernels, SavedTensorsThatChangeBehindAutogradsBackAreErrors) {
+  within_a_call({.compile = true}, [] {
+    const torch::Tensor logits = torch::randn({4, 3}).requires_grad_();
+    const torch::Tensor target = torch::zeros({4}, torch::kLong);
+    const torch::Tensor loss = torch::cross_entropy_loss(logits, target);
+    target.data().fill_(-1);
+    EXPECT_ERROR("out of bounds", loss.backward());
+
+    const torch::Tensor input = torch::randn({5, 4});
+    const torch::Tensor sum = torch::zeros({3}).addmm(input, logits).sum();
+    input.set_data(torch::randn({2, 4}));
+    EXPECT_ERROR("cannot be multiplied", sum.backward());
+  });
 }
 
 TEST_F(Kernels, ActivationsOverTheWholeRange) {
