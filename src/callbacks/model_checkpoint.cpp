@@ -204,7 +204,8 @@ void ModelCheckpoint::recall_saved_files(const Context& ctx) {
     const std::string& note = entry.at("note").as_string();
     if (newer && note == owner && state_.inherited.empty()) state_.last_model_path = path;
     std::optional<CheckpointInfo> file = detail::read_file_note(owner, note);
-    if (!file || !(newer || (options_.save_top_k < 0 && step <= ctx.global_step()))) continue;
+    const bool counts = newer || (options_.save_top_k < 0 && step <= ctx.global_step());
+    if (!file || !counts) continue;
     file->path = path;
     file->step = step;
     files[path] = std::move(*file);

@@ -24,7 +24,7 @@ void load(RunChoice& choice, const fs::path& file) {
 bool load_last(RunChoice& choice, const fs::path& folder) {
   const std::vector<fs::path> files = RunFolder::checkpoints(folder);
   const std::vector<IndexEntry> listed = read_index(folder);
-  const auto newest = std::find_if(listed.rbegin(), listed.rend(), [](const IndexEntry& entry) {
+  const auto newest = std::ranges::find_if(listed.rbegin(), listed.rend(), [](const IndexEntry& entry) {
     return entry.kind == IndexEntry::Kind::checkpoint;
   });
   if (newest != listed.rend() && !fs::exists(newest->path)) {

@@ -45,7 +45,7 @@ bool claim(const fs::path& folder) {
 
 void finish_interrupted_save(const fs::path& folder) {
   std::vector<IndexEntry> entries = read_index(folder);
-  auto entry = std::find_if(entries.rbegin(), entries.rend(), [](const IndexEntry& one) {
+  auto entry = std::ranges::find_if(entries.rbegin(), entries.rend(), [](const IndexEntry& one) {
                  return one.kind >= IndexEntry::Kind::done;
                }).base();
   if (entry == entries.end()) return;

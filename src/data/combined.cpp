@@ -106,6 +106,7 @@ class CombinedReader final : public Reader {
     }
     const auto recut = [this, parts](std::int64_t first, std::int64_t end, std::int64_t of) {
       std::vector<RankBatch> cut;
+      cut.reserve(parts.size());
       for (const RankBatch& part : parts) cut.push_back(part.recut ? part.recut(first, end, of) : part);
       return source_.combine(cut, leader_);
     };

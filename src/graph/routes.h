@@ -21,6 +21,7 @@ struct Route;
 
 template <class Op, auto kernel, auto choice, c10::DispatchKey key, class Result, class... Arguments>
 struct Route<Op, kernel, choice, key, Result(Arguments...)> {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher wants the operator's own signature.
   static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
     const c10::DispatchKeySet rest = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key);
     constexpr auto ordinary = key == below_autograd ? c10::DispatchKey::CPU : c10::DispatchKey::AutogradCPU;

@@ -235,8 +235,8 @@ void add_random_layers(Net& model, unsigned seed) {
   std::vector<torch::nn::Linear> layers;
   layers.reserve(3);
   for (int i = 0; i < 3; ++i)
-    layers.push_back(model.register_module("extra" + std::to_string(i),
-                                           torch::nn::Linear(torch::nn::LinearOptions(8, 8).bias(i > 0))));
+    layers.emplace_back(model.register_module("extra" + std::to_string(i),
+                                              torch::nn::Linear(torch::nn::LinearOptions(8, 8).bias(i > 0))));
   const torch::Tensor table = model.register_parameter("table", torch::randn({4, 8}) / 4);
   model.optimizers = [&](Context&) { return torch::optim::SGD(model.parameters(), 0.02); };
   model.between = [=](const torch::Tensor& input) mutable {
