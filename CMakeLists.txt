@@ -15,7 +15,7 @@ option(FULMEN_BUILD_CHECKS "Build the device checks and the benchmarks, which ne
 option(FULMEN_BUILD_CLI "Build fulmen::cli, which needs CLI11 and yaml-cpp" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_EXAMPLES "Build the examples, which need zlib" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(FULMEN_BUILD_TOOLS "Build fulmen-inspect" ${PROJECT_IS_TOP_LEVEL})
+option(FULMEN_BUILD_TOOLS "Build fulmen-inspect and, with the CLI, the fulmen command" ${PROJECT_IS_TOP_LEVEL})
 if(PROJECT_IS_TOP_LEVEL AND CURL_FOUND)
   set(mlflow_by_default ON)
 endif()

@@ -1,8 +1,7 @@
 // bench_loops LOOP ACCELERATOR MODEL:STEPS:EPOCHS...: one of compare.py's workers. At each line of input it
 // does the next task, on the data and weights in the current folder. LOOP is usual, tuned, or a name for
-// Fulmen: one that has "compile" turns that on, one that has "untuned" turns the tuned kernels off, and one
-// that ends in
-// "_ranks" has two.
+// Fulmen. Such a name may have "compile", "untuned" for no tuned kernels, "exported" for the model from
+// Python's file, and "_ranks" at its end for two.
 #include <chrono>
 #include <fstream>
 #include <iostream>
@@ -30,13 +29,19 @@ struct Task {
 };
 
 struct Subject : fulmen::Model<> {
-  explicit Subject(const std::string& name) : layers(register_module("layers", make_layers(name))) {
-    fulmen::load_weights(*layers, name + ".pt");
+  Subject(const std::string& name, bool from_python) {
+    if (from_python) {
+      exported = register_module("layers", fulmen::load_exported(name + ".pt2"));
+    } else {
+      layers = register_module("layers", make_layers(name));
+      fulmen::load_weights(*layers, name + ".pt");
+    }
   }
 
   torch::Tensor loss(const Batch& batch) {
     if (steps++ == warm_up) start = Clock::now();
-    return nn::functional::cross_entropy(layers->forward(batch.data), batch.target);
+    return nn::functional::cross_entropy(
+        exported ? exported->forward(batch.data) : layers->forward(batch.data), batch.target);
   }
   torch::Tensor training_step(const Batch& batch, fulmen::Context& ctx) override {
     torch::Tensor value = loss(batch);
@@ -47,7 +52,8 @@ struct Subject : fulmen::Model<> {
     return torch::optim::Adam(parameters(), rate);
   }
 
-  nn::Sequential layers;
+  nn::Sequential layers = nullptr;
+  std::shared_ptr<fulmen::ExportedModule> exported;
   std::int64_t steps = 0;
   Clock::time_point start;
 };
@@ -110,7 +116,7 @@ void tuned_loop(Subject& model, const Example& all, const Task& task) {
 /// Returns false at the end of the input.
 bool perform(const std::string& loop, const Task& task, const Example& whole) {
   const int ranks = loop.ends_with("_ranks") ? 2 : 1;
-  Subject model(task.model);
+  Subject model(task.model, loop.find("exported") != std::string::npos);
   const Example all(whole.data.narrow(0, 0, task.steps * batch_size),
                     whole.target.narrow(0, 0, task.steps * batch_size));
   fulmen::Trainer trainer({.accelerator = task.device.str(),

@@ -74,6 +74,8 @@ def prepare(folder: Path) -> None:
         layers = make_layers(name)
         torch.save(layers.state_dict(), f"{name}.pt")
         numpy.savez(f"{name}.npz", **layers.state_dict())
+        example, shapes = (data[0][:BATCH_SIZE].clone(),), ({0: torch.export.Dim.DYNAMIC},)
+        torch.export.save(torch.export.export(layers, example, dynamic_shapes=shapes), f"{name}.pt2")
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             layers(data[0][:BATCH_SIZE]).sum().backward()
         Path(f"{name}.flops").write_text(str(counter.get_total_flops()))

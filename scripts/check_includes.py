@@ -14,7 +14,7 @@ LEVELS = [
     "launch",
     "comm",
     "data devices optim",
-    "graph",
+    "exported graph",
     "metrics",
     "checkpoint",
     "step",

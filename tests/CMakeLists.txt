@@ -57,6 +57,7 @@ foreach(name faults interruptions ranks surroundings)
   add_module(gloo ${name} gloo)
 endforeach()
 set_tests_properties(gloo.ranks PROPERTIES COST 1000) # The longest starts first.
+add_module(processes command auto)
 add_module(processes examples auto)
 add_module(processes programs auto)
 
@@ -64,6 +65,7 @@ add_subdirectory(docs)
 
 # For scripts/test-interop.
 fulmen_add_program(convert interop/convert.cpp)
+fulmen_add_program(exported_steps exported/steps.cpp)
 
 # For scripts/lint: each public header by itself, without the precompiled one.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/*.h)
@@ -81,8 +83,8 @@ target_link_libraries(headers_alone PRIVATE fulmen::libtorch)
 # For scripts/fuzz. The readers are compiled again with instrumentation, which rules the precompiled header out.
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   set(src ${PROJECT_SOURCE_DIR}/src)
-  file(GLOB readers CONFIGURE_DEPENDS ${src}/core/*.cpp ${src}/formats/*.cpp)
-  list(APPEND readers ${src}/checkpoint/module_state.cpp ${src}/checkpoint/weights.cpp)
+  file(GLOB readers CONFIGURE_DEPENDS ${src}/core/*.cpp ${src}/exported/*.cpp ${src}/formats/*.cpp)
+  list(APPEND readers ${src}/checkpoint/module_state.cpp ${src}/checkpoint/weights.cpp ${src}/data/arrays.cpp)
   add_library(instrumented_readers OBJECT EXCLUDE_FROM_ALL ${readers})
   set_target_properties(instrumented_readers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
   target_include_directories(instrumented_readers PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${src})

@@ -1,3 +1,16 @@
-fulmen_add_program(fulmen-inspect inspect.cpp)
-target_include_directories(fulmen-inspect PRIVATE ${PROJECT_SOURCE_DIR}/src)
+add_library(inspection OBJECT inspect.cpp)
+fulmen_compile(inspection)
+target_link_libraries(inspection PUBLIC fulmen::fulmen PRIVATE fulmen_json)
+target_include_directories(inspection PUBLIC ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
+
+fulmen_add_program(fulmen-inspect inspect_main.cpp)
+target_link_libraries(fulmen-inspect PRIVATE inspection)
 install(TARGETS fulmen-inspect)
+
+if(FULMEN_BUILD_CLI)
+  file(GLOB sources CONFIGURE_DEPENDS command/*.cpp)
+  fulmen_add_program(fulmen_command ${sources})
+  set_target_properties(fulmen_command PROPERTIES OUTPUT_NAME fulmen UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_link_libraries(fulmen_command PRIVATE inspection fulmen::cli fulmen_json)
+  install(TARGETS fulmen_command)
+endif()

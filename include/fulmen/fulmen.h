@@ -22,9 +22,11 @@
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
 #include <fulmen/core/seed.h>
+#include <fulmen/data/arrays.h>
 #include <fulmen/data/combined.h>
 #include <fulmen/data/indexed.h>
 #include <fulmen/data/stream.h>
+#include <fulmen/exported/exported_module.h>
 #include <fulmen/loggers/csv_logger.h>
 #include <fulmen/loggers/svg_logger.h>
 #include <fulmen/loggers/tensorboard_logger.h>

@@ -26,15 +26,7 @@ void write_with(void (*write)(const Contents&, const detail::ByteSink&), const C
   file.commit();
 }
 
-/// Adds the file's name to an error.
-template <class Work>
-auto reading(const std::filesystem::path& path, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    throw Error("cannot read ", path, ": ", error.what());
-  }
-}
+using detail::reading;
 
 std::string unread_text(const std::string& name, const std::string& kind) {
   return detail::printable(detail::concat(name.empty() ? "the contents" : name, " (", kind, ")"));

@@ -22,7 +22,9 @@ struct Config {
                 program.model,
                 program.data,
                 bind_components("callbacks", callback_kinds(), callbacks),
-                bind_components("loggers", logger_kinds(), loggers)} {}
+                bind_components("loggers", logger_kinds(), loggers)} {
+    members.insert(members.end() - 2, program.more_sections.begin(), program.more_sections.end());
+  }
 
   void set(const Value& given) const { apply_options(members, parse_map(given), ""); }
   std::string text() const { return yaml_text(show_members(members)); }
@@ -107,8 +109,9 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
   if (!arguments.command.empty()) {
     commands = {static_cast<Stage>(find_name(arguments.command, {"fit", "validate", "test", "predict"}, ""))};
   }
+  const std::string text = config.text();  // A section whose options depend on each other checks them here.
   if (arguments.print_config) {
-    std::cout << config.text();
+    std::cout << text;
     return {};
   }
   const bool runs_again =

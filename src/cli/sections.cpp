@@ -12,9 +12,6 @@ using Names = std::vector<std::string>;
 static Names option_names(ClipAlgorithm /*unused*/) {
   return {"norm", "value"};
 }
-static Names option_names(Interval /*unused*/) {
-  return {"epoch", "step"};
-}
 static Names option_names(Precision /*unused*/) {
   return {"fp32", "fp64", "bf16_true", "bf16_mixed", "fp16_mixed"};
 }

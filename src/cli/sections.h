@@ -8,6 +8,14 @@
 #include <fulmen/cli/binding.h>
 #include <fulmen/trainer/trainer.h>
 
+namespace fulmen {
+
+inline std::vector<std::string> option_names(Interval /*unused*/) {
+  return {"epoch", "step"};
+}
+
+}  // namespace fulmen
+
 // The parts of a config that are the same for every program.
 namespace fulmen::detail {
 

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <utility>
 
+#include <fulmen/core/error.h>
+
 namespace fulmen::detail {
 
 /// Throws if the path is a URL, such as "s3://bucket/x". The functions below do that themselves.
@@ -79,11 +81,22 @@ class InputFile {
   std::string read(std::uint64_t offset, std::uint64_t length) const;
   /// The first bytes, which show its format.
   std::string start() const { return read(0, size_ < 32 ? size_ : 32); }
+  const Descriptor& descriptor() const { return file_; }
 
  private:
   Descriptor file_;
   std::uint64_t size_ = 0;
 };
+
+/// Runs `work`, and adds the file's name to its error.
+template <class Work>
+auto reading(const std::filesystem::path& path, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    throw Error("cannot read ", path, ": ", error.what());
+  }
+}
 
 /// A file that appears whole or not at all: it is written under a temporary name, synced and renamed.
 /// The temporary file is locked, so it also reserves the name, and one left by a crash is taken over.

@@ -76,6 +76,11 @@ void visit_json(std::string text, const JsonVisitor& visit) {
   Json::sax_parse(text, &tracker);
 }
 
+Json parse_json(std::string_view text) {
+  visit_json(std::string(text), [](const JsonPath&, const Json&) {});
+  return Json::parse(text);
+}
+
 std::string json_text(const std::string& text) {
   if (!is_utf8(text)) throw Error("the name ", std::quoted(printable(text)), " is not UTF-8; rename it");
   return Json(text).dump();

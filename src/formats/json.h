@@ -16,6 +16,9 @@ using JsonVisitor = std::function<void(const JsonPath&, const nlohmann::json&)>;
 /// bad file is refused at its first fault, and what the visitor ignores takes no memory.
 void visit_json(std::string text, const JsonVisitor& visit);
 
+/// The whole tree, after the checks of `visit_json`.
+nlohmann::json parse_json(std::string_view text);
+
 /// `text` as a JSON string.
 std::string json_text(const std::string& text);
 

@@ -18,6 +18,9 @@ inline constexpr std::size_t dimensions = 64;
 inline constexpr std::int64_t broadcast = 4096;
 inline constexpr std::uint64_t safetensors_header = 16U << 20U;
 inline constexpr std::uint64_t shard_index = 64U << 20U;
+inline constexpr std::uint64_t exported_graph = 128U << 20U;
+/// NumPy's own limit.
+inline constexpr std::uint64_t npy_header = 10'000;
 
 [[noreturn]] inline void too_deep() {
   throw Error("it is nested past the limit of ", nesting, " levels");

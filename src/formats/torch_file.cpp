@@ -7,7 +7,7 @@
 #include "formats/limits.h"
 #include "formats/pickle_graph.h"
 #include "formats/pickler.h"
-#include "formats/zip_reader.h"
+#include "formats/zip.h"
 
 namespace fulmen::detail {
 namespace {

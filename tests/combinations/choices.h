@@ -32,6 +32,8 @@ struct DataChoices {
 struct ModelChoices {
   bool batch_norm = false;
   bool dropout = false;
+  /// Whether a part of the model comes from a .pt2 file.
+  bool exported = false;
   /// Whether the loss is a mean over tokens, of which some samples have none.
   bool loss_weights = false;
   bool manual = false;
@@ -40,7 +42,7 @@ struct ModelChoices {
   /// Whether the second step overflows float16.
   bool overflow = false;
   bool tied_weights = false;
-  FULMEN_FIELDS(batch_norm, dropout, loss_weights, manual, outside_tensor, overflow, tied_weights)
+  FULMEN_FIELDS(batch_norm, dropout, exported, loss_weights, manual, outside_tensor, overflow, tied_weights)
 };
 
 struct OptimizerChoices {

@@ -158,6 +158,7 @@ Choices draw(std::int64_t seed) {
   choices.callbacks = draw_callbacks(dice, choices);
   choices.kills = draw_kills(dice, choices.ranks);
   choices.compile = dice.one_in(2);
+  choices.model.exported = dice.one_in(3);
   make_acceptable(choices);
   return choices;
 }

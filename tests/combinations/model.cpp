@@ -1,6 +1,7 @@
 #include "combinations/model.h"
 
 #include "combinations/optimizers.h"
+#include "support/support.h"
 
 namespace fulmen::testing {
 namespace {
@@ -23,6 +24,11 @@ DrawnModel<Batch>::DrawnModel(const Choices& choices) : choices_(choices) {
   this->register_state("final_outside", final_outside);
   head_->bias.detach().zero_();  // Only the optimizer changes it, so it shows that something was trained.
   if (model.batch_norm) norm_ = this->register_module("norm", torch::nn::BatchNorm1d(2));
+  if (model.exported) {
+    exported_ = this->register_module("exported", load_exported(data_file("exported/block.pt2")));
+    exported_->named_children()["norm"]->train(model.batch_norm);
+    exported_->named_children()["drop"]->train(model.dropout);
+  }
   if (model.tied_weights) decoder_ = this->register_parameter("decoder", backbone_->weight);
   if (model.outside_tensor) {
     const auto type = choices.precision == "fp64"        ? torch::kDouble
@@ -38,6 +44,7 @@ torch::Tensor DrawnModel<Batch>::forward(const torch::Tensor& x) {
   // Four values for each channel, as batch norm refuses a single one.
   if (norm_) hidden = norm_(hidden.view({x.size(0), 2, 4})).flatten(1);
   hidden = torch::dropout(hidden, choices_.model.dropout ? 0.2 : 0, this->is_training());
+  if (exported_) hidden = hidden + exported_->forward(x);
   torch::Tensor guess = head_(hidden);
   if (decoder_.defined()) guess = guess + hidden.matmul(decoder_).slice(1, 1);
   return outside_.defined() ? guess + outside_ : guess;

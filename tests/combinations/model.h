@@ -34,6 +34,7 @@ class DrawnModel : public Model<Batch, Tokens> {
   torch::nn::Linear backbone_ = this->register_module("backbone", torch::nn::Linear(4, 8));
   torch::nn::Linear head_ = this->register_module("head", torch::nn::Linear(8, 3));
   torch::nn::BatchNorm1d norm_ = nullptr;
+  std::shared_ptr<ExportedModule> exported_;
   torch::Tensor decoder_;
   torch::Tensor outside_;
 };

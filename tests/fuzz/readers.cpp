@@ -1,17 +1,33 @@
-// Any bytes must give either a value whose tensors can be read, or a fulmen::Error.
+// Any bytes must give either a value whose tensors can be read, or a fulmen::Error. FULMEN_READER names the
+// reader: exported, npy, npz, or else that of checkpoints.
 #include <cstdlib>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
+#include <fulmen/data/arrays.h>
+#include <fulmen/exported/exported_module.h>
+
+namespace {
+
+fulmen::Value read_with(std::string_view reader, const std::string& path) {
+  if (reader == "exported")
+    return fulmen::to_value(fulmen::state_dict(*fulmen::load_exported(path)).values());
+  if (reader == "npy") return fulmen::read_npy(path);
+  if (reader == "npz") return fulmen::to_value(fulmen::read_npz(path).values());
+  return fulmen::read_checkpoint(path);
+}
+
+}  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   fulmen::set_message_level(fulmen::MessageLevel::silent);
   static const int file = memfd_create("input", 0);
+  static const char* const reader = std::getenv("FULMEN_READER");
   if (ftruncate(file, 0) != 0 || std::cmp_not_equal(pwrite(file, data, size, 0), size)) std::abort();
   try {
-    fulmen::read_checkpoint("/proc/self/fd/" + std::to_string(file))
+    read_with(reader == nullptr ? "" : reader, "/proc/self/fd/" + std::to_string(file))
         .for_each_tensor([](const at::Tensor& tensor) {
           if (tensor.numel() == 0) return;
           // LibTorch is not instrumented, so the last byte is touched here.

@@ -6,15 +6,12 @@
 #include <vector>
 
 #include <torch/nn/module.h>
-#include <torch/ordered_dict.h>
 
 #include <fulmen/core/convert.h>
 #include <fulmen/core/value.h>
 
 // Files that Python reads and writes. Reading only builds data: it never runs anything from the file.
 namespace fulmen {
-
-using StateDict = torch::OrderedDict<std::string, at::Tensor>;
 
 /// The module's live parameters and buffers, in the order of PyTorch's `state_dict()`.
 StateDict state_dict(const torch::nn::Module& module);

@@ -41,6 +41,7 @@ struct Program {
   Binding model;
   std::function<void()> build;
   std::function<void(Trainer&, Stage, const RunOptions&, cli::Results&)> run;
+  std::vector<Binding> more_sections = {};
 };
 
 int run_cli(int argc, const char* const* argv, const Program& program, const cli::Options& options);

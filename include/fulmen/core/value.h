@@ -11,8 +11,11 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <torch/ordered_dict.h>
 
 namespace fulmen {
+
+using StateDict = torch::OrderedDict<std::string, at::Tensor>;
 
 /// Plain data, as a Python checkpoint holds it: nothing, a bool, a number, text, a tensor, or a list, tuple
 /// or dictionary of these. Copies share their tensors and nothing else.

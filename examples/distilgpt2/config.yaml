@@ -1,0 +1,26 @@
+# Fine-tunes DistilGPT2 on a text of yours, on two ranks, with no C++:
+#
+#   python prepare.py book.txt
+#   fulmen fit --config config.yaml      # After a kill, the same command goes on.
+#   python finish.py runs/*/checkpoints/*.ckpt
+seed: 0
+ckpt_path: last
+model:
+  file: distilgpt2.pt2
+  loss: output
+data:
+  train: train.npz
+  val: val.npz
+  inputs: [tokens]
+  target: tokens
+  batch_size: 2
+optimizer:
+  name: AdamW
+  lr: 1e-4
+trainer:
+  devices: 2
+  gradient_clip_val: 1
+  max_epochs: 1
+  num_sanity_val_steps: 0
+callbacks:
+  ModelCheckpoint: {every_n_train_steps: 50}

@@ -1,0 +1,38 @@
+"""prepare.py TEXT_FILE: exports DistilGPT2, and cuts a text into rows of tokens to train and to validate on."""
+
+import sys
+from pathlib import Path
+
+import numpy
+import torch
+import transformers
+
+MODEL = "distilbert/distilgpt2"
+LENGTH = 64
+
+
+def report_perplexity(model: transformers.PreTrainedModel) -> None:
+    rows = torch.from_numpy(numpy.load("val.npz")["tokens"])
+    with torch.no_grad():
+        losses = [model.eval()(row, labels=row).loss for row in rows.split(1)]
+    print(f"Perplexity: {torch.stack(losses).mean().exp():.3f}")
+
+
+def main(text_file: Path) -> None:
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text_file.read_text(), verbose=False).input_ids
+    rows = numpy.array(tokens[: len(tokens) // LENGTH * LENGTH]).reshape(-1, LENGTH)
+    if len(rows) < 10:
+        sys.exit(f"{text_file} has {len(tokens)} tokens; give a text of {10 * LENGTH} or more")
+    held_out = numpy.arange(len(rows)) % 10 == 9
+    numpy.savez("train.npz", tokens=rows[~held_out])
+    numpy.savez("val.npz", tokens=rows[held_out])
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False).train()
+    example = {name: torch.from_numpy(rows[:2]).clone() for name in ("input_ids", "labels")}
+    shapes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in example}
+    torch.export.save(torch.export.export(model, (), example, dynamic_shapes=shapes), "distilgpt2.pt2")
+    report_perplexity(model)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

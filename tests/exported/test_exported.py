@@ -1,0 +1,125 @@
+"""Models from files, against the same models in PyTorch."""
+
+import copy
+
+import pytest
+import torch
+from architectures import ARCHITECTURES, Call, rows
+from jobs import BUILD, Job
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+
+def export(model, inputs, path="net.pt2", decompose=False):
+    example = inputs(3, 6)
+    shapes = torch.export.ShapesCollection()
+    for tensor, other in zip(example, inputs(4, 8), strict=True):
+        varying = [i for i in range(tensor.dim()) if tensor.shape[i] != other.shape[i]]
+        shapes[tensor] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
+    program = torch.export.export(copy.deepcopy(model), tuple(example), dynamic_shapes=shapes)
+    torch.export.save(program.run_decompositions({}) if decompose else program, path)
+
+
+def in_pytorch(model, inputs):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    result = {}
+    for step in range(10):
+        torch.manual_seed(step)
+        outputs = [torch.as_tensor(leaf) for leaf in tree_leaves(model(*inputs)) if leaf is not None]
+        optimizer.zero_grad()
+        sum((output.sin().mean() for output in outputs if output.is_floating_point()), torch.zeros(())).backward()
+        if step == 0:
+            named = model.named_parameters(remove_duplicate=False)
+            result["outputs"] = [output.detach().clone() for output in outputs]
+            result["gradients"] = {name: value.grad.clone() for name, value in named if value.grad is not None}
+        optimizer.step()
+    return result | {"state": dict(model.state_dict())}
+
+
+def compare(model, inputs, training, file="net.pt2", tolerance=1e-5, **options):
+    """Returns Fulmen's messages."""
+    options = {"compile": False, "evaluation_file": "", "type": "float32"} | options
+    dtype = getattr(torch, options["type"])
+    given = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs(5, 9)]
+    torch.save({"inputs": given, "training": training, **options}, "case.pt")
+    job = Job(BUILD / "tests/exported_steps", file, "case.pt", "result.pt").succeed()
+    model = copy.deepcopy(model).train(training)
+    expected = in_pytorch(model if dtype == torch.float32 else model.to(dtype), given)
+    result = torch.load("result.pt")
+    torch.testing.assert_close(result, expected, atol=tolerance, rtol=tolerance, check_stride=False)
+    assert list(result["state"]) == list(expected["state"])
+    assert any(gradient.any() for gradient in result["gradients"].values())
+    model.load_state_dict(result["state"])
+    return job.err
+
+
+def make(name):
+    torch.manual_seed(0)
+    model, inputs = ARCHITECTURES[name]()
+    return model.train(), inputs
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_outputs_gradients_and_ten_steps_are_pytorchs_in_both_modes(name):
+    model, inputs = make(name)
+    export(model, inputs)
+    for training in (True, False):
+        assert "net.pt2" not in compare(model, inputs, training)
+    compare(model, inputs, True, compile=True)
+    if name in ("transformer", "gpt2", "llama", "resnet"):
+        compare(model, inputs, False, type="float64")
+        compare(model, inputs, False, type="bfloat16", tolerance=0.1)
+
+
+@pytest.mark.parametrize("name", ["norms", "indexing", "resnet"])
+def test_a_functional_graph_gives_the_same(name):
+    model, inputs = make(name)
+    export(model, inputs, decompose=True)
+    for training in (True, False):
+        assert "net.pt2" not in compare(model, inputs, training, tolerance=1e-4)  # It has other kernels.
+
+
+def test_code_that_looks_at_the_mode_is_named_and_a_second_file_settles_it():
+    def run(m, x):
+        y = functional_dropout(m.layer(x))
+        return y + torch.randn_like(y) if m.training else y
+
+    functional_dropout = nn.functional.dropout  # It drops in both modes.
+    model = Call(run, layer=nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)))
+    export(model.train(), rows)
+    with pytest.raises(AssertionError, match="not close"):
+        compare(model, rows, False)
+    for part in ("aten::randn_like", "a change of layer.parametrizations.weight.0._u", "evaluation_file"):
+        assert part in Job.started[-1].err
+    export(model.eval(), rows, "eval.pt2")
+    for training in (True, False):
+        assert "pt2" not in compare(model, rows, training, evaluation_file="eval.pt2")
+
+
+def test_a_file_of_evaluation_does_not_pass_for_one_of_training():
+    model, inputs = make("norms")
+    export(model.eval(), inputs)
+    assert "trains without dropout" in compare(model, inputs, False)
+    with pytest.raises(AssertionError, match=r"call model.train\(\) before you export it"):
+        compare(model, inputs, True)
+
+
+def test_the_conditions_of_the_export_are_checked():
+    model = Call(lambda m, x: m.layer(x) * (2 if x.shape[0] % 3 == 0 else 1), layer=nn.Linear(6, 6))
+    export(model, rows)
+    compare(model, lambda *_: rows(6, 0), True)
+    with pytest.raises(AssertionError, match=r"float32\[5, 6\], and the export holds only where .* % 3"):
+        compare(model, rows, True)
+
+
+@pytest.mark.parametrize("how", ["script", "trace"])
+@pytest.mark.parametrize("name", ["dropouts", "norms"])
+def test_torchscript_gives_the_same(how, name):
+    model, inputs = make(name)
+    original = copy.deepcopy(model)
+    script = torch.jit.script(model) if how == "script" else torch.jit.trace(model, inputs(3, 6), check_trace=False)
+    script.load_state_dict(original.state_dict())
+    script.save("net.pt")
+    for training in (True, False):
+        assert "net.pt" not in compare(original, inputs, training, "net.pt")
+    compare(original, inputs, True, "net.pt", type="float64")

@@ -1,0 +1,79 @@
+"""The `fulmen` command, on a model and arrays from tests/data."""
+
+import signal
+import struct
+import zipfile
+from pathlib import Path
+
+import pytest
+from jobs import BUILD, ROOT, STRATEGIES, Job, wait_until
+
+FULMEN = BUILD / "tools/fulmen"
+DATA = ROOT / "tests/data/exported"
+# The target is what the model gave in evaluation, after a step in training.
+FIT = [f"--model.file={DATA}/block.pt2", "--model.loss=mse", f"--data.train={DATA}/block.npz", "--data.target=eval"]
+FIT += ["--data.batch_size=2", "--optimizer.lr=0.01", "--seed=0", "--trainer.accelerator=cpu", "--trainer.max_epochs=1"]
+
+
+def npz(path, **columns):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, (shape, values) in columns.items():
+            header = repr({"descr": "<f8", "fortran_order": False, "shape": shape}).encode()
+            body = struct.pack(f"<{len(values)}d", *values)
+            archive.writestr(f"{name}.npy", b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + body)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_killed_fit_on_two_ranks_predicts_what_a_whole_one_does(strategy):
+    def command(stage, root):
+        flags = [f"--trainer.default_root_dir={root}", f"--trainer.strategy={strategy}", "--trainer.devices=2"]
+        flags += ["--trainer.max_epochs=150", "--scheduler.name=OneCycleLR", "--scheduler.max_lr=0.02"]
+        flags += [f"--data.predict={DATA}/block.npz", f"--output={root}.npz", "--ckpt_path=last"]
+        return Job(FULMEN, stage, *FIT, *flags)
+
+    killed = command("fit", "killed")
+    wait_until(lambda: list(Path("killed").glob("*/checkpoints/*.ckpt")) or killed.process.poll() is not None)
+    killed.process.send_signal(signal.SIGKILL)
+    killed.finish()
+    for root in ("killed", "whole"):
+        command("fit", root).succeed()
+        command("predict", root).succeed()
+    assert Path("killed.npz").read_bytes() == Path("whole.npz").read_bytes()
+    assert "float32[7, 8]" in Job(FULMEN, "inspect", "whole.npz").succeed().out
+
+
+def test_the_saved_config_runs_again():
+    Job(FULMEN, "fit", *FIT, "--optimizer.momentum=0.5", "--optimizer.name=sgd", "--scheduler.name=StepLR").succeed()
+    saved = next(Path("runs").glob("*/config.yaml"))
+    assert Job(FULMEN, "--config", saved, "--print_config").succeed().out == saved.read_text()
+    assert "momentum: 0.5" in saved.read_text()
+    tested = Job(FULMEN, "test", "--config", saved, f"--data.test={DATA}/block.npz", "--ckpt_path=last").succeed()
+    assert "test_loss" in tested.out + tested.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--model.loss=hinge"], 2, "one of mse, l1, cross_entropy, bce_with_logits, output"),
+        (["--optimizer.name=Adamm"], 2, "did you mean"),
+        (["--optimizer.momentum=0.9"], 2, '"optimizer.momentum" is not known'),
+        (["--scheduler.gamma=0.9"], 2, "scheduler has options but no name"),
+        (["--model.file="], 1, "set --model.file"),
+        (["--model.loss=null"], 1, "set --model.loss"),
+        (["--data.train="], 1, "set --data.train"),
+        (["--data.target=y"], 1, 'has no array "y", only: x, train, eval, gradient'),
+        (["--data.target=gradient"], 1, "each array needs a row for each sample"),
+        (["--data.target=x"], 1, "gives float32[2, 8] for a target of float32[2, 4]"),
+        (["--data.inputs=[eval]"], 1, 'the input "x" is float32[2, 8]'),
+        ([f"--model.file={DATA}/kinds.pt2"], 1, "the model takes x, ids, and data.inputs names only x"),
+        (["--model.loss=output"], 1, "the model's first output is float32[2, 8]"),
+        (["--model.loss=bce_with_logits"], 1, "needs values from 0 to 1"),
+        (["--model.loss=cross_entropy", "--data.train=own.npz", "--data.target=nine"], 1, "has the class 9"),
+        (["--model.loss=cross_entropy", "--data.train=own.npz", "--data.target=half"], 1, "int64 cannot hold"),
+    ],
+)
+def test_a_mistake_is_named(flags, status, message):
+    npz("own.npz", x=((2, 4), range(8)), nine=((2,), [0, 9]), half=((2,), [0, 0.5]))
+    job = Job(FULMEN, "fit", *FIT, *flags)
+    assert job.finish() == status
+    assert message in job.err

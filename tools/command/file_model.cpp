@@ -1,0 +1,94 @@
+#include "command/file_model.h"
+
+#include <iomanip>
+
+#include "core/files.h"
+#include "core/text.h"
+#include "exported/archive.h"
+#include "exported/retarget.h"
+
+namespace fulmen::detail {
+namespace {
+
+std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
+  if (options.file.empty()) throw Error("there is no model; set --model.file to a file of torch.export.save");
+  if (reading(options.file, [&] { return model_format(options.file); }) != ModelFormat::torchscript) {
+    return load_exported(options.file, {.evaluation_file = options.evaluation_file});
+  }
+  if (!options.torchscript) {
+    throw Error("the model ", options.file,
+                " is TorchScript, which holds code; if you trust it, set --model.torchscript");
+  }
+  if (!options.evaluation_file.empty()) throw Error("model.evaluation_file is for .pt2 files; leave it out");
+  return load_torchscript(options.file);
+}
+
+}  // namespace
+
+FileModel::FileModel(const Options& options, const OptimizerConfig& optimization)
+    : net_(load_model(options)),
+      leader_(leading_tensor(*net_)),
+      loss_(options.loss),
+      optimization_(optimization) {
+  // Registering the net itself would put its name before every key.
+  for (const auto& own : net_->named_parameters(false))
+    register_parameter(own.key(), *own, own->requires_grad());
+  for (const auto& own : net_->named_buffers(false)) register_buffer(own.key(), *own);
+  for (const auto& child : net_->named_children()) register_module(child.key(), *child);
+  net_->train();
+  save_hyperparameters(Value(Value::Dict{{"file", options.file.string()}, {"loss", show(loss_)}}));
+}
+
+std::vector<std::string> FileModel::input_names() const {
+  std::vector<std::string> names;
+  std::ranges::transform(net_->inputs(), std::back_inserter(names), &ExportedModule::Input::name);
+  return names;
+}
+
+void FileModel::train(bool on) {
+  Module::train(on);
+  net_->train(on);
+}
+
+Optimizers FileModel::configure_optimizers(Context& ctx) {
+  return optimization_.make(parameters(), ctx);
+}
+
+std::vector<at::Tensor> FileModel::outputs_for(const Batch& batch) {
+  // NumPy's usual types are float64 and, on some systems, int32.
+  const std::vector<ExportedModule::Input> wanted = net_->inputs();
+  std::vector<at::Tensor> inputs = batch.inputs;
+  for (std::size_t i = 0; i < std::min(inputs.size(), wanted.size()); ++i) {
+    const at::Tensor& like = inputs[i].is_floating_point() && leader_.defined() ? leader_ : inputs[i];
+    inputs[i] = with_type(inputs[i], wanted[i].type.value_or(like.scalar_type()),
+                          "the array for the input " + wanted[i].name);
+  }
+  std::vector<at::Tensor> outputs = net_->run(inputs);
+  if (outputs.empty()) throw Error("the model has no output");
+  return outputs;
+}
+
+at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
+  if (!loss_) throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
+  const auto [loss, accuracy, weight] = score(*loss_, outputs_for(batch).front(), batch.target);
+  if (weight.defined()) ctx.set_loss_weight(weight);
+  ctx.log(stage + "_loss", loss, {.prog_bar = true});
+  if (accuracy.defined()) ctx.log(stage + "_acc", accuracy, {.prog_bar = stage != "train"});
+  return loss;
+}
+
+void FileModel::predict_step(const Batch& batch, Context& ctx) {
+  const std::vector<at::Tensor> outputs = outputs_for(batch);
+  for (std::size_t i = loss_ == Loss::output && outputs.size() > 1 ? 1 : 0, kept = 0; i < outputs.size();
+       ++i) {
+    if (!outputs[i].defined()) continue;
+    if (outputs[i].dim() == 0 || outputs[i].size(0) != batch.inputs.front().size(0)) {
+      throw Error("the model's output ", i, " is ", tensor_text(outputs[i]),
+                  ", and predict needs a row for each sample; export the model without that output");
+    }
+    ctx.collect(kept == 0 ? "output" : concat("output_", kept), outputs[i]);
+    ++kept;
+  }
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <fulmen/fulmen.h>
+
+namespace fulmen::detail {
+
+enum class Loss : std::uint8_t { mse, l1, cross_entropy, bce_with_logits, output };
+inline std::vector<std::string> option_names(Loss /*unused*/) {
+  return {"mse", "l1", "cross_entropy", "bce_with_logits", "output"};
+}
+
+struct Score {
+  at::Tensor loss;
+  /// For a classifier.
+  at::Tensor accuracy = {};
+  /// What both are a mean of, if that is not the batch's samples.
+  at::Tensor weight = {};
+};
+
+/// Compares a model's first output with the target. Shapes that would only broadcast are refused.
+Score score(Loss loss, const at::Tensor& output, const at::Tensor& target);
+
+/// `tensor` in another type, unless that would change whole numbers or drop fractions. `name` is for an
+/// error.
+at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, const std::string& name);
+
+}  // namespace fulmen::detail

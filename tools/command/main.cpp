@@ -1,0 +1,58 @@
+// The `fulmen` command: it trains a model from a file on arrays from files. docs/python-models.md describes
+// it.
+#include <fulmen/cli/cli.h>
+
+#include "command/array_data.h"
+#include "command/file_model.h"
+#include "core/files.h"
+#include "inspect.h"
+
+namespace fulmen::detail {
+namespace {
+
+int run_command(int argc, const char* const* argv) {
+  FileModel::Options model_options;
+  ArrayData::Options data_options;
+  OptimizerConfig optimization;
+  std::filesystem::path output = "predictions.npz";
+  std::optional<FileModel> model;
+  std::optional<ArrayData> data;
+
+  const auto build = [&] {
+    model.emplace(model_options, optimization);
+    data.emplace(data_options, model->input_names(), model_options.loss == Loss::output);
+  };
+  const auto run = [&](Trainer& trainer, Stage stage, const RunOptions& from, cli::Results& results) {
+    if (stage == Stage::fit) results.fit = trainer.fit(*model, *data, from);
+    if (stage == Stage::validate) results.evaluation = trainer.validate(*model, *data, from);
+    if (stage == Stage::test) results.evaluation = trainer.test(*model, *data, from);
+    if (stage != Stage::predict) return;
+    if (trainer.is_global_zero()) expect_writable(normal_path(output).parent_path());
+    const EvalResult predicted = trainer.predict(*model, *data, from);
+    if (!trainer.is_global_zero()) return;
+    StateDict arrays;
+    for (const auto& [name, rows] : predicted.outputs) arrays.insert(name, rows);
+    write_npz(arrays, output);
+    rank_zero_info(concat("the predictions are in ", output));
+  };
+  const Program program{.data = bind_option("data", data_options),
+                        .model = bind_option("model", model_options),
+                        .build = build,
+                        .run = run,
+                        .more_sections = {optimization.bind_optimizer(), optimization.bind_scheduler(),
+                                          bind_option("output", output)}};
+  return run_cli(
+      argc, argv, program,
+      {.description = "Trains a model that Python exported, on NumPy's arrays.\n"
+                      "`fulmen inspect FILE` prints what a model, a checkpoint or an array file holds."});
+}
+
+}  // namespace
+}  // namespace fulmen::detail
+
+int main(int argc, char** argv) {
+  if (argc > 1 && std::string_view(argv[1]) == "inspect") {
+    return fulmen::detail::inspect("fulmen inspect", {argv + 2, argv + argc});
+  }
+  return fulmen::detail::run_command(argc, argv);
+}

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <fulmen/cli/binding.h>
+#include <fulmen/fulmen.h>
+
+namespace fulmen::detail {
+
+/// The `optimizer` and `scheduler` sections. The `name` in each says which other options it has.
+class OptimizerConfig {
+ public:
+  Binding bind_optimizer();
+  Binding bind_scheduler();
+
+  Optimizers make(const std::vector<at::Tensor>& parameters, const Context& ctx) const;
+
+ private:
+  /// What files and flags have given, in their order.
+  Value::Dict optimizer_;
+  Value::Dict scheduler_;
+};
+
+}  // namespace fulmen::detail
