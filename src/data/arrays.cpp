@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <iomanip>
 #include <sys/mman.h>
 
@@ -34,21 +35,29 @@ at::Tensor read_npy(const std::filesystem::path& path) {
   });
 }
 
-StateDict read_npz(const std::filesystem::path& path) {
+StateDict read_npz(const std::filesystem::path& path, const std::vector<std::string>& names) {
   return detail::reading(path, [&] {
     const detail::InputFile file(path);
     if (file.start().starts_with("\x93NUMPY")) throw Error("it is a single array; use read_npy");
     if (!file.start().starts_with("PK")) throw Error("it was not written by numpy.savez");
     detail::ZipReader zip(file, detail::ZipKind::plain);
     StateDict arrays;
+    std::vector<std::string> present;
     for (const std::string& record : zip.names()) {
       const std::string name = record.ends_with(".npy") ? record.substr(0, record.size() - 4) : record;
+      present.push_back(name);
+      if (!names.empty() && std::ranges::count(names, name) == 0) continue;
       try {
         if (arrays.contains(name)) throw Error("it is there twice");
         arrays.insert(name, detail::npy_array(zip.read(record)));
       } catch (const Error& error) {
         throw Error("its array ", std::quoted(detail::printable(name)), ": ", error.what());
       }
+    }
+    for (const std::string& name : names) {
+      if (arrays.contains(name)) continue;
+      throw Error("it has no array ", std::quoted(name), " among (", detail::printable(detail::join(present)),
+                  ")");
     }
     return arrays;
   });

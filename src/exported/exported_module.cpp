@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <iomanip>
 
+#include <fulmen/core/messages.h>
 #include <fulmen/exported/exported_module.h>
 
 #include "core/files.h"
@@ -47,9 +48,12 @@ class ProgramModule final : public ExportedModule {
       }
       input.tensor = own->second;
     }
-    // The file is taken at its word: what it does as in training, Python's evaluation does too.
+    if (const std::set<std::string> layers = layers_in_training(program.graph); !layers.empty()) {
+      rank_zero_warn(concat("the evaluation_file ", path, " has layers in training mode: ", join(layers),
+                            "; in Python, call model.eval() before you export it"));
+    }
     evaluation_.emplace(std::move(program), concat(path), leading_tensor(*this),
-                        [this](const std::string&) -> const Module& { return as_exported_; });
+                        [this](const std::string&) -> const Module& { return always_training_; });
   }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& given) override {
@@ -81,8 +85,8 @@ class ProgramModule final : public ExportedModule {
   std::map<std::string, std::string> classes_;
   std::map<std::string, Module*> submodules_;
   std::map<std::string, at::Tensor> state_;
-  /// It stays in training mode, in which a graph is left as it is.
-  Module as_exported_;
+  /// It stands for every submodule of the evaluation file, as in training mode a graph is left as it is.
+  Module always_training_;
   std::optional<ProgramRunner> runner_;
   std::optional<ProgramRunner> evaluation_;
 };

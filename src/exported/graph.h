@@ -85,6 +85,10 @@ struct Node {
   std::string module_class = {};
   /// Whether Python's call was `.float()`, and so names its type on purpose.
   bool is_float_call = false;
+  /// Whether the call seems to come from a `torch.autograd.Function`, whose `backward` no export holds.
+  bool has_lost_backward = false;
+  /// Which statistics a norm takes from its input.
+  enum class Statistics : std::uint8_t { none, of_batch, of_instance } statistics = Statistics::none;
   /// The values that no later node needs.
   std::vector<Slot> last_uses = {};
 };

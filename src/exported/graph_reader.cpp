@@ -74,6 +74,18 @@ c10::OperatorName operator_name(const std::string& target) {
   return {parts[0] + "::" + parts[1], parts[2] == "default" ? "" : parts[2]};
 }
 
+/// The frames of a Python stack trace that are the `forward` of a module or of an autograd function.
+std::ptrdiff_t forward_frames(std::string_view trace) {
+  const auto count = [&](std::string_view part) {
+    std::ptrdiff_t found = 0;
+    for (std::size_t at = trace.find(part); at != std::string_view::npos; at = trace.find(part, at + 1))
+      ++found;
+    return found;
+  };
+  // The others are called by name, as in `super().forward(x)`, or are wrappers, or are generated for `cond`.
+  return count(", in forward\n") - count(".forward(") - count("(*args, **kwargs)") - count("<eval_with_key>");
+}
+
 class GraphReader {
  public:
   GraphReader(const std::vector<std::string>& namespaces, UnusableOperators& unusable)
@@ -213,6 +225,8 @@ class GraphReader {
     }
     node.module_class.erase(0, node.module_class.rfind('.') + 1);
     node.is_float_call = metadata.value("torch_fn", "").ends_with(".float");
+    node.has_lost_backward = !stack.empty() && forward_frames(metadata.value("stack_trace", "")) >
+                                                   std::ranges::count(stack, ';') + 1;
   }
 
   static std::vector<Operand> flattened(const std::vector<Operand>& operands) {

@@ -146,7 +146,7 @@ void InputCheck::check(const std::vector<at::Tensor>& given, const std::vector<a
   if (given.size() != inputs_.size()) {
     std::vector<std::string> names;
     std::ranges::transform(inputs_, std::back_inserter(names), &Input::name);
-    throw Error("it takes ", inputs_.size(), " inputs (", join(names), "), and was given ", given.size());
+    throw Error("it takes (", join(names), "), and the number of inputs given is ", given.size());
   }
   Symbols symbols;
   for (std::size_t i = 0; i < given.size(); ++i) {
@@ -167,14 +167,15 @@ void InputCheck::check(const std::vector<at::Tensor>& given, const std::vector<a
                   "; reshape it, or export the model with an example of ", tensor.dim(), " dimensions");
     }
   }
-  // A size with two new symbols waits for the second pass, by when other sizes have given them.
-  for (int pass = 0; pass < (symbols.size() > 1 ? 2 : 1); ++pass) {
+  const auto check_sizes = [&] {
     for (std::size_t i = 0; i < given.size(); ++i) {
       for (std::size_t dimension = 0; dimension < inputs_[i].sizes.size(); ++dimension) {
         check_size(i, dimension, given[i], symbols);
       }
     }
-  }
+  };
+  check_sizes();
+  if (symbols.size() > 1) check_sizes();  // A size with two new symbols had to wait for others to give them.
   for (const Guard& guard : guards_) {
     const auto size = [&](const std::string& variable) {
       const auto [input, dimension] = guard.sources.at(variable);
@@ -192,11 +193,17 @@ void InputCheck::check_size(std::size_t input, std::size_t dimension, const at::
                             Symbols& symbols) const {
   const Formula& formula = inputs_[input].sizes[dimension];
   const std::int64_t size = size_of(given, static_cast<std::int64_t>(dimension));
+  const std::string& name = inputs_[input].name;
   const auto fail = [&](const auto&... reason) {
-    throw Error("the input ", std::quoted(inputs_[input].name), " is ", tensor_text(given),
-                ", and its dimension ", dimension, reason...,
-                "; to let that size vary, export with dynamic_shapes={", std::quoted(inputs_[input].name),
-                ": {", dimension, ": torch.export.Dim.DYNAMIC}} and an example in which it is 2 or more");
+    const std::string remedy =
+        formula.variables().empty()
+            ? concat("to let that size vary, export with dynamic_shapes={", std::quoted(name), ": {",
+                     dimension, ": torch.export.Dim.DYNAMIC}", inputs_.size() > 1 ? ", ...}" : "}",
+                     " and an example in which it is 2 or more")
+            : "the model or its dynamic_shapes ask for that, so change the input, or export with an example "
+              "of such a size";
+    throw Error("the input ", std::quoted(name), " is ", tensor_text(given), ", and its dimension ",
+                dimension, reason..., "; ", remedy);
   };
   std::set<std::string> unknown;
   const auto value_at = [&](std::int64_t guess) {

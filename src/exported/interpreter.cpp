@@ -94,11 +94,35 @@ Values run_autocast(const Graph& graph, std::span<const c10::IValue> settings,
   return interpret(graph, inputs);
 }
 
+Node::Statistics statistics_of(const Node& node) {
+  const auto is_on = [&](const char* flag) {
+    const std::optional<int> index = node.op->schema().argumentIndexWithName(flag);
+    return index && node.inputs[*index].constant == true;
+  };
+  if (!node.op || node.name.find("_norm") == std::string::npos) return Node::Statistics::none;
+  if (is_on("training")) return Node::Statistics::of_batch;
+  return is_on("use_input_stats") ? Node::Statistics::of_instance : Node::Statistics::none;
+}
+
+/// Python checks this outside the operator, which would make the running variance NaN.
+void expect_several_values(Node::Statistics statistics, const at::Tensor& input) {
+  if (input.dim() < 2 || input.numel() == 0) return;
+  const bool of_batch = statistics == Node::Statistics::of_batch;
+  TORCH_CHECK(input.numel() > input.size(1) * (of_batch ? 1 : input.size(0)),
+              "a norm needs more than one value for each channel, and got ", tensor_text(input), "; ",
+              of_batch ? "set drop_last, or choose a batch size that leaves no rank a single sample"
+                       : "give it larger inputs");
+}
+
 /// Replaces a node's inputs with its outputs.
 void run_node(const Node& node, Values& stack) {
   const auto passed = std::span(stack).subspan(first_passed_input(node).value_or(0));
   switch (node.kind) {
-    case Node::Kind::dispatch: node.op->callBoxed(stack); break;
+    case Node::Kind::dispatch:
+      if (node.statistics != Node::Statistics::none)
+        expect_several_values(node.statistics, stack[0].toTensor());
+      node.op->callBoxed(stack);
+      break;
     case Node::Kind::arithmetic: stack = {calculate(node.name, stack)}; break;
     case Node::Kind::identity: break;
     case Node::Kind::grad_mode: {
@@ -152,6 +176,7 @@ void prepare(Graph& graph) {
   for (Node& node : graph.nodes | std::views::reverse) {
     expect_fitting_graphs(node);
     convert_constants(node);
+    node.statistics = statistics_of(node);
     for (Graph& inner : node.graphs) prepare(inner);
     const auto note = [&](Slot slot) {
       if (!needed[slot]) node.last_uses.push_back(slot);

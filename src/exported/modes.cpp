@@ -74,6 +74,20 @@ bool is_drop_layer(const std::string& module_class) {
   return own.contains(module_class) || names("DropPath") || names("DropBlock") || names("StochasticDepth");
 }
 
+/// Whether a node, or a region that lies wholly within one module, is where a drop layer draws its mask.
+bool draws_drop_mask(const Node& node) {
+  if (!is_drop_layer(node.module_class)) return false;
+  bool draws = draws_at_random(node);
+  bool is_own = true;
+  for (const Graph& region : node.graphs) {
+    for_each_node(region, [&](const Node& inner) {
+      draws = draws || draws_at_random(inner);
+      is_own = is_own && (inner.module == node.module || gives_numbers(inner));
+    });
+  }
+  return draws && is_own;
+}
+
 }  // namespace
 
 std::optional<ModeArgument> find_mode_argument(
@@ -123,7 +137,8 @@ void FileModes::expect(bool training, const std::string& file) const {
     warn(" does this in evaluation too, which Python's code may do only in training: ",
          printable(join(doubts_)), "; to be sure, ", remedy_);
   } else if (training && matters_) {
-    throw Error(file, fixed, ", so it cannot run in training mode", remedy, ", or call eval() here");
+    throw Error(file, fixed, ", so it cannot run in training mode", remedy,
+                ", or keep it in that mode with eval() or --model.stay_in_eval");
   } else if (training) {
     warn(fixed, ", so it lacks whatever the model does only in training", remedy);
   } else if (matters_ && at::GradMode::is_enabled()) {
@@ -150,11 +165,25 @@ std::set<std::string> survey_modes(const Graph& graph, const StateNames& state, 
   return modules;
 }
 
+std::set<std::string> layers_in_training(const Graph& graph) {
+  std::set<std::string> layers;
+  for_each_node(graph, [&](const Node& node) {
+    const std::optional<ModeArgument> argument = mode_argument(node);
+    const bool is_layer = is_drop_layer(node.module_class) || node.name.find("_norm") != std::string::npos;
+    if (is_layer && argument && argument->training == true) layers.insert(printable(node.module));
+  });
+  return layers;
+}
+
 void switch_to_evaluation(Graph& graph, const StateNames& state,
                           const std::function<bool(const std::string&)>& evaluates) {
   const std::map<Slot, std::string> names = named_slots(graph, state);
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
     Node& node = graph.nodes[i];
+    if (evaluates(node.module) && draws_drop_mask(node)) {
+      bypass_drop_layer(graph.nodes, i);
+      continue;
+    }
     StateNames passed;
     for (std::size_t at = first_passed_input(node).value_or(SIZE_MAX); at < node.inputs.size(); ++at) {
       passed.push_back(name_of(node.inputs[at], names));
@@ -167,8 +196,6 @@ void switch_to_evaluation(Graph& graph, const StateNames& state,
     } else if ((node.name == "aten::add_" || node.name == "aten::add") &&
                name_of(node.inputs[0], names).ends_with("num_batches_tracked")) {
       node = {.inputs = {node.inputs[0]}, .outputs = node.outputs};
-    } else if (draws_at_random(node) && is_drop_layer(node.module_class)) {
-      bypass_drop_layer(graph.nodes, i);
     }
   }
 }

@@ -53,6 +53,9 @@ class FileModes {
 std::set<std::string> survey_modes(const Graph& graph, const std::vector<std::string>& state,
                                    FileModes& modes);
 
+/// The dropout layers and norms that were in training mode during the export.
+std::set<std::string> layers_in_training(const Graph& graph);
+
 /// Makes the calls of the modules for which `evaluates` holds those of evaluation.
 void switch_to_evaluation(Graph& graph, const std::vector<std::string>& state,
                           const std::function<bool(const std::string&)>& evaluates);

@@ -23,6 +23,8 @@ struct ExportedProgram {
     /// Its dotted name in the model, and its values. A user's input has neither.
     std::string name = {};
     at::Tensor tensor = {};
+
+    bool is_unsaved() const { return kind == Kind::local_buffer || kind == Kind::constant; }
   };
 
   Graph graph;

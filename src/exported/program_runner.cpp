@@ -6,10 +6,9 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
-#include <fulmen/core/messages.h>
-
 #include "core/text.h"
 #include "exported/interpreter.h"
+#include "exported/pitfalls.h"
 
 namespace fulmen::detail {
 namespace {
@@ -17,10 +16,6 @@ namespace {
 using InputKind = ExportedProgram::Input::Kind;
 
 constexpr std::size_t most_variants = 8;
-
-bool is_unsaved(const ExportedProgram::Input& input) {
-  return input.kind == InputKind::local_buffer || input.kind == InputKind::constant;
-}
 
 }  // namespace
 
@@ -43,23 +38,7 @@ ProgramRunner::ProgramRunner(ExportedProgram program, std::string file, at::Tens
     if (!name.empty() && !is_norms) modes_.note_doubt("a change of " + name);
   }
   variant_for(constants_);  // So a damaged graph shows as the file loads.
-  warn_of_unsaved_state();
-  if (const auto& guards = program_.check.unread_guards(); !guards.empty()) {
-    rank_zero_warn(concat(file_, " holds only under conditions that Fulmen cannot check: ", join(guards),
-                          "; make sure that your inputs meet them"));
-  }
-}
-
-void ProgramRunner::warn_of_unsaved_state() const {
-  std::set<std::size_t> changed = changed_inputs(program_.graph);
-  for (const auto& [output, input] : program_.mutations) changed.insert(input);
-  std::vector<std::string> names;
-  for (const std::size_t input : changed) {
-    if (is_unsaved(program_.inputs[input])) names.push_back(printable(program_.inputs[input].name));
-  }
-  if (names.empty()) return;
-  rank_zero_warn(concat(file_, " changes ", join(names),
-                        ", which no checkpoint will hold; in Python, make it a persistent buffer"));
+  warn_of_pitfalls(program_, file_);
 }
 
 std::vector<at::ScalarType> ProgramRunner::input_types(const Target& target) const {
@@ -91,7 +70,7 @@ std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(const T
 
   const c10::InferenceMode lasting_tensors(false);
   for (const ExportedProgram::Input& input : program_.inputs) {
-    if (is_unsaved(input)) input.tensor.set_data(retargeted(input.tensor.detach(), constants_, target));
+    if (input.is_unsaved()) input.tensor.set_data(retargeted(input.tensor.detach(), constants_, target));
   }
   constants_ = target;
   if (known != variants_.end()) return *known;

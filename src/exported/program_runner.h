@@ -34,7 +34,6 @@ class ProgramRunner {
 
   std::vector<at::ScalarType> input_types(const Target& target) const;
   std::shared_ptr<const Variant> variant_for(const Target& target);
-  void warn_of_unsaved_state() const;
 
   ExportedProgram program_;
   std::string file_;

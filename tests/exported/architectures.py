@@ -48,16 +48,39 @@ class Call(nn.Module):
 
 
 def dropouts():
-    layers = [nn.Linear(6, 16), nn.Dropout(0.3), nn.SELU(), nn.AlphaDropout(0.2), nn.RReLU(), nn.Unflatten(1, (4, 4))]
+    layers = [
+        nn.Linear(6, 16),
+        nn.Dropout(0.3),
+        nn.SELU(),
+        nn.AlphaDropout(0.2),
+        nn.RReLU(),
+        nn.Unflatten(1, (4, 4)),
+    ]
     layers += [nn.Dropout1d(0.3), nn.FeatureAlphaDropout(0.2), nn.Flatten(), nn.Linear(16, 16)]
     return nn.Sequential(*layers, nn.Dropout(0.1, inplace=True), nn.PReLU()), rows
 
 
 def norms():
     layers = [nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(4), nn.Dropout2d(0.2)]
-    layers += [nn.InstanceNorm2d(4, affine=True, track_running_stats=True), nn.MaxPool2d(2), nn.InstanceNorm2d(4)]
-    layers += [nn.ConvTranspose2d(4, 4, 2, 2), nn.BatchNorm2d(4, track_running_stats=False), nn.GroupNorm(2, 4)]
-    return nn.Sequential(*layers, nn.Upsample(scale_factor=2, mode="bilinear"), nn.AdaptiveAvgPool2d(2)), images
+    layers += [
+        nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
+        nn.MaxPool2d(2),
+        nn.InstanceNorm2d(4),
+    ]
+    layers += [
+        nn.ConvTranspose2d(4, 4, 2, 2),
+        nn.BatchNorm2d(4, track_running_stats=False),
+        nn.GroupNorm(2, 4),
+    ]
+    return nn.Sequential(
+        *layers, nn.Upsample(scale_factor=2, mode="bilinear"), nn.AdaptiveAvgPool2d(2)
+    ), images
+
+
+def masks():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3), timm.layers.DropBlock2d(0.3, 3), timm.layers.DropPath(0.3)
+    ), squares
 
 
 def recurrent():
@@ -112,7 +135,11 @@ def indexing():
         first, second = x.chunk(2, -1)
         return m.head(torch.cat([second, first], -1)), best, places, chosen.sum(0), functional.pad(x, (1, 0))
 
-    parts = {"table": nn.Embedding(50, 4, padding_idx=3), "bag": nn.EmbeddingBag(50, 4), "head": nn.Linear(4, 50)}
+    parts = {
+        "table": nn.Embedding(50, 4, padding_idx=3),
+        "bag": nn.EmbeddingBag(50, 4),
+        "head": nn.Linear(4, 50),
+    }
     parts["head"].weight = parts["table"].weight
     parts["head"].bias.requires_grad_(False)
     model = Call(run, **parts)
@@ -123,7 +150,9 @@ def indexing():
 def hugging_face(kind, config, inputs=tokens, call=None, **options):
     def make():
         model = kind(config(**{"vocab_size": 50, **options}))
-        return Call(call or (lambda m, *given: m.model(given[0], attention_mask=given[1])[0]), model=model), inputs
+        return Call(
+            call or (lambda m, *given: m.model(given[0], attention_mask=given[1])[0]), model=model
+        ), inputs
 
     return make
 
@@ -135,7 +164,7 @@ def vision(name, inputs=squares, **options):
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
 ARCHITECTURES = {
     **{make.__name__: make for make in (dropouts, norms, recurrent, transformer, fourier)},
-    **{make.__name__: make for make in (regions, indexing)},
+    **{make.__name__: make for make in (masks, regions, indexing)},
     "gpt2": hugging_face(
         transformers.GPT2LMHeadModel, transformers.GPT2Config, n_embd=16, n_head=2, n_layer=2, use_cache=False
     ),
@@ -167,6 +196,11 @@ ARCHITECTURES = {
     "nfnet": vision("test_nfnet"),
     "vit": vision("test_vit", img_size=32, depth=2, attn_drop_rate=0.1, drop_path_rate=0.3),
     "swin": vision(
-        "swin_tiny_patch4_window7_224", img_size=32, window_size=4, embed_dim=8, depths=(2, 1), num_heads=(1, 2)
+        "swin_tiny_patch4_window7_224",
+        img_size=32,
+        window_size=4,
+        embed_dim=8,
+        depths=(2, 1),
+        num_heads=(1, 2),
     ),
 }

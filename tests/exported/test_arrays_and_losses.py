@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import shutil
 from pathlib import Path
 
 import numpy
@@ -15,7 +16,11 @@ FULMEN = BUILD / "tools/fulmen"
 LOSSES = {
     "mse": (1, lambda x: x.sum(1), lambda out, y: functional.mse_loss(out[:, 0], y.float())),
     "l1": (4, lambda x: x[:, :4], lambda out, y: functional.l1_loss(out, y.float())),
-    "cross_entropy": (3, lambda x: x[:, :3].argmax(1).int(), lambda out, y: functional.cross_entropy(out, y.long())),
+    "cross_entropy": (
+        3,
+        lambda x: x[:, :3].argmax(1).int(),
+        lambda out, y: functional.cross_entropy(out, y.long()),
+    ),
     "bce_with_logits": (
         1,
         lambda x: x[:, :1] > 0,
@@ -62,7 +67,9 @@ def test_two_ranks_train_as_a_pytorch_loop_does(loss):
             optimizer.step()
         scheduler.step()
     checkpoint = next(Path("runs").glob("*/checkpoints/epoch*.ckpt"))
-    torch.testing.assert_close(torch.load(checkpoint)["state_dict"], dict(model.state_dict()), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        torch.load(checkpoint)["state_dict"], dict(model.state_dict()), atol=1e-5, rtol=0
+    )
     output = model(x.float()).detach()
     assert last_row("val_loss") == pytest.approx(criterion(output, y).item(), abs=1e-5)
     if loss in ("cross_entropy", "bce_with_logits"):
@@ -71,6 +78,74 @@ def test_two_ranks_train_as_a_pytorch_loop_does(loss):
 
     fulmen("predict", "--config", "config.yaml", f"--ckpt_path={checkpoint}", "--trainer.devices=2").succeed()
     numpy.testing.assert_allclose(numpy.load("predictions.npz")["output"], output, atol=1e-5)
+
+
+def failure(*words):
+    job = fulmen(*words)
+    assert job.finish() == 1
+    return job.err
+
+
+@pytest.mark.parametrize(("steps", "one_hot"), [(3, False), (3, True), (4, False)])
+def test_the_classes_of_a_sequence_are_found_or_asked_for(steps, one_hot):
+    model, x, y = nn.Linear(5, 4), torch.randn(6, steps, 5), torch.randint(4, (6, steps))
+    save(model, x)
+    numpy.savez("data.npz", x=x, y=functional.one_hot(y, 4) if one_hot else y, names=["unused text"])
+    command = ["fit", "--model.loss=cross_entropy", "--data.train=data.npz", "--data.val=data.npz"]
+    command += ["--trainer.max_epochs=1", "--optimizer.lr=0"]
+    if steps == 4:
+        assert "--model.class_dim" in failure(*command)
+        shutil.rmtree("runs", ignore_errors=True)
+        command.append("--model.class_dim=-1")
+    fulmen(*command).succeed()
+    assert last_row("val_loss") == pytest.approx(functional.cross_entropy(model(x).mT, y).item(), abs=1e-5)
+
+
+def test_a_single_sample_never_reaches_the_statistics_of_a_norm():
+    class Squeezed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    model, x = Squeezed(nn.BatchNorm1d(3), nn.Linear(3, 2)), torch.randn(5, 3)
+    save(model, x)
+    numpy.savez("data.npz", x=x, y=x[:, :2])
+    data = ["--data.train=data.npz", "--data.predict=data.npz", "--data.batch_size=4", "--model.loss=mse"]
+    assert "set drop_last" in failure("fit", *data, "--trainer.max_epochs=1")
+    fulmen("predict", *data).succeed()
+    numpy.testing.assert_allclose(
+        numpy.load("predictions.npz")["output"], model.eval()(x).detach(), atol=1e-6
+    )
+
+
+def test_a_frozen_backbone_trains_in_evaluation_mode_when_asked():
+    model, x = nn.Sequential(nn.BatchNorm1d(3).eval(), nn.Linear(3, 3)), torch.randn(4, 3)
+    save(model, x)
+    numpy.savez("data.npz", x=x, y=x)
+    command = [
+        "fit",
+        "--data.train=data.npz",
+        "--data.val=data.npz",
+        "--model.loss=mse",
+        "--trainer.max_epochs=2",
+    ]
+    assert "--model.stay_in_eval" in failure(*command)
+    fulmen(*command, "--model.stay_in_eval").succeed()
+    state = torch.load(next(Path("runs").glob("*/checkpoints/epoch*.ckpt")))["state_dict"]
+    assert not state["0.running_mean"].any()
+    assert not state["1.weight"].equal(model[1].weight)
+
+
+def test_inputs_that_were_mixed_up_are_named():
+    class Difference(nn.Module):
+        def forward(self, a, b):
+            return a - b
+
+    example = torch.ones(2, 3)
+    save(Difference(), example, example)
+    numpy.savez("data.npz", a=example, b=example)
+    messages = fulmen("predict", "--data.predict=data.npz", "--data.inputs=[b,a]").succeed().err
+    assert "never reads its input" in messages
+    assert "takes a, b in that order, and gets b, a" in messages
 
 
 class Echo(nn.Module):

@@ -25,7 +25,9 @@ def test_it_resumes_after_a_kill_and_transformers_gives_the_same_perplexity():
     command = [BUILD / "tools/fulmen", "fit", "--config", EXAMPLE / "config.yaml", "--trainer.max_steps=6"]
     command += ["--callbacks.ModelCheckpoint.every_n_train_steps=3", "--trainer.accelerator=cpu"]
     killed = Job(*command)
-    wait_until(lambda: list(Path("runs").glob("*/checkpoints/*.ckpt")) or killed.process.poll() is not None, 600)
+    wait_until(
+        lambda: list(Path("runs").glob("*/checkpoints/*.ckpt")) or killed.process.poll() is not None, 600
+    )
     killed.process.send_signal(signal.SIGKILL)
     assert killed.finish() == -signal.SIGKILL, killed.err
     assert "step 3" in Job(*command).succeed(600).err

@@ -27,11 +27,15 @@ def in_pytorch(model, inputs):
         torch.manual_seed(step)
         outputs = [torch.as_tensor(leaf) for leaf in tree_leaves(model(*inputs)) if leaf is not None]
         optimizer.zero_grad()
-        sum((output.sin().mean() for output in outputs if output.is_floating_point()), torch.zeros(())).backward()
+        sum(
+            (output.sin().mean() for output in outputs if output.is_floating_point()), torch.zeros(())
+        ).backward()
         if step == 0:
             named = model.named_parameters(remove_duplicate=False)
             result["outputs"] = [output.detach().clone() for output in outputs]
-            result["gradients"] = {name: value.grad.clone() for name, value in named if value.grad is not None}
+            result["gradients"] = {
+                name: value.grad.clone() for name, value in named if value.grad is not None
+            }
         optimizer.step()
     return result | {"state": dict(model.state_dict())}
 
@@ -96,12 +100,35 @@ def test_code_that_looks_at_the_mode_is_named_and_a_second_file_settles_it():
         assert "pt2" not in compare(model, rows, training, evaluation_file="eval.pt2")
 
 
+def test_a_backward_that_the_export_has_dropped_is_named():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient
+
+    model = Call(lambda m, x: Reverse.apply(m.layer(x)), layer=nn.Linear(6, 6))
+    export(model, rows)
+    with pytest.raises(AssertionError, match="not close"):
+        compare(model, rows, True)
+    assert "a torch.autograd.Function in Call" in Job.started[-1].err
+
+
 def test_a_file_of_evaluation_does_not_pass_for_one_of_training():
     model, inputs = make("norms")
     export(model.eval(), inputs)
     assert "trains without dropout" in compare(model, inputs, False)
     with pytest.raises(AssertionError, match=r"call model.train\(\) before you export it"):
         compare(model, inputs, True)
+
+
+def test_a_file_of_training_does_not_pass_for_one_of_evaluation():
+    model, inputs = make("norms")
+    export(model, inputs)
+    assert "has layers in training mode: 1, 2, 3" in compare(model, inputs, True, evaluation_file="net.pt2")
 
 
 def test_the_conditions_of_the_export_are_checked():
@@ -117,7 +144,11 @@ def test_the_conditions_of_the_export_are_checked():
 def test_torchscript_gives_the_same(how, name):
     model, inputs = make(name)
     original = copy.deepcopy(model)
-    script = torch.jit.script(model) if how == "script" else torch.jit.trace(model, inputs(3, 6), check_trace=False)
+    script = (
+        torch.jit.script(model)
+        if how == "script"
+        else torch.jit.trace(model, inputs(3, 6), check_trace=False)
+    )
     script.load_state_dict(original.state_dict())
     script.save("net.pt")
     for training in (True, False):

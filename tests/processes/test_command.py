@@ -11,8 +11,19 @@ from jobs import BUILD, ROOT, STRATEGIES, Job, wait_until
 FULMEN = BUILD / "tools/fulmen"
 DATA = ROOT / "tests/data/exported"
 # The target is what the model gave in evaluation, after a step in training.
-FIT = [f"--model.file={DATA}/block.pt2", "--model.loss=mse", f"--data.train={DATA}/block.npz", "--data.target=eval"]
-FIT += ["--data.batch_size=2", "--optimizer.lr=0.01", "--seed=0", "--trainer.accelerator=cpu", "--trainer.max_epochs=1"]
+FIT = [
+    f"--model.file={DATA}/block.pt2",
+    "--model.loss=mse",
+    f"--data.train={DATA}/block.npz",
+    "--data.target=eval",
+]
+FIT += [
+    "--data.batch_size=2",
+    "--optimizer.lr=0.01",
+    "--seed=0",
+    "--trainer.accelerator=cpu",
+    "--trainer.max_epochs=1",
+]
 
 
 def npz(path, **columns):
@@ -26,7 +37,11 @@ def npz(path, **columns):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_killed_fit_on_two_ranks_predicts_what_a_whole_one_does(strategy):
     def command(stage, root):
-        flags = [f"--trainer.default_root_dir={root}", f"--trainer.strategy={strategy}", "--trainer.devices=2"]
+        flags = [
+            f"--trainer.default_root_dir={root}",
+            f"--trainer.strategy={strategy}",
+            "--trainer.devices=2",
+        ]
         flags += ["--trainer.max_epochs=150", "--scheduler.name=OneCycleLR", "--scheduler.max_lr=0.02"]
         flags += [f"--data.predict={DATA}/block.npz", f"--output={root}.npz", "--ckpt_path=last"]
         return Job(FULMEN, stage, *FIT, *flags)
@@ -43,12 +58,38 @@ def test_a_killed_fit_on_two_ranks_predicts_what_a_whole_one_does(strategy):
 
 
 def test_the_saved_config_runs_again():
-    Job(FULMEN, "fit", *FIT, "--optimizer.momentum=0.5", "--optimizer.name=sgd", "--scheduler.name=StepLR").succeed()
+    Job(
+        FULMEN, "fit", *FIT, "--optimizer.momentum=0.5", "--optimizer.name=sgd", "--scheduler.name=StepLR"
+    ).succeed()
     saved = next(Path("runs").glob("*/config.yaml"))
     assert Job(FULMEN, "--config", saved, "--print_config").succeed().out == saved.read_text()
     assert "momentum: 0.5" in saved.read_text()
-    tested = Job(FULMEN, "test", "--config", saved, f"--data.test={DATA}/block.npz", "--ckpt_path=last").succeed()
+    tested = Job(
+        FULMEN, "test", "--config", saved, f"--data.test={DATA}/block.npz", "--ckpt_path=last"
+    ).succeed()
     assert "test_loss" in tested.out + tested.err
+
+
+def test_a_later_name_replaces_a_scheduler_and_its_options():
+    first = [
+        "--scheduler.name=CosineAnnealingLR",
+        "--scheduler.t_max=5",
+        "--scheduler.frequency=3",
+        "--print_config",
+    ]
+    replaced = Job(FULMEN, *first, "--scheduler.name=StepLR").succeed().out
+    assert "frequency: 3" in replaced
+    assert "t_max" not in replaced
+    assert "frequency: 3" not in Job(FULMEN, *first, "--scheduler.name=none").succeed().out
+
+
+def test_predictions_never_overwrite_the_data():
+    npz("own.npz", x=((2, 4), range(8)))
+    before = Path("own.npz").read_bytes()
+    job = Job(FULMEN, "predict", *FIT, "--data.predict=own.npz", "--output=./own.npz")
+    assert job.finish() == 1
+    assert "would overwrite" in job.err
+    assert Path("own.npz").read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -61,15 +102,21 @@ def test_the_saved_config_runs_again():
         (["--model.file="], 1, "set --model.file"),
         (["--model.loss=null"], 1, "set --model.loss"),
         (["--data.train="], 1, "set --data.train"),
-        (["--data.target=y"], 1, 'has no array "y", only: x, train, eval, gradient'),
+        (["--data.target=y"], 1, 'has no array "y" among (x, train, eval, gradient)'),
         (["--data.target=gradient"], 1, "each array needs a row for each sample"),
         (["--data.target=x"], 1, "gives float32[2, 8] for a target of float32[2, 4]"),
         (["--data.inputs=[eval]"], 1, 'the input "x" is float32[2, 8]'),
         ([f"--model.file={DATA}/kinds.pt2"], 1, "the model takes x, ids, and data.inputs names only x"),
         (["--model.loss=output"], 1, "the model's first output is float32[2, 8]"),
+        (["--model.loss=cross_entropy"], 1, "or probabilities that sum to 1"),
+        (["--model.loss=cross_entropy", "--model.class_dim=2"], 1, "model.class_dim is 2"),
         (["--model.loss=bce_with_logits"], 1, "needs values from 0 to 1"),
         (["--model.loss=cross_entropy", "--data.train=own.npz", "--data.target=nine"], 1, "has the class 9"),
-        (["--model.loss=cross_entropy", "--data.train=own.npz", "--data.target=half"], 1, "int64 cannot hold"),
+        (
+            ["--model.loss=cross_entropy", "--data.train=own.npz", "--data.target=half"],
+            1,
+            "int64 cannot hold",
+        ),
     ],
 )
 def test_a_mistake_is_named(flags, status, message):

@@ -108,7 +108,7 @@ TEST_F(Exported, AWrongInputIsNamedWithItsRemedy) {
   const auto ids = [](std::int64_t rows, std::int64_t length) {
     return torch::ones({rows, length}, at::kLong);
   };
-  EXPECT_ERROR("it takes 2 inputs (x, ids), and was given 1", net->forward(x));
+  EXPECT_ERROR("it takes (x, ids), and the number of inputs given is 1", net->forward(x));
   EXPECT_ERROR("the input \"x\" is float64[3, 4], and must be float32",
                net->run({x.to(at::kDouble), ids(3, 4)}));
   EXPECT_ERROR("\"x\" is float32[4], and must have the shape [?, 4]", net->run({x[0], ids(3, 4)}));

@@ -7,18 +7,16 @@
 namespace fulmen::detail {
 namespace {
 
-/// The arrays of an .npz file, or those of `wanted` that are .npy files in a folder.
+/// From an .npz file, or from a folder of .npy files.
 StateDict read_arrays(const std::filesystem::path& path, const std::vector<std::string>& wanted) {
   if (lower_case(path.extension()) == ".npy") {
-    throw Error("the data ", path, " is a single array; give an .npz file, or a folder with ", wanted.front(),
-                ".npy in it");
+    throw Error("cannot read ", path, ": it is a single array; give an .npz file, or a folder with ",
+                wanted.front(), ".npy in it");
   }
-  if (!std::filesystem::is_directory(path)) return read_npz(path);
+  if (!std::filesystem::is_directory(path)) return read_npz(path, wanted);
   StateDict arrays;
-  for (const auto& entry : std::filesystem::directory_iterator(path)) {
-    const std::string name = entry.path().stem();
-    if (lower_case(entry.path().extension()) != ".npy") continue;
-    arrays.insert(name, std::ranges::count(wanted, name) > 0 ? read_npy(entry.path()) : at::Tensor());
+  for (const std::string& name : wanted) {
+    if (!arrays.contains(name)) arrays.insert(name, read_npy(path / (name + ".npy")));
   }
   return arrays;
 }
@@ -34,6 +32,11 @@ ArrayData::ArrayData(Options options, const std::vector<std::string>& model_inpu
     throw Error("the model takes ", join(model_inputs), ", and data.inputs names only ",
                 join(options_.inputs), "; name an array for each, as in --data.inputs=[a,b]");
   }
+  if (options_.inputs != model_inputs && std::ranges::is_permutation(options_.inputs, model_inputs)) {
+    rank_zero_warn(concat("the model takes ", join(model_inputs), " in that order, and gets ",
+                          join(options_.inputs),
+                          "; change the order of data.inputs, unless you mean to swap them"));
+  }
 }
 
 Loader<ArrayBatch> ArrayData::load(const std::string& option, const std::filesystem::path& path) const {
@@ -42,20 +45,23 @@ Loader<ArrayBatch> ArrayData::load(const std::string& option, const std::filesys
   std::vector<std::string> names = options_.inputs;
   const bool has_target = option != "predict" && !returns_loss_;
   if (has_target) names.push_back(options_.target);
-  const StateDict arrays = read_arrays(path, names);
+  StateDict arrays;
+  try {
+    arrays = read_arrays(path, names);
+  } catch (const Error& error) {
+    throw Error("data.", option, " needs the arrays ", join(names),
+                ", from data.inputs and data.target: ", error.what());
+  }
   ArrayBatch all;
+  const at::Tensor& first = arrays[names.front()];
   for (const std::string& name : names) {
-    const at::Tensor* array = arrays.find(name);
-    if (array == nullptr) {
-      throw Error("the data ", path, " has no array ", std::quoted(name),
-                  ", only: ", printable(join(arrays.keys())), "; choose with data.inputs and data.target");
+    const at::Tensor& array = arrays[name];
+    if (array.dim() == 0 || array.size(0) == 0 || array.size(0) != first.size(0)) {
+      throw Error("in ", path, ", ", name, " is ", tensor_text(array),
+                  array.is_same(first) ? "" : concat(" and ", names.front(), " is ", tensor_text(first)),
+                  "; each array needs a row for each sample, and there must be samples");
     }
-    const at::Tensor& first = arrays[names.front()];
-    if (array->dim() == 0 || array->size(0) != first.size(0)) {
-      throw Error("in ", path, ", ", name, " is ", tensor_text(*array), " and ", names.front(), " is ",
-                  tensor_text(first), "; each array needs a row for each sample");
-    }
-    all.inputs.push_back(*array);
+    all.inputs.push_back(array);
   }
   if (has_target) {
     all.target = all.inputs.back();

@@ -26,17 +26,18 @@ std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
 }  // namespace
 
 FileModel::FileModel(const Options& options, const OptimizerConfig& optimization)
-    : net_(load_model(options)),
+    : options_(options),
+      net_(load_model(options)),
       leader_(leading_tensor(*net_)),
-      loss_(options.loss),
       optimization_(optimization) {
   // Registering the net itself would put its name before every key.
   for (const auto& own : net_->named_parameters(false))
     register_parameter(own.key(), *own, own->requires_grad());
   for (const auto& own : net_->named_buffers(false)) register_buffer(own.key(), *own);
   for (const auto& child : net_->named_children()) register_module(child.key(), *child);
-  net_->train();
-  save_hyperparameters(Value(Value::Dict{{"file", options.file.string()}, {"loss", show(loss_)}}));
+  net_->train(!options_.stay_in_eval);
+  if (!options_.loss) return;
+  save_hyperparameters(Value(Value::Dict{{"file", options.file.string()}, {"loss", show(options_.loss)}}));
 }
 
 std::vector<std::string> FileModel::input_names() const {
@@ -47,7 +48,7 @@ std::vector<std::string> FileModel::input_names() const {
 
 void FileModel::train(bool on) {
   Module::train(on);
-  net_->train(on);
+  net_->train(on && !options_.stay_in_eval);
 }
 
 Optimizers FileModel::configure_optimizers(Context& ctx) {
@@ -65,12 +66,19 @@ std::vector<at::Tensor> FileModel::outputs_for(const Batch& batch) {
   }
   std::vector<at::Tensor> outputs = net_->run(inputs);
   if (outputs.empty()) throw Error("the model has no output");
+  // A `squeeze()` in the model takes the batch's dimension from a last batch of one sample.
+  for (at::Tensor& output : outputs) {
+    const bool is_squeezed = output.defined() && (output.dim() == 0 || output.size(0) != 1);
+    if (is_squeezed && batch.inputs.front().size(0) == 1) output = output.unsqueeze(0);
+  }
   return outputs;
 }
 
 at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
-  if (!loss_) throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
-  const auto [loss, accuracy, weight] = score(*loss_, outputs_for(batch).front(), batch.target);
+  if (!options_.loss)
+    throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
+  const auto [loss, accuracy, weight] =
+      score(*options_.loss, outputs_for(batch).front(), batch.target, options_.class_dim);
   if (weight.defined()) ctx.set_loss_weight(weight);
   ctx.log(stage + "_loss", loss, {.prog_bar = true});
   if (accuracy.defined()) ctx.log(stage + "_acc", accuracy, {.prog_bar = stage != "train"});
@@ -78,16 +86,15 @@ at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context
 }
 
 void FileModel::predict_step(const Batch& batch, Context& ctx) {
-  const std::vector<at::Tensor> outputs = outputs_for(batch);
-  for (std::size_t i = loss_ == Loss::output && outputs.size() > 1 ? 1 : 0, kept = 0; i < outputs.size();
-       ++i) {
-    if (!outputs[i].defined()) continue;
+  std::vector<at::Tensor> outputs = outputs_for(batch);
+  if (options_.loss == Loss::output && outputs.size() > 1) outputs.erase(outputs.begin());
+  std::erase_if(outputs, [](const at::Tensor& output) { return !output.defined(); });
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].dim() == 0 || outputs[i].size(0) != batch.inputs.front().size(0)) {
-      throw Error("the model's output ", i, " is ", tensor_text(outputs[i]),
+      throw Error("the model gives ", tensor_text(outputs[i]),
                   ", and predict needs a row for each sample; export the model without that output");
     }
-    ctx.collect(kept == 0 ? "output" : concat("output_", kept), outputs[i]);
-    ++kept;
+    ctx.collect(i == 0 ? "output" : concat("output_", i), outputs[i]);
   }
 }
 

@@ -10,12 +10,16 @@ namespace fulmen::detail {
 class FileModel : public Model<ArrayBatch> {
  public:
   struct Options {
+    /// The dimension of the logits that has the classes, where the shapes do not tell.
+    std::optional<std::int64_t> class_dim;
     std::filesystem::path evaluation_file;
     std::filesystem::path file;
     std::optional<Loss> loss;
+    /// Whether it trains in evaluation mode: without dropout, and with fixed statistics.
+    bool stay_in_eval = false;
     /// A TorchScript file holds code, so it is loaded only with this.
     bool torchscript = false;
-    FULMEN_FIELDS(evaluation_file, file, loss, torchscript)
+    FULMEN_FIELDS(class_dim, evaluation_file, file, loss, stay_in_eval, torchscript)
   };
 
   FileModel(const Options& options, const OptimizerConfig& optimization);
@@ -33,9 +37,9 @@ class FileModel : public Model<ArrayBatch> {
   std::vector<at::Tensor> outputs_for(const Batch& batch);
   at::Tensor step(const std::string& stage, const Batch& batch, Context& ctx);
 
+  Options options_;
   std::shared_ptr<ExportedModule> net_;
   at::Tensor leader_;
-  std::optional<Loss> loss_;
   const OptimizerConfig& optimization_;
 };
 

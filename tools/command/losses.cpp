@@ -26,28 +26,48 @@ at::Tensor shaped_like(const at::Tensor& output, const at::Tensor& target) {
   return with_type(target, output.scalar_type(), "the target").reshape(output.sizes());
 }
 
-/// The dimension of the logits that has the classes: the second, as in PyTorch, or else the last.
-std::int64_t class_dimension(const at::Tensor& logits, const at::Tensor& classes) {
-  for (const std::int64_t dimension : {std::int64_t{1}, logits.dim() - 1}) {
-    std::vector<std::int64_t> rest = logits.sizes().vec();
-    rest.erase(rest.begin() + dimension);
-    if (same_but_for_ones(rest, classes.sizes().vec())) return dimension;
+/// Whether the target has class numbers, or probabilities, for logits with their classes in `dimension`.
+bool has_classes_in(std::int64_t dimension, const at::Tensor& logits, const at::Tensor& target) {
+  if (target.sizes() == logits.sizes()) {
+    const at::Tensor shares = shaped_like(logits, target);
+    return shares.ge(0).all().item<bool>() && (shares.sum(dimension) - 1).abs().lt(0.01).all().item<bool>();
   }
-  refuse_shapes(logits, classes, "cross_entropy needs a class number for each row of logits");
+  std::vector<std::int64_t> rest = logits.sizes().vec();
+  rest.erase(rest.begin() + dimension);
+  return same_but_for_ones(rest, target.sizes().vec());
 }
 
-Score score_classes(const at::Tensor& output, const at::Tensor& target) {
+/// PyTorch has the classes in the second dimension, and language models have them in the last.
+std::int64_t class_dimension(const at::Tensor& logits, const at::Tensor& target,
+                             std::optional<std::int64_t> given) {
+  if (given && (*given >= logits.dim() || *given < -logits.dim())) {
+    throw Error("model.class_dim is ", *given, ", and the model gives ", tensor_text(logits),
+                "; choose one of its dimensions");
+  }
+  std::set<std::int64_t> fitting = {1, logits.dim() - 1};
+  if (given) fitting = {at::maybe_wrap_dim(*given, logits.dim())};
+  std::erase_if(fitting, [&](std::int64_t dimension) { return !has_classes_in(dimension, logits, target); });
+  if (fitting.size() == 1) return *fitting.begin();
+  refuse_shapes(
+      logits, target,
+      fitting.empty()
+          ? "cross_entropy needs a class number for each row of logits, or probabilities that sum to 1"
+          : "say which dimension has the classes, with --model.class_dim=1 or -1");
+}
+
+Score score_classes(const at::Tensor& output, const at::Tensor& target,
+                    std::optional<std::int64_t> class_dim) {
   if (output.dim() < 2 || (output.dim() == 2 && output.size(1) == 1)) {
     refuse_shapes(output, target, "cross_entropy needs a logit for each class, so use bce_with_logits");
   }
-  if (target.sizes() == output.sizes()) {  // Probabilities, or one-hot rows.
-    const at::Tensor shares = shaped_like(output, target);
-    return {.loss = torch::cross_entropy_loss(output, shares),
-            .accuracy = output.argmax(1).eq(shares.argmax(1)).to(at::kFloat).mean()};
-  }
-  const std::int64_t dimension = class_dimension(output, target);
+  const std::int64_t dimension = class_dimension(output, target, class_dim);
   const std::int64_t count = output.size(dimension);
   const at::Tensor logits = output.movedim(dimension, -1).reshape({-1, count});
+  if (target.sizes() == output.sizes()) {
+    const at::Tensor shares = shaped_like(output, target).movedim(dimension, -1).reshape({-1, count});
+    return {.loss = torch::cross_entropy_loss(logits, shares),
+            .accuracy = logits.argmax(1).eq(shares.argmax(1)).to(at::kFloat).mean()};
+  }
   const at::Tensor classes = with_type(target, at::kLong, "the target").flatten();
   const at::Tensor counted = classes.ne(ignored_class);
   if (const at::Tensor wrong = counted & (classes.lt(0) | classes.ge(count)); wrong.any().item<bool>()) {
@@ -72,7 +92,8 @@ Score score_binary(const at::Tensor& output, const at::Tensor& target) {
 
 }  // namespace
 
-Score score(Loss loss, const at::Tensor& output, const at::Tensor& target) {
+Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
+            std::optional<std::int64_t> class_dim) {
   if (!output.defined())
     throw Error("the model's first output is None; export it so that a tensor comes first");
   if (loss == Loss::output) {
@@ -82,7 +103,7 @@ Score score(Loss loss, const at::Tensor& output, const at::Tensor& target) {
   }
   // Mixed precision would round the target too.
   const at::Tensor wide = output.to(at::promote_types(output.scalar_type(), at::kFloat));
-  if (loss == Loss::cross_entropy) return score_classes(wide, target);
+  if (loss == Loss::cross_entropy) return score_classes(wide, target, class_dim);
   if (loss == Loss::bce_with_logits) return score_binary(wide, target);
   const at::Tensor wanted = shaped_like(wide, target);
   return {.loss = loss == Loss::mse ? torch::mse_loss(wide, wanted) : torch::l1_loss(wide, wanted)};

@@ -18,7 +18,8 @@ struct Score {
 };
 
 /// Compares a model's first output with the target. Shapes that would only broadcast are refused.
-Score score(Loss loss, const at::Tensor& output, const at::Tensor& target);
+Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
+            std::optional<std::int64_t> class_dim);
 
 /// `tensor` in another type, unless that would change whole numbers or drop fractions. `name` is for an
 /// error.

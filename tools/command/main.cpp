@@ -10,6 +10,15 @@
 namespace fulmen::detail {
 namespace {
 
+void expect_no_input(const std::filesystem::path& output,
+                     std::initializer_list<std::filesystem::path> inputs) {
+  for (const std::filesystem::path& input : inputs) {
+    std::error_code missing;
+    if (!std::filesystem::equivalent(output, input, missing)) continue;
+    throw Error("the predictions would overwrite ", input, "; choose another --output");
+  }
+}
+
 int run_command(int argc, const char* const* argv) {
   FileModel::Options model_options;
   ArrayData::Options data_options;
@@ -27,6 +36,8 @@ int run_command(int argc, const char* const* argv) {
     if (stage == Stage::validate) results.evaluation = trainer.validate(*model, *data, from);
     if (stage == Stage::test) results.evaluation = trainer.test(*model, *data, from);
     if (stage != Stage::predict) return;
+    expect_no_input(output, {data_options.predict, data_options.test, data_options.train, data_options.val,
+                             model_options.file});
     if (trainer.is_global_zero()) expect_writable(normal_path(output).parent_path());
     const EvalResult predicted = trainer.predict(*model, *data, from);
     if (!trainer.is_global_zero()) return;

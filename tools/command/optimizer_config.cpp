@@ -78,27 +78,40 @@ std::vector<SchedulerRecipe> scheduler_recipes() {
 #undef O
 }
 
-/// The recipe that `given` names, or else the first, with the options that `given` has. All but "none" have
-/// the `common` ones too.
+bool has_option(const std::vector<Binding>& options, const Value& key) {
+  return std::ranges::count(options, lower_case(key.as_string()), &Binding::name) > 0;
+}
+
+/// The recipe that `entries` name last, or else the first, with their options. All but "none" have the
+/// `common` options too. A name that replaces another drops the options that only the other had.
 template <class AnyRecipe>
-AnyRecipe choose(std::vector<AnyRecipe> recipes, const std::string& section, Value::Dict given,
+AnyRecipe choose(std::vector<AnyRecipe> recipes, const std::string& section, const Value::Dict& entries,
                  const std::vector<Binding>& common = {}) {
   std::vector<std::string> names;
-  std::ranges::transform(recipes, std::back_inserter(names), &AnyRecipe::name);
-  std::size_t chosen = 0;
-  const auto is_name = [](const auto& entry) { return lower_case(entry.first.as_string()) == "name"; };
-  for (const auto& entry : given) {
-    if (is_name(entry))
-      chosen = is_null(entry.second) ? 0 : find_name(parse_text(entry.second), names, section + ".name=");
+  for (AnyRecipe& recipe : recipes) {
+    names.push_back(recipe.name);
+    if (recipe.name != "none") recipe.options.insert(recipe.options.end(), common.begin(), common.end());
   }
-  std::erase_if(given, is_name);
-  AnyRecipe recipe = std::move(recipes[chosen]);
+  std::optional<std::size_t> chosen;
+  Value::Dict given;
+  for (const auto& [key, value] : entries) {
+    if (lower_case(key.as_string()) != "name") {
+      given.emplace_back(key, value);
+      continue;
+    }
+    const std::size_t next = is_null(value) ? 0 : find_name(parse_text(value), names, section + ".name=");
+    std::erase_if(given, [&](const auto& entry) {
+      return chosen && has_option(recipes[*chosen].options, entry.first) &&
+             !has_option(recipes[next].options, entry.first);
+    });
+    chosen = next;
+  }
+  AnyRecipe recipe = std::move(recipes[chosen.value_or(0)]);
   if (recipe.name == "none") {
     if (given.empty()) return recipe;
     throw Error(section, " has options but no name; set ", section, ".name to one of ",
                 join(names, names.size()));
   }
-  recipe.options.insert(recipe.options.end(), common.begin(), common.end());
   apply_options(recipe.options, given, section + ".");
   return recipe;
 }

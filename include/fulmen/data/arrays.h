@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include <fulmen/core/value.h>
 
@@ -13,7 +15,8 @@ namespace fulmen {
 at::Tensor read_npy(const std::filesystem::path& path);
 
 /// The arrays of a `numpy.savez` or `numpy.savez_compressed` file, by name and in the file's order.
-StateDict read_npz(const std::filesystem::path& path);
+/// If `names` has any, only those are read, and each must be there.
+StateDict read_npz(const std::filesystem::path& path, const std::vector<std::string>& names = {});
 
 /// Writes what `numpy.load` reads. NumPy has no bfloat16, which becomes float32. The file appears whole or
 /// not at all.

@@ -30,7 +30,11 @@ class Kinds(nn.Module):
         self.register_buffer("scale", torch.tensor([1.0, 2, 3, 4]), persistent=False)
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, int]:
-        y = self.table(ids).view(x.shape[0], -1, 2, 4).sum((1, 2)) * self.scale + x + torch.ones(4, dtype=x.dtype)
+        y = (
+            self.table(ids).view(x.shape[0], -1, 2, 4).sum((1, 2)) * self.scale
+            + x
+            + torch.ones(4, dtype=x.dtype)
+        )
         with torch.no_grad():
             size = y.norm(dim=1, keepdim=True)
         y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (y / size,))
@@ -44,7 +48,9 @@ def main(name: str) -> None:
     model = Block() if name == "block" else Kinds()
     count = 1 if name == "block" else 2
     example = (torch.randn(3, 4), torch.randint(5, (3, 4)))[:count]
-    program = torch.export.export(model, example, dynamic_shapes=({0: batch}, {0: batch, 1: 2 * pairs})[:count])
+    program = torch.export.export(
+        model, example, dynamic_shapes=({0: batch}, {0: batch, 1: 2 * pairs})[:count]
+    )
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)  # It has this file's path.
