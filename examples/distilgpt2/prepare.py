@@ -1,4 +1,4 @@
-"""prepare.py TEXT_FILE: exports DistilGPT2, and cuts a text into rows of tokens to train and to validate on."""
+"""prepare.py TEXT_FILE: exports DistilGPT2, and cuts a text into rows of tokens."""
 
 import sys
 from pathlib import Path

@@ -1,10 +1,10 @@
-"""Small models of unlike kinds. Each entry gives a model, and a function from a batch size and a length to inputs."""
+"""Small models of unlike kinds. Each comes with a function from a batch size and a length to inputs."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-# pip's torchvision, which timm imports, cannot load its operators into conda's PyTorch. No model here calls them.
+# The torchvision that timm imports cannot load its operators into conda's PyTorch. No model here calls them.
 for operator in ("nms", "qnms"):
     torch.library.define(f"torchvision::{operator}", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
 

@@ -53,7 +53,8 @@ def test_two_ranks_train_as_a_pytorch_loop_does(loss):
     y = target(x)
     numpy.savez_compressed("data.npz", x=x, y=y)
     Path("config.yaml").write_text(
-        f"model: {{loss: {loss}}}\noptimizer: {{name: Adam, lr: 0.03}}\nscheduler: {{name: StepLR, gamma: 0.5}}\n"
+        f"model: {{loss: {loss}}}\noptimizer: {{name: Adam, lr: 0.03}}\n"
+        "scheduler: {name: StepLR, gamma: 0.5}\n"
         "data: {train: data.npz, val: data.npz, predict: data.npz, batch_size: 8, shuffle: false}\n"
     )
     fulmen("fit", "--config", "config.yaml", "--trainer.devices=2", "--trainer.max_epochs=3").succeed()

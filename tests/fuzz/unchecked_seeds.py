@@ -1,4 +1,4 @@
-"""Copies the models and arrays of a folder into the seed folders, with checksums of 0, which are not checked."""
+"""Copies a folder's models and arrays into the seed folders, with checksums of 0, which are not checked."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""record.py block | kinds: exports that model, and saves what PyTorch computes with it."""
+"""export.py block | kinds: exports that model, and saves what PyTorch computes with it."""
 
 import sys
 from pathlib import Path
