@@ -120,8 +120,10 @@ def task_of(loop: str, model: str, warms_up: bool) -> str:
 
 def measure(loops: list[str], options: argparse.Namespace, folder: Path) -> dict[str, list[Turn]]:
     """Runs one turn again and again."""
+    # An exported model differs from one in C++ by less than the drift, so it takes more rounds to tell.
+    rounds = options.rounds * (3 if loops[1].endswith("_exported") else 1)
     # Round 0 warms the workers up, and is not counted.
-    plan = [(number, model) for model in options.models for number in range(options.rounds + 1)]
+    plan = [(number, model) for model in options.models for number in range(rounds + 1)]
     workers = {
         loop: Worker(loop, [task_of(loop, model, number == 0) for number, model in plan], options, folder)
         for loop in loops

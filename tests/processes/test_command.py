@@ -70,6 +70,15 @@ def test_the_saved_config_runs_again():
     assert "test_loss" in tested.out + tested.err
 
 
+def test_a_resume_warns_only_if_the_optimizer_has_other_options():
+    Job(FULMEN, "fit", *FIT).succeed()
+    assert "lr: 0.01" in next(Path("runs").glob("*/hparams.yaml")).read_text()
+    resume = [FULMEN, "fit", *FIT, "--ckpt_path=last"]
+    assert "hyperparameter" not in Job(*resume, "--trainer.max_epochs=2").succeed().err
+    changed = Job(*resume, "--trainer.max_epochs=3", "--optimizer.lr=0.5").succeed()
+    assert 'the hyperparameter "optimizer" is' in changed.err
+
+
 def test_a_later_name_replaces_a_scheduler_and_its_options():
     first = [
         "--scheduler.name=CosineAnnealingLR",

@@ -51,6 +51,13 @@ void FileModel::train(bool on) {
   net_->train(on && !options_.stay_in_eval);
 }
 
+void FileModel::setup(Context& ctx) {
+  if (ctx.stage() != Stage::fit) return;
+  // The loggers get these, and a resume warns if they have changed.
+  save_hyperparameters(Value(Value::Dict{{"optimizer", optimization_.optimizer_options()},
+                                         {"scheduler", optimization_.scheduler_options()}}));
+}
+
 Optimizers FileModel::configure_optimizers(Context& ctx) {
   return optimization_.make(parameters(), ctx);
 }

@@ -27,6 +27,7 @@ class FileModel : public Model<ArrayBatch> {
   std::vector<std::string> input_names() const;
 
   void train(bool on = true) override;
+  void setup(Context& ctx) override;
   Optimizers configure_optimizers(Context& ctx) override;
   at::Tensor training_step(const Batch& batch, Context& ctx) override { return step("train", batch, ctx); }
   void validation_step(const Batch& batch, Context& ctx) override { step("val", batch, ctx); }

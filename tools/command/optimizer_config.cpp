@@ -140,17 +140,20 @@ std::function<void(const Value&)> append_to(Value::Dict& entries) {
 }  // namespace
 
 Binding OptimizerConfig::bind_optimizer() {
-  return {.name = "optimizer",
-          .get = [this] { return shown(choose(optimizer_recipes(), "optimizer", optimizer_)); },
-          .set = append_to(optimizer_)};
+  return {.name = "optimizer", .get = [this] { return optimizer_options(); }, .set = append_to(optimizer_)};
 }
 
 Binding OptimizerConfig::bind_scheduler() {
-  const auto get = [this] {
-    Timing timing;
-    return shown(choose(scheduler_recipes(), "scheduler", scheduler_, timing.options()));
-  };
-  return {.name = "scheduler", .get = get, .set = append_to(scheduler_)};
+  return {.name = "scheduler", .get = [this] { return scheduler_options(); }, .set = append_to(scheduler_)};
+}
+
+Value OptimizerConfig::optimizer_options() const {
+  return shown(choose(optimizer_recipes(), "optimizer", optimizer_));
+}
+
+Value OptimizerConfig::scheduler_options() const {
+  Timing timing;
+  return shown(choose(scheduler_recipes(), "scheduler", scheduler_, timing.options()));
 }
 
 Optimizers OptimizerConfig::make(const std::vector<at::Tensor>& parameters, const Context& ctx) const {

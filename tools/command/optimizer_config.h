@@ -11,6 +11,9 @@ class OptimizerConfig {
   Binding bind_optimizer();
   Binding bind_scheduler();
 
+  /// A section, with its defaults filled in.
+  Value optimizer_options() const;
+  Value scheduler_options() const;
   Optimizers make(const std::vector<at::Tensor>& parameters, const Context& ctx) const;
 
  private:
