@@ -172,7 +172,7 @@ class GraphReader {
     // The export drops a `contiguous` that had nothing to do, and in another layout `view` would need it.
     if (name == c10::OperatorName("aten::view", "")) name.name = "aten::reshape";
     const std::string space = name.name.substr(0, name.name.find(':'));
-    const std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
+    std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
     const bool allowed = space == "aten" || std::ranges::count(namespaces_, space) > 0;
     if (op && allowed && !has_outside_effects(name.name)) return op;
     (op || has_outside_effects(name.name) ? unusable_.refused : unusable_.missing)

@@ -89,7 +89,7 @@ void add_tensors(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
 /// A TorchScript model, with a LibTorch module for each of its own, which shares that one's tensors.
 class ScriptModule final : public ExportedModule {
  public:
-  ScriptModule(const jit::Module& script, std::string file) : script_(script), file_(std::move(file)) {
+  ScriptModule(jit::Module script, std::string file) : script_(std::move(script)), file_(std::move(file)) {
     mirror(*this, script_);
     leader_ = leading_tensor(*this);
     exported_ = target_of(leader_, {}, {});
