@@ -36,7 +36,7 @@ requirements:
 
 tests:
   - package_contents:
-bin: [fulmen, fulmen-inspect]
+      bin: [fulmen, fulmen-inspect]
       include: [fulmen/fulmen.h]
       files: [lib/libfulmen.a, lib/cmake/fulmen/fulmenConfig.cmake]
 
