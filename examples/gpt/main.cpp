@@ -1,7 +1,6 @@
-// A small GPT that learns the bytes of a text file, from an endless stream on two ranks.
+// A small GPT that learns the bytes of a text file, on two ranks.
 //
 //   gpt FILE [STEPS]
-#include <fstream>
 #include <iostream>
 
 #include <fulmen/fulmen.h>
@@ -13,11 +12,6 @@ namespace nn = torch::nn;
 constexpr std::int64_t context = 48;
 constexpr std::int64_t width = 64;
 constexpr std::int64_t heads = 4;
-
-struct Passages {
-  torch::Tensor bytes, next;
-  FULMEN_FIELDS(bytes, next)
-};
 
 struct Block : nn::Module {
   nn::LayerNorm norm = register_module("norm", nn::LayerNorm(nn::LayerNormOptions({width})));
@@ -36,7 +30,7 @@ struct Block : nn::Module {
   }
 };
 
-struct Gpt : fulmen::Model<Passages> {
+struct Gpt : fulmen::Model<> {
   nn::Embedding embed = register_module("embed", nn::Embedding(256, width));
   torch::Tensor places = register_parameter("places", torch::zeros({context, width}));
   nn::Sequential layers = register_module(
@@ -49,7 +43,7 @@ struct Gpt : fulmen::Model<Passages> {
 
   torch::Tensor training_step(const Batch& batch, fulmen::Context& ctx) override {
     torch::Tensor loss =
-        nn::functional::cross_entropy(forward(batch.bytes).flatten(0, 1), batch.next.flatten());
+        nn::functional::cross_entropy(forward(batch.data).flatten(0, 1), batch.target.flatten());
     ctx.log("train_loss", loss, {.prog_bar = true});
     return loss;
   }
@@ -75,28 +69,15 @@ struct Gpt : fulmen::Model<Passages> {
   }
 };
 
-torch::Tensor read_bytes(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw fulmen::Error("cannot open ", path);
-  const std::vector<std::uint8_t> bytes(std::istreambuf_iterator<char>(file), {});
-  if (std::ssize(bytes) <= context) {
-    throw fulmen::Error("the file ", path, " must have more than ", context, " bytes");
-  }
-  return torch::tensor(bytes, torch::kByte);
-}
-
 }  // namespace
 
 int main(int argc, char** argv) try {
   if (argc < 2) throw fulmen::Error("usage: gpt FILE [STEPS]");
-  const torch::Tensor text = read_bytes(argv[1]);
-  const auto passages = fulmen::stream_loader([&text](fulmen::StreamPosition& at) {
-    const torch::Tensor starts = torch::randint(text.size(0) - context, {8, 1}, at.generator, torch::kLong);
-    const torch::Tensor bytes = text.take(starts + torch::arange(context + 1)).to(torch::kLong);
-    return Passages{bytes.slice(1, 0, -1), bytes.slice(1, 1)};
-  });
-
   fulmen::seed_everything(0);
+  const auto passages = fulmen::token_loader(argv[1], {.dtype = torch::kByte, .length = context, .stride = 1},
+                                             {.batch_size = 8, .shuffle = true});
+  const torch::Tensor prompt = (*passages.epoch().begin()).data[0];
+
   Gpt model;
   fulmen::Trainer trainer({.accelerator = "cpu",
                            .accumulate_grad_batches = 2,
@@ -104,8 +85,7 @@ int main(int argc, char** argv) try {
                            .gradient_clip_val = 1,
                            .max_steps = argc > 2 ? std::stoll(argv[2]) : 2000});
   const auto show = [&](fulmen::Context& ctx) {
-    std::cout << "\nStep " << ctx.global_step() << ": "
-              << model.sample(text.slice(0, 0, context).to(torch::kLong), 70) << '\n';
+    std::cout << "\nStep " << ctx.global_step() << ": " << model.sample(prompt, 70) << '\n';
   };
   trainer.add<fulmen::EveryNSteps>({.action = show, .rank_zero_only = true, .steps = 100});
   trainer.fit(model, passages);

@@ -1,7 +1,7 @@
 #pragma once
 
-// All of Fulmen, and LibTorch. The optional targets have headers of their own: fulmen/cli/cli.h and
-// fulmen/loggers/mlflow_logger.h.
+// All of Fulmen, and LibTorch. The optional targets have headers of their own: fulmen/arrow/table.h,
+// fulmen/cli/cli.h, fulmen/images/images.h and fulmen/loggers/mlflow_logger.h.
 
 #include <torch/torch.h>
 
@@ -24,8 +24,10 @@
 #include <fulmen/core/seed.h>
 #include <fulmen/data/arrays.h>
 #include <fulmen/data/combined.h>
+#include <fulmen/data/image_transforms.h>
 #include <fulmen/data/indexed.h>
 #include <fulmen/data/stream.h>
+#include <fulmen/data/tokens.h>
 #include <fulmen/exported/exported_module.h>
 #include <fulmen/loggers/csv_logger.h>
 #include <fulmen/loggers/svg_logger.h>

@@ -77,9 +77,10 @@ void restore_progress(const LoadedCheckpoint& saved, Progress& at) {
     read_lightning_loops(saved.file, at);
     return;
   }
+  at.shuffles_in_memory = true;  // The first release did not save this.
   from_value(saved.resume().at("progress"), at);
-  if (at.due > Due::epoch_wrap_up ||
-      std::min({at.epoch, at.global_step, at.position.batches, at.position.samples}) < 0) {
+  if (at.due > Due::epoch_wrap_up || std::min({at.epoch, at.global_step, at.position.batches,
+                                               at.position.samples, at.position.rank_batches}) < 0) {
     throw Error("its progress makes no sense");
   }
 }

@@ -1,14 +1,17 @@
 #include "core/files.h"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <fcntl.h>
+#include <map>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <system_error>
 #include <unistd.h>
 
 #include <fulmen/core/error.h>
+#include <fulmen/core/messages.h>
 
 #include "core/resources.h"
 #include "core/text.h"
@@ -35,6 +38,23 @@ Descriptor open_to_read(const fs::path& path) {
   Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file) throw Error(with_limit(std::generic_category().message(errno)));
   return file;
+}
+
+/// Adds the files of `folder` and of those below it. `above` has the folders by which it was reached.
+void add_files(const std::filesystem::path& folder, std::vector<std::filesystem::path> above,
+               std::map<std::string, std::vector<std::filesystem::path>>& files) {
+  const std::filesystem::path real = normal_path(folder);
+  if (std::ranges::count(above, real) > 0)
+    throw Error("the link ", folder, " leads back to ", real, "; remove it");
+  above.push_back(real);
+  for (const std::filesystem::path& entry : visible_entries(folder)) {
+    std::error_code unreadable;  // Whoever opens such a file reports it.
+    if (std::filesystem::is_directory(entry, unreadable)) {
+      add_files(entry, above, files);
+    } else {
+      files[folder.native()].push_back(entry);
+    }
+  }
 }
 
 }  // namespace
@@ -91,6 +111,50 @@ bool is_at(const Descriptor& file, const fs::path& path) {
 bool try_lock(const Descriptor& file) {
   // Some cluster file systems have no locks. Work must go on there, unguarded.
   return flock(file.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+std::vector<std::filesystem::path> visible_entries(const std::filesystem::path& folder) {
+  expect_local(folder);
+  std::error_code error;
+  std::vector<std::filesystem::path> entries;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with('.') && name != "__MACOSX") entries.push_back(entry.path());
+  }
+  if (error) throw Error("cannot list ", folder, ": ", error.message());
+  std::ranges::sort(entries, {}, &std::filesystem::path::native);
+  return entries;
+}
+
+std::vector<std::filesystem::path> files_under(const std::filesystem::path& folder) {
+  std::map<std::string, std::vector<std::filesystem::path>> by_folder;
+  add_files(folder, {}, by_folder);
+  std::vector<std::filesystem::path> files;
+  for (auto& entry : by_folder) std::ranges::move(entry.second, std::back_inserter(files));
+  return files;
+}
+
+void warn_if_splits_are_joined(const std::filesystem::path& folder,
+                               const std::vector<std::filesystem::path>& contents) {
+  static const std::map<std::string, std::string> splits = {
+      {"dev", "val"},        {"test", "test"}, {"testing", "test"}, {"train", "train"},
+      {"training", "train"}, {"val", "val"},   {"valid", "val"},    {"validation", "val"}};
+  std::map<std::string, std::filesystem::path> found;
+  for (const std::filesystem::path& entry : contents) {
+    std::string name = lower_case(entry.lexically_relative(folder));
+    std::ranges::replace_if(name, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+    std::istringstream words(name);
+    for (std::string word; words >> word;) {
+      if (splits.contains(word) && found.try_emplace(splits.at(word), entry).second) break;
+    }
+  }
+  if (found.size() < 2 || found.begin()->second == found.rbegin()->second) return;
+  rank_zero_warn(concat("all of ", folder, " is read as one set of data, with both ", found.begin()->second,
+                        " and ", found.rbegin()->second, "; if those are splits, name one of them"));
+}
+
+std::string extension_of(const std::filesystem::path& path) {
+  return lower_case(path.extension());
 }
 
 void create_folder(const fs::path& folder) {

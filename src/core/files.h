@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <fulmen/core/error.h>
 
@@ -66,6 +67,20 @@ bool is_at(const Descriptor& file, const std::filesystem::path& path);
 bool try_lock(const Descriptor& file);
 
 void create_folder(const std::filesystem::path& folder);
+
+/// What a folder holds directly, sorted by name. Names that start with a dot, and "__MACOSX", are left out.
+std::vector<std::filesystem::path> visible_entries(const std::filesystem::path& folder);
+
+/// The files in a folder and below it, through links too. They are sorted by folder, and then by name.
+std::vector<std::filesystem::path> files_under(const std::filesystem::path& folder);
+
+/// Warns if the names of `contents` show that a folder which is read as one has, say, both training and test
+/// data.
+void warn_if_splits_are_joined(const std::filesystem::path& folder,
+                               const std::vector<std::filesystem::path>& contents);
+
+/// In lower case, with its dot.
+std::string extension_of(const std::filesystem::path& path);
 
 /// A file to read at any offset.
 class InputFile {

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <iomanip>
-#include <sys/mman.h>
 
 #include <torch/types.h>
 
@@ -16,22 +15,13 @@ namespace {
 
 constexpr std::uint64_t mapped_from = 16U << 20U;
 
-at::Tensor map_file(const detail::InputFile& file) {
-  const std::uint64_t size = file.size();
-  void* memory =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor().get(), 0);
-  if (memory == MAP_FAILED) detail::throw_errno("map it into memory");
-  return torch::from_blob(
-      memory, {static_cast<std::int64_t>(size)}, [size](void* start) { munmap(start, size); }, at::kByte);
-}
-
 }  // namespace
 
 at::Tensor read_npy(const std::filesystem::path& path) {
   return detail::reading(path, [&] {
     const detail::InputFile file(path);
     return detail::npy_array(file.size() < mapped_from ? detail::read_memory(file, 0, file.size())
-                                                       : map_file(file));
+                                                       : detail::map_file(file));
   });
 }
 

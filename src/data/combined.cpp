@@ -9,46 +9,59 @@
 namespace fulmen::detail {
 namespace {
 
+Pass starting_at(Pass pass, DataPosition from) {
+  pass.from = std::move(from);
+  return pass;
+}
+
 struct CombinedSource final : Source {
   SourceTraits traits() const override {
+    std::uint64_t checksum = 0;
+    for (const SourcePtr& part : parts)
+      checksum = (checksum * 31) + static_cast<std::uint64_t>(part->traits().checksum);
     return {
+        .checksum = static_cast<std::int64_t>(checksum),
         .endless = std::ranges::all_of(parts, [](const SourcePtr& part) { return part->traits().endless; }),
         .opaque = std::ranges::any_of(parts, [](const SourcePtr& part) { return part->traits().opaque; })};
   }
 
-  std::optional<std::int64_t> length(int world_size, const DataPosition& from) const override {
+  std::optional<std::int64_t> length(const Pass& pass) const override {
     std::vector<std::int64_t> left;
-    for (std::size_t i = 0; const DataPosition& at : part_positions(world_size, from)) {
-      if (const auto all = parts[i++]->length(world_size, at)) {
+    for (std::size_t i = 0; const DataPosition& at : part_positions(pass)) {
+      if (const auto all = parts[i++]->length(starting_at(pass, at))) {
         left.push_back(at.cycles > 0 ? 0 : *all - at.batches);
       }
     }
     if (left.empty()) return std::nullopt;
-    return from.batches + (mode == CombineMode::min_size ? std::ranges::min(left) : std::ranges::max(left));
+    return pass.from.batches +
+           (mode == CombineMode::min_size ? std::ranges::min(left) : std::ranges::max(left));
   }
 
   /// Where each part stands. Lightning's checkpoints, and Fulmen's first, have only the count of batches.
-  std::vector<DataPosition> part_positions(int world_size, const DataPosition& from) const {
+  std::vector<DataPosition> part_positions(const Pass& pass) const {
+    const DataPosition& from = pass.from;
     if (from.parts.size() == parts.size()) return from.parts;
-    const std::int64_t each_rank = from.batches * parts[leader(world_size)]->traits().batch_size;
-    const int ranks = each_rank > 0 && from.samples > 0
-                          ? static_cast<int>((from.samples + each_rank - 1) / each_rank)
-                          : world_size;
+    const std::int64_t each_rank = from.batches * parts[leader(pass)]->traits().batch_size;
+    Pass then = starting_at(pass, {});
+    if (each_rank > 0 && from.samples > 0) {
+      then.world_size = static_cast<int>((from.samples + each_rank - 1) / each_rank);
+    }
     std::vector<DataPosition> positions;
     for (const SourcePtr& part : parts) {
-      const std::int64_t cycle = std::max<std::int64_t>(part->length(ranks, {}).value_or(INT64_MAX), 1);
+      const std::int64_t cycle = std::max<std::int64_t>(part->length(then).value_or(INT64_MAX), 1);
       const std::int64_t within = from.batches % cycle;
       positions.push_back({.batches = within,
-                           .samples = within * part->traits().batch_size * ranks,
+                           .samples = within * part->traits().batch_size * then.world_size,
+                           .rank_batches = within * then.world_size,
                            .cycles = from.batches / cycle});
     }
     return positions;
   }
 
   /// The part whose length is that of the epoch, and whose samples count as the batch's.
-  std::size_t leader(int world_size) const {
+  std::size_t leader(const Pass& pass) const {
     const auto rank = [&](const SourcePtr& part) {
-      const std::optional<std::int64_t> batches = part->length(world_size, {});
+      const std::optional<std::int64_t> batches = part->length(starting_at(pass, {}));
       return std::pair(!batches, batches.value_or(0) * (mode == CombineMode::min_size ? 1 : -1));
     };
     return static_cast<std::size_t>(std::ranges::min_element(parts, {}, rank) - parts.begin());
@@ -83,10 +96,10 @@ class CombinedReader final : public Reader {
 
   void start(const Pass& pass) override {
     pass_ = pass;
-    const std::int64_t all = source_.length(pass.world_size, pass.from).value_or(INT64_MAX);
+    const std::int64_t all = source_.length(pass).value_or(INT64_MAX);
     left_ = std::min(all, pass.limit.value_or(all)) - pass.from.batches;
-    leader_ = source_.leader(pass.world_size);
-    positions_ = source_.part_positions(pass.world_size, pass.from);
+    leader_ = source_.leader(pass);
+    positions_ = source_.part_positions(pass);
     for (std::size_t i = 0; i < readers_.size(); ++i) start_part(i);
   }
 
@@ -130,8 +143,7 @@ class CombinedReader final : public Reader {
 
  private:
   void start_part(std::size_t part) {
-    Pass own = pass_;
-    own.from = positions_[part];
+    Pass own = starting_at(pass_, positions_[part]);
     own.limit.reset();
     own.seed = mix({pass_.seed, part, static_cast<std::uint64_t>(own.from.cycles)});
     readers_[part]->start(own);
@@ -155,7 +167,7 @@ SourcePtr combined_source(std::vector<SourcePtr> parts, CombineMode mode,
                           std::function<AnyBatch(std::vector<AnyBatch>&)> join) {
   if (parts.empty()) throw Error("combined_loader: there are no loaders");
   for (const SourcePtr& part : parts) {
-    if (mode == CombineMode::min_size || part->traits().endless || part->length(1, {})) continue;
+    if (mode == CombineMode::min_size || part->traits().endless || part->length({})) continue;
     throw Error(
         "combined_loader: max_size_cycle needs to know each loader's length, and a finite stream has none; "
         "use min_size");

@@ -35,9 +35,11 @@ struct Progress {
   std::int64_t validated_at = -1;
 
   std::uint64_t seed = 0;
+  /// Set in a run that the first release began, so that it keeps its order.
+  bool shuffles_in_memory = false;
 
   FULMEN_FIELDS(due, epoch, global_step, total_batches, position, exhausted, stepped, validation_owed,
-                validated_at, seed)
+                validated_at, seed, shuffles_in_memory)
 };
 
 }  // namespace fulmen::detail

@@ -13,6 +13,11 @@ std::optional<std::int64_t> lower_limit(std::optional<std::int64_t> a, std::opti
   return a && b ? std::min(a, b) : std::max(a, b);
 }
 
+std::string loader_text(const SourceTraits& traits) {
+  if (traits.checksum != 0) return concat("listed batches with the checksum ", traits.checksum);
+  return traits.samples ? concat(*traits.samples, " samples in batches of ", traits.batch_size) : "a stream";
+}
+
 /// Ranges may differ in length, and schedules that follow from it must not.
 std::optional<std::int64_t> shortest_length(Group& group, std::optional<std::int64_t> own) {
   const auto all = from_value<std::vector<std::optional<std::int64_t>>>(
@@ -47,15 +52,16 @@ void expect_proportional_parts(const std::vector<BatchReport>& ranks) {
 
 }  // namespace
 
-std::optional<std::int64_t> OpenLoader::length(const DataPosition& from) const {
-  return lower_limit(source_->length(group_->size(), from), limit_);
+std::optional<std::int64_t> OpenLoader::length(std::int64_t epoch, const DataPosition& from) const {
+  return lower_limit(source_->length(own_part({.epoch = epoch, .from = from})), every_pass_.limit);
 }
 
-void OpenLoader::start(Pass pass) {
-  pass.limit = lower_limit(pass.limit, limit_);
-  pass.rank = group_->rank();
-  pass.world_size = group_->size();
-  reader_->start(pass);
+Pass OpenLoader::own_part(Pass pass) const {
+  pass.limit = lower_limit(pass.limit, every_pass_.limit);
+  pass.rank = every_pass_.rank;
+  pass.shuffle = every_pass_.shuffle;
+  pass.world_size = every_pass_.world_size;
+  return pass;
 }
 
 struct RunLoaders::Limit {
@@ -95,16 +101,17 @@ void RunLoaders::open_evaluation(const std::vector<SourcePtr>& sources) {
 
 OpenLoader RunLoaders::open_one(const SourcePtr& source, const Limit& limit) {
   const SourceTraits traits = source->traits();
-  expect_agreement(
-      group_, concat(limit.loader, " loaders"),
-      {traits.samples ? concat(*traits.samples, " samples in batches of ", traits.batch_size) : "a stream"},
-      "give every rank the whole dataset, and Fulmen will shard it");
+  expect_agreement(group_, concat(limit.loader, " loaders"), {loader_text(traits)},
+                   "give every rank the whole dataset, and Fulmen will shard it");
   if (traits.opaque && group_.size() > 1) {
     rank_zero_warn(concat("the ", limit.loader,
                           " loader is a range_loader, which cannot be sharded: each rank goes through "
                           "all of its own range; use dataset_loader, or give each rank its own part"));
   }
-  std::optional<std::int64_t> length = source->length(group_.size(), {});
+  Pass pass{.rank = group_.rank(),
+            .shuffle = limit.training && !options_.overfit_batches,
+            .world_size = group_.size()};
+  std::optional<std::int64_t> length = source->length(pass);
   std::optional<std::int64_t> batches = limit.amount.count();
   if (limit.training && !traits.samples) {
     const std::optional<std::int64_t> own = std::exchange(length, shortest_length(group_, length));
@@ -121,7 +128,13 @@ OpenLoader RunLoaders::open_one(const SourcePtr& source, const Limit& limit) {
                   length.value_or(0), " batches; raise it");
     }
   }
-  return {source, batches, group_};
+  pass.limit = batches;
+  return {source, pass};
+}
+
+std::optional<std::int64_t> RunLoaders::epoch_length() const {
+  if (!training_ || progress_.due == Due::epoch_start) return training_length();
+  return training_->length(progress_.epoch, progress_.position);
 }
 
 std::optional<std::int64_t> RunLoaders::batches_between_validations() const {
@@ -158,7 +171,10 @@ bool RunLoaders::validation_follows() const {
   if (!validation_interval_) return progress_.exhausted;
   const std::int64_t done =
       options_.check_val_every_n_epoch ? progress_.position.batches : progress_.total_batches;
-  return (done + 1) % *validation_interval_ == 0;
+  // An epoch of a batch_loader may be shorter than the first, and than the interval.
+  const bool ends_before =
+      options_.check_val_every_n_epoch && progress_.exhausted && done < *validation_interval_;
+  return ends_before || (done + 1) % *validation_interval_ == 0;
 }
 
 bool RunLoaders::agree_on_batch(std::optional<RankBatch>& batch, bool& last) {
@@ -189,6 +205,7 @@ bool RunLoaders::agree_on_batch(std::optional<RankBatch>& batch, bool& last) {
 
 void RunLoaders::save(Snapshot& state) const {
   state.resume["samples"] = to_value(training_ ? training_->traits().samples : std::nullopt);
+  state.resume["batch_checksum"] = training_ ? training_->traits().checksum : 0;
 }
 
 DataPosition RunLoaders::resumed_position(const LoadedCheckpoint& saved) const {
@@ -204,6 +221,7 @@ DataPosition RunLoaders::resumed_position(const LoadedCheckpoint& saved) const {
   const std::int64_t whole_batch = traits.batch_size * group_.size();
   if (saved.resume().is_none()) {  // Lightning counts batches, and not samples.
     position.samples = position.batches * whole_batch;
+    position.rank_batches = position.batches * group_.size();
     return position;
   }
   // A fraction of an epoch is counted in batches, whose size may have changed.
@@ -218,6 +236,11 @@ DataPosition RunLoaders::resumed_position(const LoadedCheckpoint& saved) const {
   } else if (const Value& before = saved.resume().at("samples"); before != to_value(traits.samples)) {
     rank_zero_warn(concat("the training set had ", before, " samples and now has ", to_value(traits.samples),
                           ", so the rest of this epoch may repeat or miss some"));
+  } else if (const Value* checksum = saved.resume().find("batch_checksum");
+             (checksum != nullptr ? checksum->as_int() : 0) != traits.checksum) {
+    rank_zero_warn(
+        "the training set is now grouped into other batches, so the rest of this epoch may repeat or miss "
+        "samples");
   }
   return position;
 }

@@ -12,21 +12,23 @@ namespace fulmen::detail {
 /// A loader in use, with the limit that the options put on it.
 class OpenLoader {
  public:
-  OpenLoader(SourcePtr source, std::optional<std::int64_t> limit, const Group& group)
-      : source_(std::move(source)), limit_(limit), group_(&group), reader_(source_->open()) {}
+  /// `every_pass` has what all passes share: the limit, the rank, the world size and whether to shuffle.
+  OpenLoader(SourcePtr source, Pass every_pass)
+      : source_(std::move(source)), every_pass_(std::move(every_pass)), reader_(source_->open()) {}
 
   SourceTraits traits() const { return source_->traits(); }
   /// This rank's batches in a pass that goes by way of `from`, if that is known.
-  std::optional<std::int64_t> length(const DataPosition& from = {}) const;
+  std::optional<std::int64_t> length(std::int64_t epoch = 0, const DataPosition& from = {}) const;
 
   /// Starts this rank's part of `pass`, within the lower of the two limits.
-  void start(Pass pass);
+  void start(Pass pass) { reader_->start(own_part(std::move(pass))); }
   std::optional<RankBatch> next() { return reader_->next(); }
 
  private:
+  Pass own_part(Pass pass) const;
+
   SourcePtr source_;
-  std::optional<std::int64_t> limit_;
-  const Group* group_;
+  Pass every_pass_;
   std::unique_ptr<Reader> reader_;
 };
 
@@ -43,9 +45,12 @@ class RunLoaders {
   /// Null outside a fit, and for a stepper.
   OpenLoader* training() { return training_ ? &*training_ : nullptr; }
   std::vector<OpenLoader>& evaluation() { return evaluation_; }
-  std::optional<std::int64_t> training_length(const DataPosition& from = {}) const {
-    return training_ ? training_->length(from) : std::nullopt;
+  /// The batches of the first epoch, on which estimates and fractions are based.
+  std::optional<std::int64_t> training_length() const {
+    return training_ ? training_->length() : std::nullopt;
   }
+  /// Those of the epoch that is open, if there is one.
+  std::optional<std::int64_t> epoch_length() const;
 
   /// A stepper's fit validates only when it is told to.
   bool validates_in_this_epoch() const;

@@ -12,7 +12,7 @@ constexpr std::int64_t most_prefetch = 65536;
 
 struct StreamSource final : Source {
   SourceTraits traits() const override { return kind; }
-  std::optional<std::int64_t> length(int, const DataPosition&) const override { return batches; }
+  std::optional<std::int64_t> length(const Pass&) const override { return batches; }
   std::unique_ptr<Reader> open() const override;
 
   std::function<Produce()> restart;

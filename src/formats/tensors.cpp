@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <sys/mman.h>
 
 #include <torch/types.h>
 
@@ -45,6 +46,16 @@ at::Tensor read_memory(const InputFile& file, std::uint64_t offset, std::uint64_
   at::Tensor memory = torch::empty({static_cast<std::int64_t>(length)}, torch::kByte);
   file.read(offset, memory.data_ptr(), length);
   return memory;
+}
+
+at::Tensor map_file(const InputFile& file) {
+  const std::uint64_t size = file.size();
+  if (size == 0) return torch::empty({0}, at::kByte);
+  void* memory =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor().get(), 0);
+  if (memory == MAP_FAILED) throw_errno("map it into memory");
+  return torch::from_blob(
+      memory, {static_cast<std::int64_t>(size)}, [size](void* start) { munmap(start, size); }, at::kByte);
 }
 
 at::Tensor view_of(const at::Tensor& memory, const TensorView& view) {

@@ -231,7 +231,7 @@ std::int64_t Context::dataloader_idx() const {
 }
 
 std::optional<std::int64_t> Context::num_batches() const {
-  if (!run_.phase.evaluating) return run_.loaders.training_length(run_.progress.position);
+  if (!run_.phase.evaluating) return run_.loaders.epoch_length();
   const auto length = run_.loaders.evaluation().at(static_cast<std::size_t>(dataloader_idx())).length();
   const std::int64_t most = options().num_sanity_val_steps;
   return sanity_checking() && most >= 0 ? std::min(length.value_or(most), most) : length;
@@ -262,6 +262,10 @@ std::optional<StopReason> Context::stop_reason() const {
 
 const detail::AnyBatch& Context::any_batch() const {
   return current_batch(run_).batch;
+}
+
+void Context::move_input(at::Tensor& tensor) const {
+  run_.placement.move_input(tensor);
 }
 
 std::int64_t Context::batch_size() const {

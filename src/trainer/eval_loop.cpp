@@ -44,7 +44,7 @@ PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool in
   // Every evaluation gets the same random samples, and they are not those of training.
   loader.start({.limit = most >= 0 ? std::optional(most) : std::nullopt,
                 .seed = mix({run.progress.seed, static_cast<std::uint64_t>(run.phase.dataloader_idx)}),
-                .shuffle = false});
+                .shuffles_in_memory = run.progress.shuffles_in_memory});
   const auto signalled = [&] { return interruptible && SignalCatcher::caught() != 0; };
   const PhaseGuard phase(run.phase, Scope::eval_batch);
   auto met = std::chrono::steady_clock::now();

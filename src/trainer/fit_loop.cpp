@@ -11,7 +11,8 @@ void FitLoop::fit(LoadedCheckpoint saved) {
   begin_fit(saved);
   if (!saved) sanity_check(run_);
 
-  std::optional<StopReason> reason = saved ? std::nullopt : run_.stop.reason();
+  std::optional<StopReason> reason;
+  if (!saved) reason = run_.stop.reason();
   if (run_.loaders.training_length() == 0) reason = StopReason::no_batches;
   if (const BatchAmount limit = run_.options.limit_train_batches;
       limit == batches(0) || limit == fraction(0)) {
@@ -58,11 +59,13 @@ void FitLoop::run_batches() {
   wrap_up_step();
   if (at_.exhausted || run_.stop.reason()) return;
   OpenLoader& loader = *run_.loaders.training();
-  loader.start(
-      {.epoch = at_.epoch, .from = at_.position, .seed = at_.seed, .shuffle = !run_.options.overfit_batches});
+  loader.start({.epoch = at_.epoch,
+                .from = at_.position,
+                .seed = at_.seed,
+                .shuffles_in_memory = at_.shuffles_in_memory});
   while (!at_.exhausted && !run_.stop.reason()) {
     std::optional<RankBatch> batch = run_.next_batch(loader);
-    at_.exhausted = loader.length(at_.position) == at_.position.batches + 1;
+    at_.exhausted = run_.loaders.epoch_length() == at_.position.batches + 1;
     take_batch(std::move(batch));
   }
 }

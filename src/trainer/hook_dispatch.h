@@ -19,6 +19,9 @@ enum class Audience : std::uint8_t { all, ordinary, monitors };
 struct ModelAccess {
   static at::Tensor training_step(ModelBase& model, Context& ctx) { return model.run_training_step(ctx); }
   static void evaluation_step(ModelBase& model, Context& ctx) { model.run_evaluation_step(ctx.stage(), ctx); }
+  static void transfer(ModelBase& model, const AnyBatch& batch, bool evaluating, Context& ctx) {
+    model.run_transfer(batch, evaluating, ctx);
+  }
 };
 
 /// Calls the user's code, and does nothing else.

@@ -161,11 +161,14 @@ void Run::run_hook(Hook hook, Audience audience) {
 std::optional<RankBatch> Run::next_batch(OpenLoader& loader) {
   const Profiler::Part part(profiler, phase.evaluating ? "evaluation" : "data");
   std::optional<RankBatch> next;
-  activity.during("its loader", [&] {
-    next = loader.next();
-    if (next) next->batch.for_each_tensor([&](at::Tensor& tensor) { placement.move_input(tensor); });
-  });
+  activity.during("its loader", [&] { next = loader.next(); });
+  if (next) transfer(next->batch);
   return next;
+}
+
+void Run::transfer(const AnyBatch& batch) {
+  activity.during("transfer_batch_to_device",
+                  [&] { ModelAccess::transfer(participants.model(), batch, phase.evaluating, context); });
 }
 
 void Run::sync_step() {

@@ -70,6 +70,7 @@ struct Run : Call {
   void run_hook(Hook hook, Audience audience = Audience::all);
   /// The next batch of a loader that has been started, on the run's device.
   std::optional<RankBatch> next_batch(OpenLoader& loader);
+  void transfer(const AnyBatch& batch);
   /// The one small exchange between steps: the step's metrics, stop requests, signals and the time.
   void sync_step();
   /// Tells a rank that has no samples whether the step needs it. Returns whether any rank says so.

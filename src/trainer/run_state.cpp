@@ -53,7 +53,7 @@ Snapshot Run::snapshot() {
   Progress at = progress;
   // A last batch that has begun but not ended is still to come.
   if ((phase.exception || phase.scope == Scope::train_batch) && at.due == Due::batch &&
-      loaders.training_length(at.position) > at.position.batches) {
+      loaders.epoch_length() > at.position.batches) {
     at.exhausted = false;
   }
   Snapshot state;

@@ -51,7 +51,7 @@ struct StepperBase::State {
 
   at::Tensor step(const detail::AnyBatch& batch) {
     open_epoch();
-    batch.for_each_tensor([&](at::Tensor& tensor) { run.placement.move_input(tensor); });
+    run.transfer(batch);
     loop.take_batch(detail::RankBatch{.batch = batch, .samples = batch.guess_size()});
     return run.learner.loss();
   }

@@ -35,6 +35,27 @@ Loader<Tokens> dataset(const DataChoices& data, std::int64_t size) {
   return dataset_loader(size, get, loader_options(data));
 }
 
+/// A batch has `batch_size` runs of one or two samples, in an order that turns with the epoch.
+Loader<Tokens> listed(const DataChoices& data) {
+  return batch_loader(dataset(data, 2 * data.samples), [data](std::int64_t epoch) {
+    BatchIndices batches;
+    for (std::int64_t place = 0; place < data.samples; ++place) {
+      if (place % data.batch_size == 0) batches.emplace_back();
+      const std::int64_t run = (place + epoch) % data.samples;
+      batches.back().push_back(run);
+      if (run % 3 == 0) batches.back().push_back(data.samples + run);
+    }
+    return batches;
+  });
+}
+
+/// A batch never has more than `batch_size` samples.
+Loader<Tokens> buckets(const DataChoices& data) {
+  BucketOptions options;
+  if (data.loader == "token buckets") options.max_tokens = std::max<std::int64_t>(5, 3 * data.batch_size);
+  return bucket_loader(dataset(data, data.samples), 3 + (torch::arange(data.samples) % 3), options);
+}
+
 /// Each rank takes its slice of the samples. A ragged stream ends where the others give an empty batch.
 Loader<Tokens> stream(const DataChoices& data) {
   const auto slice = [data](const StreamPosition& at, std::int64_t end) {
@@ -58,7 +79,12 @@ Loader<Tokens> stream(const DataChoices& data) {
 
 Loader<Tokens> plain_training_data(const DataChoices& data) {
   if (data.streams()) return stream(data);
-  if (data.loader == "tensor") return tensor_loader(rows(0, data.samples), loader_options(data));
+  if (data.loader == "tensor") {
+    const Loader<Tokens> plain = tensor_loader(rows(0, data.samples), loader_options(data));
+    return data.noise ? transform_loader(plain, with_noise) : plain;
+  }
+  if (data.loader == "listed") return listed(data);
+  if (data.loader.ends_with("buckets")) return buckets(data);
   if (data.loader == "dataset") return dataset(data, data.samples);
   require(data.loader == "weighted", "there is a loader called " + data.loader);
   return weighted_loader(dataset(data, data.samples), rows(0, data.samples).mask.sum(1) + 0.5);

@@ -159,6 +159,9 @@ Choices draw(std::int64_t seed) {
   choices.kills = draw_kills(dice, choices.ranks);
   choices.compile = dice.one_in(2);
   choices.model.exported = dice.one_in(3);
+  if (!choices.data.combined() && !choices.data.streams() && dice.one_in(2)) {
+    choices.data.loader = dice.one_of({"buckets", "listed", "token buckets"});
+  }
   make_acceptable(choices);
   return choices;
 }

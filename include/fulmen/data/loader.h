@@ -47,8 +47,8 @@ class Loader {
 
   explicit Loader(detail::SourcePtr source) : source_(std::move(source)) {}
 
-  /// The batches in an epoch of one process, if that is known.
-  std::optional<std::int64_t> size() const { return source_->length(1, {}); }
+  /// The batches in the first epoch of one process, if that is known.
+  std::optional<std::int64_t> size() const { return source_->length({}); }
 
   /// The batches that one process would train on in that epoch.
   Epoch epoch(std::int64_t number = 0) const { return {source_, number}; }

@@ -16,10 +16,12 @@ struct DataPosition {
   std::int64_t batches = 0;
   /// Of all ranks together, so that it holds for any number of them.
   std::int64_t samples = 0;
+  /// The batches of all ranks together. A loader whose batches differ in size goes by this.
+  std::int64_t rank_batches = 0;
   /// In a combined loader: how often this part has started again, and how far its own parts have come.
   std::int64_t cycles = 0;
   std::vector<DataPosition> parts = {};
-  FULMEN_FIELDS(batches, samples, cycles, parts)
+  FULMEN_FIELDS(batches, samples, rank_batches, cycles, parts)
 };
 
 /// One rank's way through the data, once.
@@ -31,6 +33,8 @@ struct Pass {
   int rank = 0;
   std::uint64_t seed = 0;
   bool shuffle = true;
+  /// Whether even a very large dataset is shuffled and split with a table, as the first release did it.
+  bool shuffles_in_memory = false;
   int world_size = 1;
 };
 
@@ -44,6 +48,8 @@ struct RankBatch {
   bool some_rank_is_empty = false;
   /// Of all ranks together, where that is known without asking them.
   std::optional<std::int64_t> total_samples = std::nullopt;
+  /// The ranks among which a loader of numbered samples has divided the batch.
+  int ranks = 0;
 
   /// From a combined loader: this rank's samples in each part, and where the parts stand after this batch.
   std::vector<std::int64_t> part_samples = {};
@@ -69,7 +75,10 @@ class Reader {
 };
 
 struct SourceTraits {
+  /// It is 0 if the batches differ in size.
   std::int64_t batch_size = 0;
+  /// Where batches are listed: a hash of the first epoch's.
+  std::int64_t checksum = 0;
   bool endless = false;
   /// Whether it can be neither sharded nor entered in the middle.
   bool opaque = false;
@@ -80,8 +89,9 @@ class Source {
  public:
   virtual ~Source() = default;
   virtual SourceTraits traits() const = 0;
-  /// The batches of a whole pass that went by way of `from`, if that is known.
-  virtual std::optional<std::int64_t> length(int world_size, const DataPosition& from) const = 0;
+  /// The batches of a whole pass that went by way of `pass.from`, if that is known. Its limit and its seed
+  /// do not count.
+  virtual std::optional<std::int64_t> length(const Pass& pass) const = 0;
   virtual std::unique_ptr<Reader> open() const = 0;
 };
 

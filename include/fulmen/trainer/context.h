@@ -173,6 +173,12 @@ class Context final : public Collectives {
   const Optimizers& optimizers() const;
   const TrainerOptions& options() const;
   at::Device device() const;
+  /// Replaces a tensor, or each tensor of a batch, by one on that device, in the type and the layout that
+  /// `precision` and `channels_last` ask for.
+  template <class Batch>
+  void to_device(Batch& batch) const {
+    detail::for_each_tensor(batch, [this](at::Tensor& tensor) { move_input(tensor); });
+  }
   Accelerator& accelerator() const;
   /// The run's folder on rank 0's machine. If it has no logger and no checkpoints, the root.
   const std::filesystem::path& log_dir() const;
@@ -230,6 +236,7 @@ class Context final : public Collectives {
   const detail::Placement& place() const override;
   detail::Group& group_for(std::string_view name) override;
   const detail::AnyBatch& any_batch() const;
+  void move_input(at::Tensor& tensor) const;
 
   detail::Run& run_;
 };

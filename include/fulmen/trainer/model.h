@@ -41,6 +41,7 @@ class ModelBase : public torch::nn::Module, public Hooks {
 
   virtual at::Tensor run_training_step(Context& ctx) = 0;
   virtual void run_evaluation_step(Stage stage, Context& ctx) = 0;
+  virtual void run_transfer(const detail::AnyBatch& batch, bool evaluating, Context& ctx) = 0;
   void add_hyperparameters(const Value& values);
 
   /// Owns nothing. LibTorch's `modules()` needs a shared pointer, even for a model on the stack.
@@ -63,7 +64,27 @@ class Model : public ModelBase {
   virtual void test_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("test_step"); }
   virtual void predict_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("predict_step"); }
 
+  /// Moves a batch from its loader to the device, before any hook sees it. Override it for a batch that has
+  /// tensors which `FULMEN_FIELDS` cannot list, or which are to stay where they are.
+  virtual void transfer_batch_to_device(Batch& batch, Context& ctx) { ctx.to_device(batch); }
+  /// The same for an evaluation. If there is one type of batch, it calls the function above.
+  virtual void transfer_eval_batch_to_device(EvalBatch& batch, Context& ctx) {
+    if constexpr (std::same_as<Batch, EvalBatch>) {
+      transfer_batch_to_device(batch, ctx);
+    } else {
+      ctx.to_device(batch);
+    }
+  }
+
  private:
+  void run_transfer(const detail::AnyBatch& batch, bool evaluating, Context& ctx) final {
+    if (evaluating) {
+      transfer_eval_batch_to_device(batch.as<EvalBatch>(), ctx);
+    } else {
+      transfer_batch_to_device(batch.as<Batch>(), ctx);
+    }
+  }
+
   at::Tensor run_training_step(Context& ctx) final { return training_step(ctx.batch<Batch>(), ctx); }
 
   void run_evaluation_step(Stage stage, Context& ctx) final {
