@@ -12,6 +12,10 @@ dependencies:
   - ccache
   - zlib
   - libcurl
+  - libarrow>=25
+  - libparquet
+  - libjpeg-turbo
+  - libpng
   - gtest
   - nlohmann_json
   - cli11

@@ -7,4 +7,4 @@ install(DIRECTORY include/fulmen TYPE INCLUDE)
 install(EXPORT fulmenTargets NAMESPACE fulmen:: DESTINATION ${package_dir})
 configure_file(cmake/fulmenConfig.cmake.in fulmenConfig.cmake @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/fulmenConfig.cmake ${PROJECT_BINARY_DIR}/fulmenConfigVersion.cmake cmake/libtorch.cmake
-              cmake/precompile.cmake DESTINATION ${package_dir})
+              cmake/precompile.cmake cmake/readers.cmake DESTINATION ${package_dir})

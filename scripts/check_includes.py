@@ -24,10 +24,10 @@ LEVEL = {folder: level for level, folders in enumerate(LEVELS) for folder in fol
 # Public headers keep their paths when their sources move.
 PUBLIC_LEVEL = LEVEL | {"distributed": LEVEL["comm"]}
 # These use the public API, as a user's code would, and the helpers in core.
-CLIENTS = {"callbacks", "cli", "loggers", "mlflow", "tuner"}
+CLIENTS = {"arrow", "callbacks", "cli", "images", "loggers", "mlflow", "tuner"}
 # The public API cannot put a model back as it was before a trial.
 EXCEPTIONS = {"tuner": {"checkpoint/module_state.h", "formats/pickler.h", "optim/parameters.h"}}
-HIDDEN = re.compile(r'"|<(CLI/|caffe2/|curl/|nlohmann/|yaml-cpp/|torch/csrc/distributed/)')
+HIDDEN = re.compile(r'"|<(CLI/|arrow/|caffe2/|curl/|nlohmann/|parquet/|yaml-cpp/|torch/csrc/distributed/)')
 MOST_SOURCES = 12
 
 

@@ -63,9 +63,10 @@ ensure_wheels() {
 # does not find. It needs no root, and leaves the system as it is.
 ensure_libraries() {
   local prefix=$1 pair file missing=() files=()
-  [[ -f $prefix/.fulmen-libraries ]] && return
-  for pair in CLI/CLI.hpp:libcli11-dev gtest/gtest.h:libgtest-dev nlohmann/json.hpp:nlohmann-json3-dev \
-    yaml-cpp/yaml.h:libyaml-cpp-dev zlib.h:zlib1g-dev; do
+  local wanted=(CLI/CLI.hpp:libcli11-dev gtest/gtest.h:libgtest-dev jpeglib.h:libjpeg-dev
+    nlohmann/json.hpp:nlohmann-json3-dev png.h:libpng-dev yaml-cpp/yaml.h:libyaml-cpp-dev zlib.h:zlib1g-dev)
+  is_current "$prefix/.fulmen-libraries" "${wanted[*]}" && return
+  for pair in "${wanted[@]}"; do
     "${CXX:-c++}" -std=c++20 -E -x c++ - <<<"#include <${pair%:*}>" >/dev/null 2>&1 || missing+=("${pair#*:}")
   done
   if ((${#missing[@]} > 0)); then
@@ -79,12 +80,12 @@ ensure_libraries() {
       rm "$file"
     done
   fi
-  touch "$prefix/.fulmen-libraries"
+  echo "${wanted[*]}" >"$prefix/.fulmen-libraries"
 }
 
-# torch_folder PYTHON: prints the folder of that interpreter's torch, without importing it.
-torch_folder() {
-  "$1" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])' 2>/dev/null
+# package_folder PYTHON NAME: prints the folder of that interpreter's package, without importing it.
+package_folder() {
+  "$1" -c 'import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).submodule_search_locations[0])' "$2" 2>/dev/null
 }
 
 # use_ccache: has CMake use ccache, if there is one.

@@ -29,6 +29,9 @@ set(vector_flags -O2)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   list(APPEND vector_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -DCPU_CAPABILITY=AVX512 -DCPU_CAPABILITY_AVX512)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  list(APPEND vector_flags -Wno-maybe-uninitialized -Wno-uninitialized) # Its own AVX-512 header sets these off.
+endif()
 set_source_files_properties(graph/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS "${vector_flags}" SKIP_PRECOMPILE_HEADERS ON
                                                                 SKIP_UNITY_BUILD_INCLUSION ON)
 
@@ -44,6 +47,22 @@ if(FULMEN_BUILD_MLFLOW)
   find_package(CURL 7.61 REQUIRED)
   add_part(fulmen_mlflow mlflow mlflow)
   target_link_libraries(fulmen_mlflow PUBLIC fulmen PRIVATE CURL::libcurl $<BUILD_INTERFACE:fulmen_json>)
+endif()
+
+if(FULMEN_BUILD_ARROW)
+  if(NOT TARGET fulmen::libarrow)
+    message(FATAL_ERROR "fulmen::arrow needs Apache Arrow; install conda-forge's libarrow and libparquet, or pip's pyarrow")
+  endif()
+  add_part(fulmen_arrow arrow arrow)
+  target_link_libraries(fulmen_arrow PUBLIC fulmen PRIVATE fulmen::libarrow)
+endif()
+
+if(FULMEN_BUILD_IMAGES)
+  if(NOT TARGET fulmen::libcodecs)
+    message(FATAL_ERROR "fulmen::images needs libjpeg-turbo and libpng; install them with their headers")
+  endif()
+  add_part(fulmen_images images images)
+  target_link_libraries(fulmen_images PUBLIC fulmen PRIVATE fulmen::libcodecs)
 endif()
 
 if(FULMEN_BUILD_CLI)

@@ -1,3 +1,6 @@
+# An installed program finds the libraries that it was linked with.
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
 add_library(inspection OBJECT inspect.cpp)
 fulmen_compile(inspection)
 target_link_libraries(inspection PUBLIC fulmen::fulmen PRIVATE fulmen_json)
@@ -9,7 +12,16 @@ install(TARGETS fulmen-inspect)
 
 if(FULMEN_BUILD_CLI)
   file(GLOB sources CONFIGURE_DEPENDS command/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "_(absent|present)\\.cpp$")
   fulmen_add_program(fulmen_command ${sources})
+  foreach(part arrow images)
+    if(TARGET fulmen::${part})
+      target_sources(fulmen_command PRIVATE command/${part}_present.cpp)
+      target_link_libraries(fulmen_command PRIVATE fulmen::${part})
+    else()
+      target_sources(fulmen_command PRIVATE command/${part}_absent.cpp)
+    endif()
+  endforeach()
   set_target_properties(fulmen_command PROPERTIES OUTPUT_NAME fulmen UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(fulmen_command PRIVATE inspection fulmen::cli fulmen_json)
   install(TARGETS fulmen_command)

@@ -13,7 +13,7 @@ build:
   script:
     - cmake -B build -G Ninja $CMAKE_ARGS -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX=$PREFIX
       -DCMAKE_INSTALL_LIBDIR=lib -DFULMEN_BUILD_CHECKS=OFF -DFULMEN_BUILD_EXAMPLES=OFF -DFULMEN_BUILD_MLFLOW=ON
-      -DFULMEN_BUILD_TESTS=OFF
+      -DFULMEN_BUILD_ARROW=ON -DFULMEN_BUILD_IMAGES=ON -DFULMEN_BUILD_TESTS=OFF
     - cmake --build build --parallel $CPU_COUNT
     - cmake --install build
 
@@ -26,7 +26,11 @@ requirements:
     - ninja
   host:
     - cli11
+    - libarrow >=25
     - libcurl
+    - libjpeg-turbo
+    - libparquet
+    - libpng
     - libtorch ==${{ torch_version }} cpu*
     - nlohmann_json
     - yaml-cpp
@@ -38,7 +42,7 @@ tests:
   - package_contents:
       bin: [fulmen, fulmen-inspect]
       include: [fulmen/fulmen.h]
-      files: [lib/libfulmen.a, lib/cmake/fulmen/fulmenConfig.cmake]
+      files: [lib/libfulmen.a, lib/libfulmen_arrow.a, lib/libfulmen_images.a, lib/cmake/fulmen/fulmenConfig.cmake]
 
 about:
   license: MIT

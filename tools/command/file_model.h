@@ -1,6 +1,6 @@
 #pragma once
 
-#include "command/array_data.h"
+#include "command/file_data.h"
 #include "command/losses.h"
 #include "command/optimizer_config.h"
 

@@ -1,8 +1,8 @@
-// The `fulmen` command: it trains a model from a file on arrays from files. docs/python-models.md describes
+// The `fulmen` command: it trains a model from a file on data from files. docs/python-models.md describes
 // it.
 #include <fulmen/cli/cli.h>
 
-#include "command/array_data.h"
+#include "command/file_data.h"
 #include "command/file_model.h"
 #include "core/files.h"
 #include "inspect.h"
@@ -21,15 +21,15 @@ void expect_no_input(const std::filesystem::path& output,
 
 int run_command(int argc, const char* const* argv) {
   FileModel::Options model_options;
-  ArrayData::Options data_options;
+  DataOptions data_options;
   OptimizerConfig optimization;
   std::filesystem::path output = "predictions.npz";
   std::optional<FileModel> model;
-  std::optional<ArrayData> data;
+  std::optional<FileData> data;
 
   const auto build = [&] {
     model.emplace(model_options, optimization);
-    data.emplace(data_options, model->input_names(), model_options.loss == Loss::output);
+    data.emplace(data_options, model->input_names(), model_options.loss);
   };
   const auto run = [&](Trainer& trainer, Stage stage, const RunOptions& from, cli::Results& results) {
     if (stage == Stage::fit) results.fit = trainer.fit(*model, *data, from);
@@ -54,7 +54,7 @@ int run_command(int argc, const char* const* argv) {
                                           bind_option("output", output)}};
   return run_cli(
       argc, argv, program,
-      {.description = "Trains a model that Python exported, on NumPy's arrays.\n"
+      {.description = "Trains a model that Python exported, on arrays, tables, images or tokens.\n"
                       "`fulmen inspect FILE` prints what a model, a checkpoint or an array file holds."});
 }
 

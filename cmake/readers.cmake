@@ -1,0 +1,43 @@
+# Defines fulmen::libarrow and fulmen::libcodecs if their libraries are there, for this build and for find_package(fulmen) alike.
+
+# pyarrow's wheel has no CMake files, and no library names without a version.
+function(fulmen_find_arrow)
+  find_path(FULMEN_ARROW_INCLUDE_DIR parquet/arrow/reader.h)
+  if(NOT FULMEN_ARROW_INCLUDE_DIR)
+    return()
+  endif()
+  cmake_path(SET root NORMALIZE "${FULMEN_ARROW_INCLUDE_DIR}/..")
+  foreach(name parquet arrow)
+    file(GLOB versioned RELATIVE ${root} ${root}/lib${name}.so.*)
+    find_library(FULMEN_${name}_LIBRARY NAMES ${versioned} ${name} HINTS ${root} ${root}/lib)
+    if(NOT FULMEN_${name}_LIBRARY)
+      return()
+    endif()
+    list(APPEND libraries ${FULMEN_${name}_LIBRARY})
+  endforeach()
+  # In a conda prefix, GNU's iconv.h comes before the C library's.
+  if(EXISTS ${root}/lib/libiconv.so)
+    list(APPEND libraries ${root}/lib/libiconv.so)
+  endif()
+  add_library(fulmen::libarrow INTERFACE IMPORTED GLOBAL)
+  target_include_directories(fulmen::libarrow INTERFACE ${FULMEN_ARROW_INCLUDE_DIR})
+  target_link_libraries(fulmen::libarrow INTERFACE ${libraries})
+endfunction()
+
+function(fulmen_find_codecs)
+  find_package(JPEG QUIET)
+  find_package(PNG QUIET)
+  find_path(FULMEN_JCONFIG_INCLUDE_DIR jconfig.h) # Debian keeps it apart from jpeglib.h.
+  if(JPEG_FOUND AND PNG_FOUND AND FULMEN_JCONFIG_INCLUDE_DIR)
+    add_library(fulmen::libcodecs INTERFACE IMPORTED GLOBAL)
+    target_include_directories(fulmen::libcodecs INTERFACE ${JPEG_INCLUDE_DIRS} ${FULMEN_JCONFIG_INCLUDE_DIR} ${PNG_INCLUDE_DIRS})
+    target_link_libraries(fulmen::libcodecs INTERFACE ${JPEG_LIBRARIES} ${PNG_LIBRARIES})
+  endif()
+endfunction()
+
+if(NOT TARGET fulmen::libarrow)
+  fulmen_find_arrow()
+endif()
+if(NOT TARGET fulmen::libcodecs)
+  fulmen_find_codecs()
+endif()

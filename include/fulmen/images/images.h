@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <fulmen/data/indexed.h>
+
+// JPEG and PNG files. Link `fulmen::images`.
+namespace fulmen {
+
+enum class ImageMode : std::uint8_t { rgb, gray };
+
+struct ImageOptions {
+  /// An image with more pixels is refused before it is decoded.
+  Count max_pixels = 100'000'000;
+  /// `rgb` gives three channels and `gray` one, whatever the file has.
+  ImageMode mode = ImageMode::rgb;
+};
+
+/// Bytes, by channel, row and column, as Pillow's `convert` gives them. Alpha is dropped, 16 bits give their
+/// high byte, and neither a colour profile nor an EXIF orientation is applied. The format is told by the
+/// contents.
+at::Tensor read_image(const std::filesystem::path& path, const ImageOptions& options = {});
+
+/// The JPEG and PNG files in a folder and below it, in torchvision's order. Hidden files are left out, and a
+/// warning names images of other formats.
+std::vector<std::filesystem::path> list_images(const std::filesystem::path& folder);
+
+/// A folder that has a folder of images for each class.
+struct ImageFolder {
+  /// The classes are numbered in the order of their names, or else in that of `known`, such as another
+  /// folder's.
+  explicit ImageFolder(const std::filesystem::path& root, const std::vector<std::string>& known = {});
+
+  std::vector<std::string> classes;
+  std::vector<std::filesystem::path> files;
+  /// The class number of each file.
+  std::vector<std::int64_t> targets;
+};
+
+/// Each sample is an image from `read_image` and its class number. If the images differ in size, give them
+/// one with `transform_loader`.
+Loader<torch::data::Example<>> image_folder_loader(ImageFolder folder, const LoaderOptions& options = {},
+                                                   const ImageOptions& images = {});
+Loader<torch::data::Example<>> image_folder_loader(const std::filesystem::path& root,
+                                                   const LoaderOptions& options = {},
+                                                   const ImageOptions& images = {});
+
+}  // namespace fulmen

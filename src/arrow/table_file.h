@@ -1,0 +1,38 @@
+#pragma once
+
+#include <arrow/table.h>
+
+#include <fulmen/arrow/table.h>
+
+namespace fulmen::detail {
+
+/// One file's cells. Those of a CSV file stay text until they are asked for as numbers or as classes.
+struct TableFile {
+  std::filesystem::path path;
+  std::shared_ptr<arrow::Table> cells;
+  std::vector<std::string> names;
+  TableOptions options;
+
+  /// These are for a CSV file. Blank rows and repeats of the header are still among the cells, and are listed
+  /// in order.
+  std::vector<std::int64_t> blank_rows = {};
+  /// The number that a user would give the first row of cells, and the numbers of later rows that have none.
+  std::int64_t first_row = 1;
+  std::vector<std::int64_t> skipped_rows = {};
+  char delimiter = 0;
+  bool has_decimal_commas = false;
+
+  std::int64_t num_rows() const { return cells->num_rows() - std::ssize(blank_rows); }
+
+  /// The number that a user would give a row of the cells.
+  std::int64_t row_number(std::int64_t row) const {
+    std::int64_t number = first_row + row;
+    for (const std::int64_t skipped : skipped_rows) number += skipped <= number ? 1 : 0;
+    return number;
+  }
+};
+
+/// The format is told by the contents.
+TableFile read_table_file(const std::filesystem::path& path, const TableOptions& options);
+
+}  // namespace fulmen::detail
