@@ -42,6 +42,17 @@ foreach(letters a-l m-q r s-z)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${letters})
 endforeach()
 
+if(TARGET fulmen::arrow AND TARGET fulmen::images)
+  add_suite(readers)
+  target_link_libraries(readers_tests PRIVATE fulmen::arrow fulmen::images fulmen::libcodecs)
+  set_target_properties(readers_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # For scripts/test-interop.
+  fulmen_add_program(read_data data_interop/read_data.cpp)
+  target_link_libraries(read_data PRIVATE fulmen::arrow fulmen::images)
+else()
+  message(FATAL_ERROR "The tests need fulmen::arrow and fulmen::images; install their libraries, or set FULMEN_BUILD_TESTS=OFF")
+endif()
+
 # Tests that start, signal and kill whole programs.
 fulmen_add_program(scenario processes/scenario.cpp)
 target_link_libraries(scenario PRIVATE fulmen::cli)

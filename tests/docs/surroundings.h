@@ -2,8 +2,10 @@
 
 #include <iostream>
 
+#include <fulmen/arrow/table.h>
 #include <fulmen/cli/cli.h>
 #include <fulmen/fulmen.h>
+#include <fulmen/images/images.h>
 
 // What the docs' code takes for granted. None of it is ever run.
 

@@ -1,15 +1,13 @@
 """Small models of unlike kinds. Each comes with a function from a batch size and a length to inputs."""
 
+from vision import datasets  # noqa: F401 (timm imports torchvision)
+
+# isort: split
+import timm
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
-
-# The torchvision that timm imports cannot load its operators into conda's PyTorch. No model here calls them.
-for operator in ("nms", "qnms"):
-    torch.library.define(f"torchvision::{operator}", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
-
-import timm  # noqa: E402
-import transformers  # noqa: E402
 
 
 def rows(batch, length):

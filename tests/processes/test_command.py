@@ -57,6 +57,26 @@ def test_a_killed_fit_on_two_ranks_predicts_what_a_whole_one_does(strategy):
     assert "float32[7, 8]" in Job(FULMEN, "inspect", "whole.npz").succeed().out
 
 
+def test_a_table_gives_what_its_arrays_do():
+    rows = [[(row * 7 + column * 3) % 11 / 4 for column in range(4)] for row in range(20)]
+    labels = [row % 8 for row in range(20)]
+    npz("own.npz", x=((20, 4), sum(rows, [])), y=((20,), labels))
+    lines = [f"class {label};" + ";".join(map(str, row)) for label, row in zip(labels, rows, strict=True)]
+    Path("own.csv").write_text("\n".join(["y;a;b;c;d", *lines]).replace(".", ","))
+    flags = [
+        *FIT,
+        "--model.loss=cross_entropy",
+        "--data.target=y",
+        "--data.val_fraction=0.2",
+        "--data.table.decimal_point=,",
+    ]
+    for kind in ("npz", "csv"):
+        Job(FULMEN, "fit", *flags, f"--data.train=own.{kind}", f"--trainer.run_name={kind}").succeed()
+    arrays, table = (Path("runs", kind, "metrics.csv").read_text() for kind in ("npz", "csv"))
+    assert "val_acc" in table
+    assert table == arrays
+
+
 def test_the_saved_config_runs_again():
     Job(
         FULMEN, "fit", *FIT, "--optimizer.momentum=0.5", "--optimizer.name=sgd", "--scheduler.name=StepLR"
@@ -111,6 +131,9 @@ def test_predictions_never_overwrite_the_data():
         (["--model.file="], 1, "set --model.file"),
         (["--model.loss=null"], 1, "set --model.loss"),
         (["--data.train="], 1, "set --data.train"),
+        (["--data.val_fraction=1"], 1, "val_fraction is 1"),
+        (["--data.val_fraction=0.5", "--data.val=own.npz"], 1, "both data.val and data.val_fraction"),
+        (["--data.train=tokens.bin"], 1, "set data.tokens.length"),
         (["--data.target=y"], 1, 'has no array "y" among (x, train, eval, gradient)'),
         (["--data.target=gradient"], 1, "each array needs a row for each sample"),
         (["--data.target=x"], 1, "gives float32[2, 8] for a target of float32[2, 4]"),
