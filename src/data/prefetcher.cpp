@@ -1,30 +1,12 @@
 #include "data/prefetcher.h"
 
-#include <dlfcn.h>
 #include <utility>
 
-#include <ATen/Parallel.h>
-
 namespace fulmen::detail {
-namespace {
-
-/// Otherwise each worker would start OpenMP threads of its own, which spin between its operators.
-/// `at::set_num_threads` would change other threads too.
-void keep_operators_on_this_thread() {
-  at::internal::lazy_init_num_threads();
-  if (void* set_threads = dlsym(RTLD_DEFAULT, "omp_set_num_threads"))
-    reinterpret_cast<void (*)(int)>(set_threads)(1);
-}
-
-}  // namespace
 
 Prefetcher::Prefetcher(std::int64_t workers, std::int64_t depth) : depth_(depth) {
-  for (std::int64_t i = 0; i < workers; ++i) {
-    workers_.emplace_back([this, workers](const std::stop_token& stop) {
-      if (workers > 1) keep_operators_on_this_thread();
-      work(stop);
-    });
-  }
+  for (std::int64_t i = 0; i < workers; ++i)
+    workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
 }
 
 void Prefetcher::start(Make make, std::optional<std::int64_t> count) {

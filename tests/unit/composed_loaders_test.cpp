@@ -80,14 +80,6 @@ TEST_F(ComposedLoaders, ATransformDrawsByEpochAndIndexAlone) {
   EXPECT_NE(drawn({}, 1), first);
 }
 
-TEST_F(ComposedLoaders, SeveralWorkersHaveOneThreadEach) {
-  at::set_num_threads(2);
-  const auto threads = [](std::int64_t) { return at::get_num_threads(); };
-  EXPECT_EQ(batches_of(dataset_loader(2, threads, {.num_workers = 2})), (BatchIndices{{1}, {1}}));
-  EXPECT_EQ(batches_of(dataset_loader(1, threads, {.num_workers = 1})), (BatchIndices{{2}}));
-  EXPECT_EQ(at::get_num_threads(), 2);
-}
-
 TEST_F(ComposedLoaders, PaddingHasAValueForEachTensor) {
   const auto get = [](std::int64_t index) {
     return std::tuple(torch::ones({index + 1}), torch::full({2 - index, index + 1}, 7), index);
