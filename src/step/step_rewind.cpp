@@ -11,11 +11,11 @@ namespace fulmen::detail {
 
 void StepRewind::mark() {
   batch_start_.reset();
-  (learner_.accumulation().pending() == 0 ? group_start_ : batch_start_) = {
-      .progress = progress_,
-      .counts = learner_.accumulation().mark(),
-      .generator = at::detail::getDefaultCPUGenerator().clone(),
-      .metrics = metrics_.mark_epoch()};
+  (learner_.accumulation().pending() == 0 ? group_start_ : batch_start_) =
+      Mark{.progress = progress_,
+           .counts = learner_.accumulation().mark(),
+           .generator = at::detail::getDefaultCPUGenerator().clone(),
+           .metrics = metrics_.mark_epoch()};
 }
 
 void StepRewind::rewind(bool automatic_optimization) {
