@@ -4,6 +4,8 @@
 #include <iomanip>
 #include <map>
 
+#include <torch/version.h>
+
 #include "core/text.h"
 #include "exported/archive.h"
 #include "exported/arithmetic.h"
