@@ -36,20 +36,19 @@ std::string hint_at_later_header(const TableFile& file, const std::string& name)
 
 std::size_t find_column(const TableFile& file, const std::string& given) {
   const std::string name = name_in(given);
-  std::vector<std::size_t> exact;
-  std::vector<std::size_t> in_any_case;
+  const std::string lowered = lower_case(name);
+  const bool has_exact = std::ranges::find(file.names, name) != file.names.end();
+  std::vector<std::size_t> found;
   for (std::size_t i = 0; i < file.names.size(); ++i) {
-    if (file.names[i] == name) exact.push_back(i);
-    if (lower_case(file.names[i]) == lower_case(name)) in_any_case.push_back(i);
+    if (has_exact ? file.names[i] == name : lower_case(file.names[i]) == lowered) found.push_back(i);
   }
-  const std::vector<std::size_t>& found = exact.empty() ? in_any_case : exact;
   if (found.size() == 1) return found.front();
   if (!found.empty())
     throw Error("the table ", file.path, " has ", found.size(), " columns called ", shown_cell(name),
                 "; rename all but one");
   throw Error("the table ", file.path, " has no column ", shown_cell(name), " among (",
               printable(join(file.names, 100)), ")",
-              file.blank_rows.empty() ? "" : hint_at_later_header(file, lower_case(name)));
+              file.blank_rows.empty() ? "" : hint_at_later_header(file, lowered));
 }
 
 /// The type of the values, however they are stored.

@@ -16,13 +16,16 @@ Pass starting_at(Pass pass, DataPosition from) {
 
 struct CombinedSource final : Source {
   SourceTraits traits() const override {
+    SourceTraits all{.endless = true};
     std::uint64_t checksum = 0;
-    for (const SourcePtr& part : parts)
-      checksum = (checksum * 31) + static_cast<std::uint64_t>(part->traits().checksum);
-    return {
-        .checksum = static_cast<std::int64_t>(checksum),
-        .endless = std::ranges::all_of(parts, [](const SourcePtr& part) { return part->traits().endless; }),
-        .opaque = std::ranges::any_of(parts, [](const SourcePtr& part) { return part->traits().opaque; })};
+    for (const SourcePtr& part : parts) {
+      const SourceTraits own = part->traits();
+      checksum = (checksum * 31) + static_cast<std::uint64_t>(own.checksum);
+      all.endless = all.endless && own.endless;
+      all.opaque = all.opaque || own.opaque;
+    }
+    all.checksum = static_cast<std::int64_t>(checksum);
+    return all;
   }
 
   std::optional<std::int64_t> length(const Pass& pass) const override {

@@ -31,7 +31,7 @@ at::Tensor flat_tokens(const at::Tensor& bytes, const TokenOptions& options) {
 at::Tensor map_tokens(const std::filesystem::path& path, const TokenOptions& options) {
   const InputFile file(path);
   const std::string start = file.start();
-  if (start.starts_with("PK\3\4") || start.starts_with(std::string_view("\x1f\x8b\x08", 3))) {
+  if (start.starts_with("PK\3\4") || start.starts_with("\x1f\x8b\x08")) {
     throw Error("it is a zip or gzip archive, which cannot be mapped; unpack it");
   }
   // These are 20240520 and 20240801, with which llm.c and its successors start a file.
@@ -96,8 +96,7 @@ TokenWindows::TokenWindows(const std::vector<std::filesystem::path>& paths, cons
 torch::data::Example<> TokenWindows::operator()(std::int64_t index) const {
   const File& file = *std::prev(std::ranges::upper_bound(files_, index, {}, &File::first_window));
   const std::int64_t first = (index - file.first_window) * stride_;
-  const at::Tensor window =
-      file.tokens.narrow(0, first, options_.length + 1).to(at::kLong, false, /*copy=*/true);
+  const at::Tensor window = file.tokens.narrow(0, first, options_.length + 1).to(at::kLong);
   if (options_.vocab_size) {
     const std::span tokens(window.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(window.numel()));
     const auto wrong = std::ranges::find_if(
@@ -107,8 +106,7 @@ torch::data::Example<> TokenWindows::operator()(std::int64_t index) const {
                   ", and vocab_size is ", *options_.vocab_size, "; check that, dtype and header_bytes");
     }
   }
-  // The target is a copy, so that a transform may write to the data.
-  return {window.slice(0, 0, -1), window.slice(0, 1).clone()};
+  return {window.slice(0, 0, -1), window.slice(0, 1)};
 }
 
 }  // namespace detail
