@@ -1,6 +1,8 @@
 fulmen_add_program(bench_loops loops.cpp)
 fulmen_add_program(bench_costs costs.cpp)
 fulmen_add_program(bench_products products.cpp)
+fulmen_add_program(bench_scale scale.cpp)
+target_include_directories(bench_scale SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/src/comm/stand_ins)
 fulmen_add_program(bench_transports transports.cpp)
 if(TARGET fulmen::arrow AND TARGET fulmen::images)
   fulmen_add_program(bench_data data.cpp)

@@ -16,7 +16,7 @@ function(add_part target alias)
 endfunction()
 
 add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices exported formats graph launch
-         loggers metrics optim tuner)
+         loggers metrics optim parallel recompute tuner)
 target_sources(fulmen PRIVATE defaults.cpp)
 target_compile_features(fulmen PUBLIC cxx_std_20)
 target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

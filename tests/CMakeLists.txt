@@ -94,8 +94,9 @@ target_link_libraries(headers_alone PRIVATE fulmen::libtorch)
 # For scripts/fuzz. The readers are compiled again with instrumentation, which rules the precompiled header out.
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   set(src ${PROJECT_SOURCE_DIR}/src)
-  file(GLOB readers CONFIGURE_DEPENDS ${src}/core/*.cpp ${src}/exported/*.cpp ${src}/formats/*.cpp)
-  list(APPEND readers ${src}/checkpoint/module_state.cpp ${src}/checkpoint/weights.cpp ${src}/data/arrays.cpp)
+  file(GLOB readers CONFIGURE_DEPENDS ${src}/core/*.cpp ${src}/exported/*.cpp ${src}/formats/*.cpp
+       ${src}/recompute/*.cpp)
+  list(APPEND readers ${src}/checkpoint/base_weights.cpp ${src}/checkpoint/module_state.cpp ${src}/checkpoint/weights.cpp ${src}/data/arrays.cpp)
   foreach(source IN LISTS readers)
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME group)

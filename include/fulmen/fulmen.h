@@ -32,6 +32,7 @@
 #include <fulmen/loggers/csv_logger.h>
 #include <fulmen/loggers/svg_logger.h>
 #include <fulmen/loggers/tensorboard_logger.h>
+#include <fulmen/trainer/recompute.h>
 #include <fulmen/trainer/sync_batch_norm.h>
 #include <fulmen/trainer/trainer.h>
 #include <fulmen/tuner/tuner.h>

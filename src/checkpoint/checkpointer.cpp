@@ -45,11 +45,14 @@ bool consult_index(const RunChoice& choice, Value& checkpoint) {
 
 LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool needs_folder,
                                     const FitResult& last_fit) {
+  const bool sharded = stage_ == Stage::fit && options_.shard != Shard::none && group_.size() > 1;
+  KeptBack kept_back;
   Value chosen = from_rank_zero(group_, "the start of a Trainer call", [&] {
-    choice_ = stage_ == Stage::fit ? choose_for_fit(options_, ckpt_path, needs_folder)
+    choice_ = stage_ == Stage::fit ? choose_for_fit(options_, ckpt_path, needs_folder, sharded)
                                    : choose_for_evaluation(options_, ckpt_path, needs_folder, last_fit);
     Value checkpoint = std::exchange(choice_.checkpoint, {});
     if (stage_ != Stage::fit) checkpoint = for_evaluation(checkpoint);
+    if (sharded) kept_back.take(checkpoint, for_each_shardable);
     const bool stop_is_pending = consult_index(choice_, checkpoint);
     return Value::Dict{{"log_dir", to_value(choice_.logs.log_dir)},
                        {"file", to_value(choice_.file)},
@@ -57,6 +60,7 @@ LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool
                        {"checkpoint", std::move(checkpoint)}};
   });
   from_value(chosen.at("log_dir"), choice_.logs.log_dir);
+  if (sharded) kept_back.put_back(chosen["checkpoint"], for_each_shardable);
   return {.file = std::move(chosen["checkpoint"]),
           .path = chosen.at("file").as_string(),
           .stop_is_pending = chosen.at("stop_is_pending").as_bool(),
@@ -86,7 +90,7 @@ std::filesystem::path Checkpointer::request(const std::filesystem::path& path, c
     return to_value(request_.files.add(path, options));
   });
   request_.timing = std::min(request_.timing.value_or(options.timing), options.timing);
-  has_saved_ = true;
+  saved_in_ = std::filesystem::path(name.as_string()).parent_path();
   return name.as_string();
 }
 
@@ -107,14 +111,23 @@ Value Checkpointer::assemble(Snapshot state) {
 void Checkpointer::set_cut(Snapshot state, const std::vector<std::string>& savers) {
   drop_cut();
   const Value checkpoint = assemble(std::move(state));
-  if (group_.rank() == 0) cut_.emplace(checkpoint, savers, has_saved_ || !savers.empty());
+  const auto keep = [&](Value whole, const FetchTensor& fetch) {
+    for_each_shardable(whole, [&](at::Tensor& tensor) { tensor = fetch(tensor); });
+    cut_.emplace(whole, savers, savers.empty() ? saved_in_ : choice_.logs.log_dir);
+  };
+  if (const std::exception_ptr failure = ShardedParts(group_, checkpoint).lend(checkpoint, keep)) {
+    std::rethrow_exception(failure);
+  }
 }
 
-void Checkpointer::write(Request request, Value checkpoint, std::int64_t step) {
+void Checkpointer::write(Request request, Value checkpoint, const ShardedParts& sharded, std::int64_t step) {
   RunFolder* folder = choice_.folder && stage_ == Stage::fit ? &*choice_.folder : nullptr;
-  if (request.timing != SaveTiming::background) {
+  if (request.timing != SaveTiming::background || !sharded.empty()) {
+    const std::exception_ptr failure = sharded.lend(
+        std::move(checkpoint),
+        [&](const Value& lent, const auto& fetch) { request.files.write(lent, step, folder, fetch); });
     on_rank_zero([&] {
-      request.files.write(checkpoint, step, folder);
+      if (failure) std::rethrow_exception(failure);
       return Value();
     });
   } else if (group_.rank() == 0) {

@@ -5,7 +5,7 @@
 #include "checkpoint/epoch_cut.h"
 #include "checkpoint/run_choice.h"
 #include "checkpoint/storage.h"
-#include "comm/group.h"
+#include "comm/sharded_value.h"
 #include "core/snapshot.h"
 
 namespace fulmen::detail {
@@ -38,8 +38,8 @@ class Checkpointer {
   std::filesystem::path request(const std::filesystem::path& path, const SaveOptions& options);
   bool has_request() const { return request_.timing.has_value(); }
   Request take_request() { return std::exchange(request_, {}); }
-  /// Writes now, or starts to write a copy. Collective.
-  void write(Request request, Value checkpoint, std::int64_t step);
+  /// Writes now, or starts to write a copy. With `sharded` parts, no rank has room for one. Collective.
+  void write(Request request, Value checkpoint, const ShardedParts& sharded, std::int64_t step);
 
   /// Throws if a background save has failed.
   void check();
@@ -64,7 +64,8 @@ class Checkpointer {
   RunChoice choice_;
   Request request_;
   std::optional<EpochCut> cut_;
-  bool has_saved_ = false;
+  /// On rank 0, the folder of the latest save.
+  std::optional<std::filesystem::path> saved_in_;
   bool failed_ = false;
   /// Last, so that the thread ends before the folder is unlocked.
   std::future<void> writing_;

@@ -9,6 +9,7 @@
 #include "core/random.h"
 #include "formats/pickler.h"
 #include "formats/tensors.h"
+#include "formats/torch_file.h"
 
 namespace fulmen::detail {
 namespace {
@@ -24,21 +25,31 @@ Value trained_tensors(const Value& checkpoint) {
 std::uint64_t hash_of_tensors(Value tensors) {
   std::uint64_t hash = 0;
   tensors.for_each_tensor([&](const at::Tensor& tensor) {
-    hash = mix({hash, std::hash<std::string_view>()(bytes_of(plain_tensor(tensor).cpu().contiguous()))});
+    const std::hash<std::string_view> of_text;
+    hash = mix(
+        {hash, of_text(concat(Value(tensor))), of_text(bytes_of(plain_tensor(tensor).cpu().contiguous()))});
   });
   return hash;
 }
 
 }  // namespace
 
-EpochCut::EpochCut(const Value& checkpoint, const std::vector<std::string>& savers, bool expected)
+EpochCut::EpochCut(const Value& checkpoint, const std::vector<std::string>& savers,
+                   const std::optional<std::filesystem::path>& scratch)
     : trained_(trained_tensors(checkpoint)),
       resume_(deep_copy(checkpoint.at("fulmen").at("resume"))),
       model_state_(deep_copy(checkpoint.at("fulmen").at("model_state"))) {
   std::size_t bytes = 0;
   trained_.for_each_tensor(
       [&](const at::Tensor& tensor) { bytes += tensor.numel() * tensor.element_size(); });
-  trained_ = expected || bytes <= always_copied_bytes ? deep_copy(trained_) : hash_of_tensors(trained_);
+  if (bytes > always_copied_bytes && scratch) {
+    Descriptor file = unnamed_file(*scratch);
+    write_torch_file(trained_, [&](std::string_view part) {
+      if (!write_all(file, part)) throw_errno(concat("keep a copy of the weights in ", *scratch));
+    });
+    spilled_.emplace(std::move(file));
+  }
+  trained_ = bytes <= always_copied_bytes ? deep_copy(trained_) : hash_of_tensors(trained_);
   for (const auto& [key, state] : checkpoint.at("callbacks").as_dict()) {
     if (std::ranges::count(savers, key.as_string()) == 0) callbacks_.emplace_back(key, deep_copy(state));
   }
@@ -47,15 +58,17 @@ EpochCut::EpochCut(const Value& checkpoint, const std::vector<std::string>& save
 void EpochCut::apply_to(Value& checkpoint) const {
   Value now = trained_tensors(checkpoint);
   Value resume = resume_;
-  if (trained_.is<Value::Dict>()) {
+  const bool unchanged = !trained_.is<Value::Dict>() && trained_ == hash_of_tensors(now);
+  if (const Value at_cut = spilled_ && !unchanged ? read_torch_file(*spilled_) : trained_;
+      at_cut.is<Value::Dict>()) {
     // Printed, tensors show their shapes. The optimizers' state has followed a resize, and there is no way
     // back.
-    if (concat(now) != concat(trained_)) return;
+    if (concat(now) != concat(at_cut)) return;
     now.for_each_tensor([](at::Tensor& tensor) { tensor = tensor.cpu(); });
-    for (const auto& [key, then] : trained_.as_dict()) {
+    for (const auto& [key, then] : at_cut.as_dict()) {
       if (then != now.at(key.as_string())) resume[key.as_string()] = then;
     }
-  } else if (trained_ != hash_of_tensors(now)) {
+  } else if (!unchanged) {
     rank_zero_warn(
         "the fit stopped within an epoch, and hooks have changed the weights since, so this checkpoint "
         "cannot "

@@ -5,6 +5,8 @@
 
 #include <fulmen/core/value.h>
 
+#include "core/files.h"
+
 namespace fulmen::detail {
 
 /// The run as it was when a stop cut an epoch short. The hooks that end an epoch run all the same, and a
@@ -12,9 +14,10 @@ namespace fulmen::detail {
 class EpochCut {
  public:
   /// `checkpoint` is of that moment, and need not have the optimizers. The states of the callbacks among
-  /// `savers` are never taken back, as they must remember the files that they write. Large weights are copied
-  /// only if a save is `expected`.
-  EpochCut(const Value& checkpoint, const std::vector<std::string>& savers, bool expected);
+  /// `savers` are never taken back, as they must remember the files that they write. Large weights are not
+  /// kept in memory. If a save is expected, they go to a file without a name in the `scratch` folder.
+  EpochCut(const Value& checkpoint, const std::vector<std::string>& savers,
+           const std::optional<std::filesystem::path>& scratch);
 
   /// Makes a later checkpoint say that the epoch goes on. Its `state_dict` stays as the hooks have left it.
   void apply_to(Value& checkpoint) const;
@@ -22,6 +25,7 @@ class EpochCut {
  private:
   /// A copy, or else a hash.
   Value trained_;
+  std::optional<InputFile> spilled_;
   Value resume_;
   Value model_state_;
   Value::Dict callbacks_;

@@ -57,17 +57,17 @@ void ModelState::save(Snapshot& state, Value weights) const {
 void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& edit) {
   expect_usable(saved, stage_);
   resized_ = !saved.own().is_none() && saved.own().at("resized").as_bool();
-  const LoadMode mode = resized_ ? LoadMode::resizing : LoadMode::strict;
+  put_base_back(saved);
   const Value before = saved.file;
   edit();
   follow_renames(before, saved.file);
-  const Value* weights = saved.file.find("state_dict");
-  load_module_state(model_, flatten_tensors(weights != nullptr ? *weights : saved.file), mode);
+  load_weights(saved);
   if (!saved.own().is_none()) model_.load_state(saved.own().at("model_state"));
   if (const Value* training = saved.file.find(training_weights_key);
       training != nullptr && stage_ == Stage::fit) {
     LoadReport report = load_module_state(model_, flatten_tensors(*training), LoadMode::loose);
     std::ranges::copy(report.misshapen, std::back_inserter(report.missing));
+    std::erase_if(report.missing, [&](const std::string& name) { return not_loaded_.contains(name); });
     if (!report.missing.empty()) {
       rank_zero_warn(concat("the checkpoint's ", training_weights_key, " lacks ", join(report.missing),
                             ", so training goes on from the averaged weights there"));
@@ -76,15 +76,54 @@ void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& e
   compare_hyperparameters(model_.hyperparameters(), lookup(saved.file, "hyper_parameters"));
 }
 
+void ModelState::put_base_back(LoadedCheckpoint& saved) const {
+  const Value left_out = left_out_of(saved.file);
+  if (left_out.is_none()) return;
+  const std::string faults = put_back(saved.file, left_out, state_dict(model_));
+  if (faults.empty()) return;
+  if (model_.strict_loading) {
+    throw Error(faults, "; build the model on the weights that its fit started from, in the same precision");
+  }
+  rank_zero_warn(concat(saved.path, " is from another base: ", faults));
+}
+
+void ModelState::load_weights(const LoadedCheckpoint& saved) {
+  const Value* weights = saved.file.find("state_dict");
+  const LoadMode strict = resized_ ? LoadMode::resizing : LoadMode::strict;
+  const LoadMode loose = resized_ ? LoadMode::loose_resizing : LoadMode::loose;
+  const LoadReport report =
+      load_module_state(model_, flatten_tensors(weights != nullptr ? *weights : saved.file),
+                        model_.strict_loading ? strict : loose);
+  not_loaded_.insert(report.missing.begin(), report.missing.end());
+  not_loaded_.insert(report.misshapen.begin(), report.misshapen.end());
+  std::string skipped;
+  if (!report.missing.empty()) skipped += "; not in the file: " + join(report.missing);
+  if (!report.misshapen.empty()) skipped += "; of another shape there: " + join(report.misshapen);
+  if (!report.unexpected.empty()) skipped += "; not in the model: " + join(report.unexpected);
+  if (!skipped.empty()) rank_zero_warn(concat("only some weights are loaded from ", saved.path, skipped));
+}
+
 void ModelState::restore_weights_at_cut(const LoadedCheckpoint& saved) const {
   if (const Value* weights = saved.resume().find("weights")) {
-    load_module_state(model_, flatten_tensors(*weights), LoadMode::strict);
+    load_module_state(model_, flatten_tensors(*weights),
+                      model_.strict_loading ? LoadMode::strict : LoadMode::loose);
   }
 }
 
 void ModelState::restore_modes(const LoadedCheckpoint& saved) const {
-  set_evaluating_modules(model_, from_value<NameSet>(saved.resume().at("evaluating_modules")));
-  set_frozen_parameters(model_, from_value<NameSet>(saved.resume().at("frozen_parameters")));
+  auto evaluating = from_value<NameSet>(saved.resume().at("evaluating_modules"));
+  auto frozen = from_value<NameSet>(saved.resume().at("frozen_parameters"));
+  // What is new stays as the program has made it.
+  const NameSet evaluating_now = evaluating_modules(model_);
+  const NameSet frozen_now = frozen_parameters(model_);
+  for (const std::string& name : not_loaded_) {
+    frozen_now.contains(name) ? void(frozen.insert(name)) : void(frozen.erase(name));
+    const std::size_t dot = name.rfind('.');
+    if (dot != std::string::npos && evaluating_now.contains(name.substr(0, dot)))
+      evaluating.insert(name.substr(0, dot));
+  }
+  set_evaluating_modules(model_, evaluating);
+  set_frozen_parameters(model_, frozen);
 }
 
 }  // namespace fulmen::detail

@@ -2,6 +2,7 @@
 
 #include <fulmen/trainer/model.h>
 
+#include "checkpoint/base_weights.h"
 #include "checkpoint/module_state.h"
 #include "core/snapshot.h"
 
@@ -19,6 +20,10 @@ class ModelState {
   /// From now on, shapes may differ from those of a new model.
   void note_resize() { resized_ = true; }
 
+  /// From now on, `leave_out_base` takes the frozen weights that are as they are now out of a checkpoint.
+  void note_base() { base_ = BaseWeights(model_); }
+  void leave_out_base(Value& checkpoint) const { base_.leave_out(checkpoint, model_); }
+
   void save(Snapshot& state, Value weights) const;
   /// `edit` runs first, and may change the checkpoint.
   void restore(LoadedCheckpoint& saved, const std::function<void()>& edit);
@@ -27,10 +32,16 @@ class ModelState {
   void restore_modes(const LoadedCheckpoint& saved) const;
 
  private:
+  void put_base_back(LoadedCheckpoint& saved) const;
+  void load_weights(const LoadedCheckpoint& saved);
+
   ModelBase& model_;
   Stage stage_;
   std::optional<NameSet> modes_before_;
   bool resized_ = false;
+  BaseWeights base_;
+  /// The tensors that the checkpoint had no values for, without `strict_loading`.
+  NameSet not_loaded_;
 };
 
 }  // namespace fulmen::detail

@@ -46,6 +46,10 @@ bool converts(at::ScalarType from, at::ScalarType to) {
          (!is_packed(from) && !is_packed(to) && (!c10::isComplexType(from) || c10::isComplexType(to)));
 }
 
+bool resizes(LoadMode mode) {
+  return mode == LoadMode::resizing || mode == LoadMode::loose_resizing;
+}
+
 struct Matches {
   /// Each of the module's tensors that has a match, and that match.
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
@@ -67,8 +71,7 @@ void match(const std::vector<std::string>& names, const StateDict& own, const St
     const bool same_shape = given != nullptr && given->sizes() == own[name].sizes();
     if (given == nullptr) {
       absent.push_back(name);
-    } else if (mode == LoadMode::resizing ||
-               (same_shape && converts(given->scalar_type(), own[name].scalar_type()))) {
+    } else if (resizes(mode) || (same_shape && converts(given->scalar_type(), own[name].scalar_type()))) {
       usable.push_back(name);
     } else {
       found.report.misshapen.push_back(name);
@@ -99,7 +102,8 @@ void check_matches(const Matches& found, LoadMode mode) {
   if (!found.conflicts.empty()) {
     faults += "; tied in the model, but given different values: " + join(found.conflicts);
   }
-  if (mode != LoadMode::loose && !faults.empty()) throw Error("the weights do not fit the model", faults);
+  const bool strict = mode == LoadMode::strict || mode == LoadMode::resizing;
+  if (strict && !faults.empty()) throw Error("the weights do not fit the model", faults);
   if (!found.conflicts.empty()) {
     rank_zero_warn(concat("tied weights are given different values, of which the last is loaded: ",
                           join(found.conflicts), "; untie them, or pass one over with rename"));
@@ -162,7 +166,7 @@ LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights
   std::ranges::copy(found.overridden, std::back_inserter(found.report.unexpected));
   const torch::NoGradGuard no_grad;
   for (const auto& [tensor, given] : found.pairs) {
-    if (mode == LoadMode::resizing && (given.sizes() != tensor.sizes() || given.dtype() != tensor.dtype())) {
+    if (resizes(mode) && (given.sizes() != tensor.sizes() || given.dtype() != tensor.dtype())) {
       tensor.mutable_grad().reset();
       tensor.set_data(given.to(tensor.device()));
     } else {

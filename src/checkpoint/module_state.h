@@ -24,6 +24,7 @@ enum class LoadMode : std::uint8_t {
   loose,     ///< Copies what matches.
   strict,    ///< Throws, having changed nothing, unless all matches.
   resizing,  ///< Like `strict`, but the module's tensors take on the shapes and types that are given.
+  loose_resizing,
 };
 
 /// A tied weight may be given under any of its names.

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <fstream>
 
-#include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
 
+#include "core/snapshot.h"
+#include "formats/any_format.h"
 #include "launch/launchers.h"
 
 namespace fulmen::detail {
@@ -16,7 +17,7 @@ namespace fs = std::filesystem;
 constexpr const char* attempt_file = ".attempt";
 
 void load(RunChoice& choice, const fs::path& file) {
-  choice.checkpoint = read_checkpoint(file);
+  choice.checkpoint = read_with_warning(file, choice.maps_optimizers ? for_each_shardable : nullptr);
   choice.file = normal_path(file);
 }
 
@@ -102,8 +103,10 @@ bool trace_file(RunChoice& choice, const TrainerOptions& options) {
 
 }  // namespace
 
-RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder) {
+RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder,
+                         bool sharded) {
   RunChoice choice;
+  choice.maps_optimizers = sharded;
   // A fit that leaves nothing behind, such as a finder's trial, has no earlier attempt and is none.
   const std::optional<Attempt> attempt = needs_folder ? detect_attempt() : std::nullopt;
   const bool named_by_job = attempt && !attempt->run_name.empty() && options.run_name.empty();

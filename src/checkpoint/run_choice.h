@@ -18,10 +18,13 @@ struct RunChoice {
   std::filesystem::path file = {};
   /// What the run that the checkpoint is from has saved.
   std::vector<IndexEntry> saved = {};
+  /// Whether the optimizers' state stays in the file until it is read, as this rank needs little or none of
+  /// it.
+  bool maps_optimizers = true;
 };
 
 RunChoice choose_for_fit(const TrainerOptions& options, const std::filesystem::path& ckpt_path,
-                         bool needs_folder);
+                         bool needs_folder, bool sharded);
 
 /// `last_fit` is that of the same Trainer.
 RunChoice choose_for_evaluation(const TrainerOptions& options, const std::filesystem::path& ckpt_path,

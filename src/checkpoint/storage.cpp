@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/snapshot.h"
-#include "formats/torch_file.h"
 
 namespace fulmen::detail {
 namespace {
@@ -54,12 +53,14 @@ bool PendingFiles::weights_only() const {
   return std::ranges::all_of(files_, &File::weights_only);
 }
 
-void PendingFiles::write(const Value& checkpoint, std::int64_t step, RunFolder* folder) {
+void PendingFiles::write(const Value& checkpoint, std::int64_t step, RunFolder* folder,
+                         const FetchTensor& fetch) {
   using Kind = IndexEntry::Kind;
   std::vector<IndexEntry> entries;
   for (File& pending : files_) {
-    write_torch_file(pending.weights_only ? without_resume_state(checkpoint) : checkpoint,
-                     [&](std::string_view bytes) { pending.file.write(bytes); });
+    write_torch_file(
+        pending.weights_only ? without_resume_state(checkpoint) : checkpoint,
+        [&](std::string_view bytes) { pending.file.write(bytes); }, fetch);
     pending.file.sync();
     const Value* note = lookup(lookup(checkpoint, "fulmen"), "notes").find(pending.file.path().native());
     entries.push_back({.kind = pending.weights_only ? Kind::weights : Kind::checkpoint,

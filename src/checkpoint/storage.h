@@ -3,6 +3,7 @@
 #include <fulmen/trainer/context.h>
 
 #include "checkpoint/run_folder.h"
+#include "formats/torch_file.h"
 
 namespace fulmen::detail {
 
@@ -18,7 +19,8 @@ class PendingFiles {
 
   /// Writes all files, and then deletes those that they replace. A kill loses none that `folder`, if there is
   /// one, has listed.
-  void write(const Value& checkpoint, std::int64_t step, RunFolder* folder);
+  void write(const Value& checkpoint, std::int64_t step, RunFolder* folder,
+             const FetchTensor& fetch = &at::Tensor::cpu);
 
  private:
   struct File {

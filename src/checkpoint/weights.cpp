@@ -9,6 +9,7 @@
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
 
+#include "checkpoint/base_weights.h"
 #include "checkpoint/module_state.h"
 #include "core/text.h"
 #include "formats/any_format.h"
@@ -18,19 +19,15 @@
 namespace fulmen {
 namespace {
 
-template <class Contents>
-void write_with(void (*write)(const Contents&, const detail::ByteSink&), const Contents& contents,
-                const std::filesystem::path& path) {
+void write_whole(const std::filesystem::path& path,
+                 const std::function<void(const detail::ByteSink&)>& write) {
   detail::AtomicFile file = detail::AtomicFile::create(path);
-  write(contents, [&file](std::string_view bytes) { file.write(bytes); });
+  write([&file](std::string_view bytes) { file.write(bytes); });
   file.commit();
 }
 
 using detail::reading;
-
-std::string unread_text(const std::string& name, const std::string& kind) {
-  return detail::printable(detail::concat(name.empty() ? "the contents" : name, " (", kind, ")"));
-}
+using detail::unread_text;
 
 /// Empty tensors in place of those that could not be read, which so get named and renamed like the rest.
 class Placeholders {
@@ -131,8 +128,14 @@ FoundWeights find_weights(const Value& contents) {
   return found;
 }
 
-StateDict read_weights(const std::filesystem::path& path, const std::string& key,
-                       Placeholders& placeholders) {
+struct FileWeights {
+  StateDict stored;
+  /// The checksums of those that the file leaves out, by name.
+  Value::Dict left_out;
+};
+
+FileWeights read_weights(const std::filesystem::path& path, const std::string& key,
+                         Placeholders& placeholders) {
   const Value contents = detail::read_any_format(path, std::ref(placeholders));
   const auto [weights, skipped] = key.empty() ? find_weights(contents) : FoundWeights{&contents.at(key)};
   if (!skipped.empty()) {
@@ -143,7 +146,25 @@ StateDict read_weights(const std::filesystem::path& path, const std::string& key
   if (tensors.is_empty() && !weights->is<Value::Dict>()) {
     throw Error("it holds no state dict; in Python, save model.state_dict() and not the model");
   }
-  return tensors;
+  const Value* left_out = detail::left_out_of(contents).find(key.empty() ? "state_dict" : key);
+  return {std::move(tensors), left_out != nullptr ? left_out->as_dict() : Value::Dict()};
+}
+
+/// Adds to `weights` those of the module's own that the file has left out.
+void add_base(const torch::nn::Module& module, const std::filesystem::path& path, const LoadOptions& options,
+              const Value::Dict& left_out, StateDict& weights) {
+  Value::Dict renamed;
+  for (const auto& [key, checksum] : left_out) {
+    const std::string name = options.rename ? options.rename(key.as_string()) : key.as_string();
+    if (!name.empty() && !weights.contains(name)) renamed.emplace_back(name, checksum);
+  }
+  Value base = Value::Dict();
+  const std::string faults = detail::put_back(base, renamed, state_dict(module));
+  weights.update(detail::flatten_tensors(base));
+  if (faults.empty()) return;
+  if (options.strict)
+    throw Error("cannot load ", path, ": ", faults, "; load the weights that its fit started from first");
+  rank_zero_warn(detail::concat(path, " is from another base: ", faults));
 }
 
 }  // namespace
@@ -153,35 +174,26 @@ StateDict state_dict(const torch::nn::Module& module) {
 }
 
 Value read_checkpoint(const std::filesystem::path& path) {
-  constexpr std::size_t most_named = 8;
-  std::vector<std::string> named;
-  std::size_t count = 0;
-  const auto note = [&](const detail::Unread& part) {
-    if (++count <= most_named) named.push_back(unread_text(part.name, part.kind));
-    return Value();
-  };
-  Value contents = reading(path, [&] { return detail::read_any_format(path, note); });
-  if (count > 0) {
-    rank_zero_warn(
-        detail::concat(path, " holds objects that are read as nothing: ", detail::join(named),
-                       count > most_named ? detail::concat(" and ", count - most_named, " more") : "",
-                       "; if they are needed, save them as dense tensors, numbers or text"));
-  }
-  return contents;
+  return detail::read_with_warning(path, nullptr);
 }
 
 void write_checkpoint(const Value& value, const std::filesystem::path& path) {
-  write_with(detail::write_torch_file, value, path);
+  write_whole(path, [&](const detail::ByteSink& sink) { detail::write_torch_file(value, sink); });
 }
 
 StateDict read_state_dict(const std::filesystem::path& path, const std::string& key) {
   return reading(path, [&] {
     Placeholders placeholders;
-    StateDict weights = read_weights(path, key, placeholders);
+    auto [weights, left_out] = read_weights(path, key, placeholders);
+    if (!left_out.empty()) {
+      rank_zero_warn(
+          detail::concat(path, " leaves out ", left_out.size(),
+                         " frozen weights; load_weights checks them against a model that has them"));
+    }
     if (const std::string error_text = placeholders.error_text(weights); !error_text.empty()) {
       throw Error(error_text, ", or use read_checkpoint to get the rest");
     }
-    return weights;
+    return std::move(weights);
   });
 }
 
@@ -190,7 +202,8 @@ LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& 
   Placeholders placeholders;
   StateDict weights;
   StateDict unread;
-  for (const auto& item : reading(path, [&] { return read_weights(path, options.key, placeholders); })) {
+  const FileWeights file = reading(path, [&] { return read_weights(path, options.key, placeholders); });
+  for (const auto& item : file.stored) {
     const std::string name = options.rename ? options.rename(item.key()) : item.key();
     if (options.rename && name.empty()) continue;
     if (weights.contains(name) || unread.contains(name)) {
@@ -202,6 +215,7 @@ LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& 
     if (options.strict || weights.is_empty()) throw Error("cannot read ", path, ": ", error_text);
     rank_zero_warn(detail::concat("only part of ", path, " is loaded: ", error_text));
   }
+  if (!file.left_out.empty()) add_base(module, path, options, file.left_out, weights);
   try {
     LoadReport report = detail::load_module_state(
         module, weights, options.strict ? detail::LoadMode::strict : detail::LoadMode::loose);
@@ -213,11 +227,26 @@ LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& 
 }
 
 void save_weights(const torch::nn::Module& module, const std::filesystem::path& path) {
-  if (detail::lower_case(path.extension().string()) == ".safetensors") {
-    write_with(detail::write_safetensors, state_dict(module), path);
-  } else {
-    write_checkpoint(detail::module_state(module), path);
+  save_weights(module, path, {});
+}
+
+void save_weights(const torch::nn::Module& module, const std::filesystem::path& path,
+                  const SaveWeightsOptions& options) {
+  Value::Dict weights = detail::module_state(module).as_dict();
+  if (options.filter) {
+    std::erase_if(weights, [&](const auto& entry) {
+      return entry.second.is_none() || !options.filter(entry.first.as_string(), entry.second.as_tensor());
+    });
+    if (weights.empty())
+      throw Error("save_weights: the filter keeps nothing for ", path, "; let it pass a weight");
   }
+  if (detail::lower_case(path.extension().string()) != ".safetensors") {
+    write_checkpoint(weights, path);
+    return;
+  }
+  write_whole(path, [&](const detail::ByteSink& sink) {
+    detail::write_safetensors(detail::flatten_tensors(weights), sink);
+  });
 }
 
 }  // namespace fulmen

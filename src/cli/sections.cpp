@@ -18,6 +18,9 @@ static Names option_names(Precision /*unused*/) {
 static Names option_names(PruningFn /*unused*/) {
   return {"l1_unstructured", "random_unstructured", "ln_structured", "random_structured"};
 }
+static Names option_names(Shard /*unused*/) {
+  return {"none", "optimizer"};
+}
 static Names option_names(Strategy /*unused*/) {
   return {"ddp", "ddp_spawn"};
 }
@@ -100,6 +103,8 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(reload_dataloaders_every_n_epochs),
                       O(requeue_signal),
                       O(run_name),
+                      O(save_frozen_weights),
+                      O(shard),
                       O(strategy),
                       O(timeout),
                       O(tuned_kernels),

@@ -35,7 +35,7 @@ Value Collectives::broadcast_value(const Value& value, int root) {
   detail::OptionCheck("broadcast")
       .that(root >= 0 && root < world_size(), "root", root, detail::concat("from 0 to ", world_size() - 1));
   const std::string call = detail::concat("broadcast from rank ", root);
-  return detail::share_values(group_for(call), call, value)[static_cast<std::size_t>(root)];
+  return detail::broadcast_value(group_for(call), call, value, root);
 }
 
 Value Collectives::gather_values(const Value& value) {

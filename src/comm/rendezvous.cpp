@@ -118,7 +118,7 @@ Descriptor prepare_rendezvous(Placement& place) {
   if (place.world_size == 1) return Descriptor();
   // Short of descriptors, c10d tries again and again. Rank 0 has two to each rank, and its store some more.
   // Every rank asks for as many, so that none waits for a rank 0 that has given up.
-  expect_free_descriptors((2 * place.world_size) + 12, concat("a job of ", place.world_size, " ranks"));
+  reserve_descriptors((2 * place.world_size) + 12, concat("a job of ", place.world_size, " ranks"));
   if (place.rank != 0) return Descriptor();
   for (const int port : place.agent_store ? std::vector{0} : place.ports) {
     Descriptor listener = listen_on(port, place.on_loopback());

@@ -7,6 +7,7 @@
 #include <linux/futex.h>
 #include <random>
 #include <sched.h>
+#include <span>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -16,6 +17,7 @@
 
 #include <fulmen/core/error.h>
 
+#include "comm/tree.h"
 #include "core/files.h"
 #include "launch/placement.h"
 
@@ -41,6 +43,16 @@ at::Tensor view(char* bytes, std::size_t size, at::ScalarType type) {
 
 char* bytes_at(const at::Tensor& tensor, std::size_t offset) {
   return static_cast<char*>(tensor.data_ptr()) + offset;
+}
+
+/// As many of the tensor's bytes from `offset` on as fit a slot. It may have none.
+std::span<char> slotful(const at::Tensor& tensor, std::size_t offset) {
+  if (offset >= tensor.nbytes()) return {};
+  return {bytes_at(tensor, offset), std::min(slot_size, tensor.nbytes() - offset)};
+}
+
+void fill(std::span<char> bytes, const char* from) {
+  std::copy_n(from, bytes.size(), bytes.begin());
 }
 
 /// Work that runs when it is awaited.
@@ -71,7 +83,7 @@ class SharedMemory final : public c10d::Backend {
 
   Work allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return defer([this, tensor = tensors.front(), op = options.reduceOp.op_] {
-      in_rounds(tensor, [&](std::size_t at, std::size_t size) {
+      in_rounds(tensor.nbytes(), slot_size, [&](std::size_t at, std::size_t size) {
         all_reduce_round(bytes_at(tensor, at), size, tensor.scalar_type(), op);
       });
     });
@@ -79,7 +91,7 @@ class SharedMemory final : public c10d::Backend {
 
   Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return defer([this, tensor = tensors.front(), root = options.rootRank] {
-      in_rounds(tensor, [&](std::size_t at, std::size_t size) {
+      in_rounds(tensor.nbytes(), slot_size, [&](std::size_t at, std::size_t size) {
         if (rank_ == root) std::memcpy(slot(0), bytes_at(tensor, at), size);
         await_all();
         if (rank_ != root) std::memcpy(bytes_at(tensor, at), slot(0), size);
@@ -87,25 +99,52 @@ class SharedMemory final : public c10d::Backend {
     });
   }
 
-  Work allgather(std::vector<Tensors>& outputs, Tensors& inputs,
-                 const c10d::AllgatherOptions& /*options*/) override {
-    return defer([this, input = inputs.front(), all = outputs.front()] {
-      in_rounds(input, [&](std::size_t at, std::size_t size) {
-        share(bytes_at(input, at), size);
-        for (int rank = 0; rank < size_; ++rank) std::memcpy(bytes_at(all[rank], at), slot(rank), size);
+  Work _allgather_base(at::Tensor& rows, at::Tensor& own,
+                       const c10d::AllgatherOptions& /*options*/) override {
+    return defer([this, rows, own] {
+      in_rounds(own.nbytes(), slot_size, [&](std::size_t at, std::size_t size) {
+        share(bytes_at(own, at), size);
+        for (int rank = 0; rank < size_; ++rank) {
+          std::memcpy(bytes_at(rows, (rank * own.nbytes()) + at), slot(rank), size);
+        }
       });
     });
   }
 
-  Work reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
-                      const c10d::ReduceScatterOptions& options) override {
-    return defer([this, output = outputs.front(), parts = inputs.front(), op = options.reduceOp.op_] {
-      for (int owner = 0; owner < size_; ++owner) {
-        in_rounds(parts[owner], [&](std::size_t at, std::size_t size) {
-          share(bytes_at(parts[owner], at), size);
-          if (rank_ == owner) combine(bytes_at(output, at), 0, size, output.scalar_type(), op);
-        });
-      }
+  Work _reduce_scatter_base(at::Tensor& own, at::Tensor& rows,
+                            const c10d::ReduceScatterOptions& options) override {
+    return defer([this, own, rows, op = options.reduceOp.op_] {
+      const std::size_t part = slot_size / 64 / size_ * 64;  // A slot has a part of each row.
+      in_rounds(own.nbytes(), part, [&](std::size_t at, std::size_t size) {
+        for (int rank = 0; rank < size_; ++rank) {
+          std::memcpy(slot(rank_) + (rank * part), bytes_at(rows, (rank * own.nbytes()) + at), size);
+        }
+        await_all();
+        combine(bytes_at(own, at), rank_ * part, size, own.scalar_type(), op);
+      });
+    });
+  }
+
+  Work gather(std::vector<Tensors>& outputs, Tensors& inputs,
+              const c10d::GatherOptions& /*options*/) override {
+    return defer([this, own = inputs.front(), all = rank_ == 0 ? outputs.front() : Tensors()] {
+      in_rounds(longest(own), slot_size, [&](std::size_t at, std::size_t /*size*/) {
+        std::ranges::copy(slotful(own, at), slot(rank_));
+        await_all();
+        for (int rank = 0; const at::Tensor& theirs : all) fill(slotful(theirs, at), slot(rank++));
+      });
+    });
+  }
+
+  Work scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+               const c10d::ScatterOptions& /*options*/) override {
+    return defer([this, own = outputs.front(), all = rank_ == 0 ? inputs.front() : Tensors()] {
+      in_rounds(longest(own), slot_size, [&](std::size_t at, std::size_t /*size*/) {
+        for (int rank = 0; const at::Tensor& theirs : all)
+          std::ranges::copy(slotful(theirs, at), slot(rank++));
+        await_all();
+        fill(slotful(own, at), slot(rank_));
+      });
     });
   }
 
@@ -117,13 +156,22 @@ class SharedMemory final : public c10d::Backend {
     return reinterpret_cast<char*>(memory_.get() + 1) + (slot_size * static_cast<std::size_t>(index));
   }
 
-  /// Calls `round` for each piece of `tensor` that fills a slot.
-  void in_rounds(const at::Tensor& tensor, const auto& round) {
-    for (std::size_t at = 0, total = tensor.nbytes(); at < total; at += slot_size) {
-      round(at, std::min(slot_size, total - at));
+  /// Calls `round` for each piece of `total` bytes.
+  void in_rounds(std::size_t total, std::size_t piece, const auto& round) {
+    for (std::size_t at = 0; at < total; at += piece) {
+      round(at, std::min(piece, total - at));
       if (total > large) turns_.at(set_) = (turns_.at(set_) + 1) % size_;
       set_ = 1 - set_;
     }
+  }
+
+  /// The bytes in the largest of the ranks' tensors.
+  std::size_t longest(const at::Tensor& own) {
+    auto bytes = static_cast<std::int64_t>(own.nbytes());
+    in_rounds(sizeof bytes, slot_size, [&](std::size_t /*at*/, std::size_t size) {
+      all_reduce_round(reinterpret_cast<char*>(&bytes), size, at::kLong, c10d::ReduceOp::MAX);
+    });
+    return static_cast<std::size_t>(bytes);
   }
 
   /// Afterwards each rank's slot has that rank's bytes.
@@ -148,18 +196,10 @@ class SharedMemory final : public c10d::Backend {
 
   // Always in the order of the ranks, so that every rank and every run gets the same bits.
   void combine(char* into, std::size_t at, std::size_t size, at::ScalarType type, ReduceOp op) const {
-    at::Tensor result = view(into, size, type);
+    const at::Tensor result = view(into, size, type);
     for (int rank = 1; rank < size_; ++rank) {
-      const at::Tensor so_far = rank == 1 ? view(slot(0) + at, size, type) : result;
-      const at::Tensor next = view(slot(rank) + at, size, type);
-      if (op == c10d::ReduceOp::MIN) {
-        at::minimum_out(result, so_far, next);
-      } else if (op == c10d::ReduceOp::MAX) {
-        at::maximum_out(result, so_far, next);
-      } else {
-        TORCH_CHECK(op == c10d::ReduceOp::SUM, "shared memory reduces by sum, min or max only");
-        at::add_out(result, so_far, next);
-      }
+      reduce_pair(result, rank == 1 ? view(slot(0) + at, size, type) : result,
+                  view(slot(rank) + at, size, type), op);
     }
   }
 
@@ -204,7 +244,7 @@ Descriptor create_memory(const std::string& label, std::size_t size) {
 }
 
 /// Maps what `create_memory` made, by its label and its path under /proc. Null if that fails.
-std::shared_ptr<Header> map_memory(const std::string& label, const std::string& path, std::size_t size) {
+std::shared_ptr<Header> attach_memory(const std::string& label, const std::string& path, std::size_t size) {
   // In another container that path is some other process's, hence the look before it is opened.
   std::error_code ignored;
   if (!std::filesystem::read_symlink(path, ignored).string().starts_with("/memfd:" + label)) return nullptr;
@@ -226,7 +266,7 @@ c10::intrusive_ptr<c10d::Backend> make_shared_memory(c10d::Store& store, int ran
     store.set("label", label);
     store.set("path", concat("/proc/", getpid(), "/fd/", file.get()));
   }
-  std::shared_ptr<Header> memory = map_memory(store.get_to_str("label"), store.get_to_str("path"), bytes);
+  std::shared_ptr<Header> memory = attach_memory(store.get_to_str("label"), store.get_to_str("path"), bytes);
   store.set(concat("mapped/", rank), memory ? "yes" : "no");
   bool all = true;
   for (int other = 0; other < size; ++other) all = store.get_to_str(concat("mapped/", other)) == "yes" && all;

@@ -11,6 +11,8 @@
 
 #include "comm/rendezvous.h"
 #include "comm/shared_memory.h"
+#include "comm/tree.h"
+#include "core/binary.h"
 #include "core/environment.h"
 #include "core/messages.h"
 #include "core/resources.h"
@@ -32,10 +34,12 @@ struct Transport::Pending {
   c10::intrusive_ptr<c10d::Work> work;
   at::Tensor tensor;
   at::Tensor staged;
+  /// What is left to do afterwards.
+  std::function<void()> finish = nullptr;
 };
 
 Transport::Transport(const Placement& place, const Connections& job, const JobSettings& settings,
-                     Watchdog& watchdog)
+                     Watchdog& watchdog, const MakeBackend& host)
     : place_(place),
       watchdog_(watchdog),
       store_(job.store),
@@ -45,14 +49,20 @@ Transport::Transport(const Placement& place, const Connections& job, const JobSe
   try {
     // Rank 0 decides, as the ranks of a launcher that says little may differ on whether they share a machine.
     if (place.rank == 0) store_->set("transport", wants_shared_memory(place) ? "memory" : "gloo");
-    if (store_->get_to_str("transport") == "memory") {
+    if (host) {
+      host_ = make_process_group(at::kCPU, host);
+    } else if (store_->get_to_str("transport") == "memory") {
       host_ = make_process_group(at::kCPU, [&](const auto& store) {
         return make_shared_memory(*store, place.rank, place.world_size, [this] { watchdog_.poll(); });
       });
     }
-    shared_memory_ = static_cast<bool>(host_);
-    if (!shared_memory_) host_ = make_gloo();
-    host_sums_ = shared_memory_ ? host_ : make_gloo();
+    on_gloo_ = !host_;
+    if (on_gloo_) {
+      host_ = make_process_group(at::kCPU, [&](const auto& store) { return make_tree(make_gloo(store)); });
+      connect_buckets_by_gloo();
+    } else {
+      host_buckets_ = host_;
+    }
     rank_zero_debug(concat("the ranks communicate through ", host_->getDefaultBackend()->getBackendName()));
   } catch (const std::exception&) {
     watchdog.throw_cause_of(describe(std::current_exception()));
@@ -71,12 +81,17 @@ Transport::ProcessGroup Transport::make_process_group(at::DeviceType type, const
   return group;
 }
 
-Transport::ProcessGroup Transport::make_gloo() {
+void Transport::connect_buckets_by_gloo() {
+  host_buckets_.reset();
+  host_buckets_ = make_process_group(at::kCPU, [&](const auto& store) { return make_gloo(store); });
+}
+
+c10::intrusive_ptr<c10d::Backend> Transport::make_gloo(const c10::intrusive_ptr<c10d::Store>& store) const {
   using c10d::ProcessGroupGloo;
   // Gloo aborts the process if it cannot accept a connection. The first group asks for the second's
   // descriptors too, as the store may still be accepting as many.
-  expect_free_descriptors((host_ ? 1 : 2) * (place_.world_size + 4),
-                          concat("Gloo on ", place_.world_size, " ranks"));
+  reserve_descriptors((host_ ? 1 : 2) * (place_.world_size + 4),
+                      concat("Gloo on ", place_.world_size, " ranks"));
   // The watchdog keeps the time, as some waits have no limit.
   const auto options = ProcessGroupGloo::Options::create(std::chrono::days(365));
   try {
@@ -89,9 +104,7 @@ Transport::ProcessGroup Transport::make_gloo() {
         "cannot use ", network_interface_.empty() ? address_ : "the network interface " + network_interface_,
         "; set network_interface to one that `ip address` lists (", describe(std::current_exception()), ")");
   }
-  return make_process_group(at::kCPU, [&](const auto& store) {
-    return c10::make_intrusive<ProcessGroupGloo>(store, place_.rank, place_.world_size, options);
-  });
+  return c10::make_intrusive<ProcessGroupGloo>(store, place_.rank, place_.world_size, options);
 }
 
 void Transport::connect_device(const at::Device& device, const MakeBackend& make) {
@@ -103,21 +116,6 @@ void Transport::connect_device(const at::Device& device, const MakeBackend& make
 void Transport::abort_device() {
   if (const ProcessGroup group = std::exchange(on_device_, nullptr)) group->abort();
   device_.reset();
-}
-
-std::vector<std::string> Transport::all_gather(std::string_view bytes) {
-  // The backend owns these, as it may still be writing to them when a failure ends the wait.
-  const auto size = std::ssize(bytes);
-  std::vector<at::Tensor> input = {at::empty({size}, at::kByte)};
-  std::vector<std::vector<at::Tensor>> outputs(1);
-  for (int rank = 0; rank < place_.world_size; ++rank) outputs[0].push_back(at::empty({size}, at::kByte));
-  bytes.copy(static_cast<char*>(input[0].data_ptr()), bytes.size());
-  wait({host_->allgather(outputs, input), input[0], input[0]});
-  std::vector<std::string> all;
-  for (const at::Tensor& output : outputs[0]) {
-    all.emplace_back(static_cast<const char*>(output.const_data_ptr()), bytes.size());
-  }
-  return all;
 }
 
 at::Tensor Transport::stage(const at::Tensor& tensor) const {
@@ -138,30 +136,63 @@ void Transport::broadcast(const at::Tensor& tensor, int root) {
   const at::NoGradGuard no_grad;
   const at::Tensor staged = stage(tensor);
   // As bytes, since the backends take only some types.
-  std::vector<at::Tensor> bytes = {staged.detach().as_strided({staged.numel()}, {1}).view(at::kByte)};
+  std::vector<at::Tensor> bytes = {flat_view(staged).view(at::kByte)};
   wait({group_for(staged)->broadcast(bytes, {.rootRank = root}), tensor, staged});
 }
 
-void Transport::start_sum(const at::Tensor& tensor) {
-  std::vector<at::Tensor> staged = {stage(tensor)};
-  sums_.push_back({(staged[0].is_cpu() ? host_sums_ : on_device_)->allreduce(staged), tensor, staged[0]});
+void Transport::gather(const at::Tensor& own, const std::vector<at::Tensor>& all) {
+  std::vector<std::vector<at::Tensor>> outputs(place_.rank == 0 ? 1 : 0, all);
+  std::vector<at::Tensor> input = {own};
+  wait({host_->getDefaultBackend()->gather(outputs, input), own, own});
 }
 
-void Transport::finish_sums() {
-  for (const Pending& sum : std::exchange(sums_, {})) wait(sum);
+void Transport::scatter(const at::Tensor& own, const std::vector<at::Tensor>& all) {
+  std::vector<std::vector<at::Tensor>> inputs(place_.rank == 0 ? 1 : 0, all);
+  std::vector<at::Tensor> output = {own};
+  wait({host_->getDefaultBackend()->scatter(output, inputs), own, own});
 }
 
-void Transport::abandon_sums() {
-  sums_.clear();
+void Transport::start(BucketCollective collective, const at::Tensor& bucket) {
+  std::vector<at::Tensor> staged = {stage(bucket)};
+  const auto backend = (staged[0].is_cpu() ? host_buckets_ : on_device_)->getDefaultBackend();
+  if (collective == BucketCollective::all_reduce) {
+    buckets_.push_back({backend->allreduce(staged), bucket, staged[0]});
+    return;
+  }
+  at::Tensor rows = staged[0].view({-1});
+  at::Tensor own = staged[0][place_.rank];
+  if (collective == BucketCollective::reduce_scatter && on_gloo_ && rows.is_cpu()) {
+    // Gloo's own is an all-reduce of a copy: twice the traffic, and sums whose order depends on their place.
+    at::Tensor received = at::empty_like(rows);
+    std::vector<std::int64_t> even;
+    const auto add_up = [own, parts = received.view(staged[0].sizes())] {
+      own.copy_(parts[0]);
+      for (std::int64_t rank = 1; rank < parts.size(0); ++rank) own.add_(parts[rank]);
+    };
+    buckets_.push_back({backend->alltoall_base(received, rows, even, even), bucket, staged[0], add_up});
+    return;
+  }
+  buckets_.push_back({collective == BucketCollective::all_gather ? backend->_allgather_base(rows, own)
+                                                                 : backend->_reduce_scatter_base(own, rows),
+                      bucket, staged[0]});
+}
+
+void Transport::finish_oldest() {
+  const Pending oldest = std::move(buckets_.front());
+  buckets_.pop_front();
+  wait(oldest);
+}
+
+void Transport::abandon_buckets() {
+  buckets_.clear();
   abort_device();
-  if (shared_memory_) return;  // There, nothing has begun until it is awaited.
-  // The rank that started the fewest is through first. It hangs up, which ends the sums of the others.
-  host_sums_.reset();
-  host_sums_ = make_gloo();
+  // The rank that started the fewest is through first. It hangs up, which ends the buckets of the others. In
+  // shared memory, nothing has begun until it is awaited.
+  if (on_gloo_) connect_buckets_by_gloo();
 }
 
 void Transport::wait(const Pending& pending) {
-  if (shared_memory_ || !pending.staged.is_cpu()) {
+  if (!on_gloo_ || !pending.staged.is_cpu()) {
     pending.work->wait();  // Shared memory polls the watchdog, and a device makes its stream wait.
   } else {
     // Gloo's `wait` cannot be interrupted.
@@ -172,6 +203,7 @@ void Transport::wait(const Pending& pending) {
     while (finished.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) watchdog_.poll();
     if (future->hasError()) watchdog_.throw_cause_of(future->tryRetrieveErrorMessage());
   }
+  if (pending.finish) pending.finish();
   if (!pending.staged.is_same(pending.tensor)) pending.tensor.copy_(pending.staged);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <list>
+
 #include <fulmen/core/metrics.h>
 
 #include "comm/watchdog.h"
@@ -16,33 +18,44 @@ struct Connections;
 
 using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&)>;
 
+/// What is done in place to a bucket. For the last two, it has one row for each rank.
+enum class BucketCollective : std::uint8_t {
+  all_reduce,
+  /// Leaves the sum of its own row on each rank, and anything in the other rows.
+  reduce_scatter,
+  all_gather,
+};
+
 /// A group's c10d process groups, and waits on them that end when the job does.
 class Transport {
  public:
-  /// This is collective, as is whatever else makes a process group.
-  Transport(const Placement& place, const Connections& job, const JobSettings& settings, Watchdog& watchdog);
+  /// This is collective, as is whatever else makes a process group. Without a `host` backend, it takes shared
+  /// memory or Gloo.
+  Transport(const Placement& place, const Connections& job, const JobSettings& settings, Watchdog& watchdog,
+            const MakeBackend& host);
   ~Transport();
 
   void connect_device(const at::Device& device, const MakeBackend& make);
   /// Ends the device's open sums, for which whatever next touches the device would wait for ever.
   void abort_device();
 
-  /// Every rank's `bytes`, which have one size.
-  std::vector<std::string> all_gather(std::string_view bytes);
-
+  // See `Group`.
   void all_reduce(const at::Tensor& tensor, Reduce reduce);
   void broadcast(const at::Tensor& tensor, int root);
-  void start_sum(const at::Tensor& tensor);
-  void finish_sums();
-  /// Drops sums that some ranks started and others never will.
-  void abandon_sums();
+  void gather(const at::Tensor& own, const std::vector<at::Tensor>& all);
+  void scatter(const at::Tensor& own, const std::vector<at::Tensor>& all);
+  void start(BucketCollective collective, const at::Tensor& bucket);
+  void finish_oldest();
+  /// Drops buckets that some ranks started and others never will.
+  void abandon_buckets();
 
  private:
   using ProcessGroup = c10::intrusive_ptr<c10d::ProcessGroup>;
   struct Pending;
 
   ProcessGroup make_process_group(at::DeviceType type, const MakeBackend& make);
-  ProcessGroup make_gloo();
+  c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store) const;
+  void connect_buckets_by_gloo();
   /// `tensor` as it can travel: contiguous, and on the CPU if no process group serves its device.
   at::Tensor stage(const at::Tensor& tensor) const;
   const ProcessGroup& group_for(const at::Tensor& staged) const {
@@ -56,13 +69,14 @@ class Transport {
   std::string address_;
   std::string network_interface_;
   int groups_made_ = 0;
-  bool shared_memory_ = false;
+  bool on_gloo_ = false;
   ProcessGroup host_;
-  /// On Gloo this is not `host_`, so that an exchange never pairs with a sum that another rank began early.
-  ProcessGroup host_sums_;
+  /// On Gloo this is not `host_`, so that an exchange never pairs with a bucket that another rank began
+  /// early.
+  ProcessGroup host_buckets_;
   std::optional<at::Device> device_;
   ProcessGroup on_device_;
-  std::vector<Pending> sums_;
+  std::list<Pending> buckets_;
 };
 
 }  // namespace fulmen::detail

@@ -13,68 +13,86 @@
 namespace fulmen::detail {
 namespace {
 
-/// Tensors up to this size in all travel with the pickle, and larger ones each by a broadcast.
+/// In a broadcast, tensors up to this size in all travel together, and the rest each by itself.
 constexpr std::size_t inline_bytes = 256U << 10U;
 
-// The number of storages, their sizes, whether they follow inline, the pickle, and then any that do.
-std::string encode(const Pickled& pickled) {
-  std::string payload;
-  std::size_t total = 0;
-  append_number(payload, std::uint64_t{pickled.storages.size()});
+/// A value's bytes: the length of a header, the header, and the storages that travel inline. The header has
+/// the number of storages, each one's size and whether it is inline, and the pickle.
+struct Encoded {
+  at::Tensor bytes;
+  std::vector<at::Tensor> other_storages;
+};
+
+Encoded encode(const Value& value, std::size_t room) {
+  const Pickled pickled = pickle(value);
+  Encoded encoded;
+  std::vector<at::Tensor> parts(1);
+  std::string header;
+  append_number(header, std::uint64_t{pickled.storages.size()});
   for (const at::Tensor& storage : pickled.storages) {
-    append_number(payload, std::uint64_t{storage.nbytes()});
-    total += storage.nbytes();
+    const bool fits = storage.nbytes() <= room;
+    room -= fits ? storage.nbytes() : 0;
+    append_number(header, static_cast<std::int64_t>(storage.nbytes()));
+    append_number(header, fits);
+    fits ? parts.push_back(flat_view(storage.cpu()).view(at::kByte))
+         : encoded.other_storages.push_back(storage);
   }
-  append_number(payload, total <= inline_bytes);
-  payload += pickled.bytes;
-  for (const at::Tensor& storage : pickled.storages) {
-    payload += total <= inline_bytes ? bytes_of(storage.cpu()) : "";
-  }
-  return payload;
+  std::string length;
+  append_number(length, std::uint64_t{header.size() + pickled.bytes.size()});
+  parts.front() = tensor_of_bytes(length + header + pickled.bytes);
+  encoded.bytes = torch::cat(parts);
+  return encoded;
 }
 
-/// Takes part in the broadcasts of one rank's value, and builds it if it is `wanted`.
-Value receive(Group& group, int root, std::string payload, const Pickled& own, bool wanted) {
-  Cursor bytes(std::move(payload));
-  std::vector<std::uint64_t> sizes(bytes.number<std::uint64_t>());
-  for (std::uint64_t& size : sizes) size = bytes.number<std::uint64_t>();
-  const bool is_inline = bytes.number<bool>();
-  if (is_inline && !wanted) return {};
-  const PickleGraph graph = wanted ? parse_pickle(bytes) : PickleGraph();
-
-  std::vector<at::Tensor> storages;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    at::Tensor memory;
-    if (root == group.rank()) {
-      memory = own.storages[i].cpu();
-      memory = memory.as_strided({memory.numel()}, {1});
-    } else {
-      memory = torch::empty({static_cast<std::int64_t>(sizes[i])}, torch::kByte);
-    }
-    if (is_inline) {
-      bytes.take(sizes[i]).copy(static_cast<char*>(memory.data_ptr()), sizes[i]);
-    } else {
-      group.broadcast(memory, root);
-    }
-    if (wanted) storages.push_back(memory);
+/// `receive` fills the storages that are not inline, in their order.
+Value decode(const at::Tensor& encoded, const std::function<void(const at::Tensor&)>& receive = nullptr) {
+  std::string_view bytes = bytes_of(encoded);
+  const auto take = [&](std::size_t length) {
+    return std::exchange(bytes, bytes.substr(length)).substr(0, length);
+  };
+  Cursor header{std::string(take(Cursor(std::string(take(8))).number<std::uint64_t>()))};
+  std::vector<at::Tensor> storages(header.number<std::uint64_t>());
+  for (at::Tensor& storage : storages) {
+    const auto size = header.number<std::int64_t>();
+    const bool is_inline = header.number<bool>();
+    storage = is_inline ? tensor_of_bytes(take(size)) : torch::empty({size}, torch::kByte);
+    if (!is_inline) receive(storage);
   }
-  if (!wanted) return {};
-  return unpickle(graph, [&](const std::string& key) { return storages.at(std::stoul(key)); });
+  return unpickle(parse_pickle(header), [&](const std::string& key) { return storages.at(std::stoul(key)); });
 }
 
 }  // namespace
 
-std::vector<Value> share_values(Group& group, std::string_view name, const Value& mine, Receivers receivers,
-                                WaitPolicy policy) {
+std::vector<Value> share_values(Group& group, std::string_view name, const Value& mine, Receivers receivers) {
   if (group.size() == 1) return {mine};
-  const Pickled own = pickle(receivers == Receivers::rank_zero && group.rank() == 0 ? Value() : mine);
+  const bool stays = receivers == Receivers::rank_zero && group.rank() == 0;
+  const at::Tensor own = encode(stays ? Value() : mine, std::numeric_limits<std::size_t>::max()).bytes;
+  group.exchange(name);
   std::vector<Value> values;
-  for (int rank = 0; std::string& payload : group.exchange(name, encode(own), policy)) {
-    const bool wanted = rank != group.rank() && (receivers == Receivers::all || group.rank() == 0);
-    values.push_back(receive(group, rank, std::move(payload), own, wanted));
-    if (rank++ == group.rank()) values.back() = mine;
+  for (int rank = 0; const at::Tensor& theirs : group.gather_bytes(own, receivers)) {
+    values.push_back(rank++ == group.rank() ? mine : decode(theirs));
   }
   return values;
+}
+
+std::vector<Value> share_entries(Group& group, std::string_view name, const Value& mine) {
+  return on_any_rank(group, name, !mine.as_dict().empty()) ? share_values(group, name, mine)
+                                                           : std::vector<Value>();
+}
+
+Value broadcast_value(Group& group, std::string_view name, const Value& value, int root, WaitPolicy policy) {
+  if (group.size() == 1) return value;
+  if (group.rank() != root) {
+    const double length = group.exchange(name, {.numbers = {0}, .policy = policy}).sums[0];
+    const at::Tensor bytes = torch::empty({static_cast<std::int64_t>(length)}, torch::kByte);
+    group.broadcast(bytes, root);
+    return decode(bytes, [&](const at::Tensor& storage) { group.broadcast(storage, root); });
+  }
+  const Encoded encoded = encode(value, inline_bytes);
+  group.exchange(name, {.numbers = {static_cast<double>(encoded.bytes.numel())}, .policy = policy});
+  group.broadcast(encoded.bytes, root);
+  for (const at::Tensor& storage : encoded.other_storages) group.broadcast(flat_view(storage.cpu()), root);
+  return value;
 }
 
 Value from_rank_zero(Group& group, std::string_view name, const std::function<Value()>& work) {
@@ -88,8 +106,7 @@ Value from_rank_zero(Group& group, std::string_view name, const std::function<Va
     failure = std::current_exception();
     outcome = Value::Dict{{"failure", describe(failure)}};
   }
-  outcome = std::move(
-      share_values(group, name, outcome, Receivers::all, WaitPolicy::while_rank_zero_works).front());
+  outcome = broadcast_value(group, name, outcome, 0, WaitPolicy::while_rank_zero_works);
   if (failure) std::rethrow_exception(failure);
   if (const Value* message = outcome.find("failure")) throw Error(message->as_string());
   return std::move(outcome["result"]);
@@ -97,9 +114,10 @@ Value from_rank_zero(Group& group, std::string_view name, const std::function<Va
 
 void expect_agreement(Group& group, std::string_view what, const std::vector<std::string>& lines,
                       std::string_view remedy) {
-  if (group.size() == 1) return;
-  const auto all = from_value<std::vector<std::vector<std::string>>>(
-      share_values(group, concat("the comparison of ", what), to_value(lines)));
+  const std::string name = concat("the comparison of ", what);
+  if (group.size() == 1 || group.exchange(name, {.claim = pickle(to_value(lines)).bytes}).unanimous) return;
+  const auto all =
+      from_value<std::vector<std::vector<std::string>>>(share_values(group, name, to_value(lines)));
   for (std::size_t rank = 1; rank < all.size(); ++rank) {
     const auto [first, other] = std::ranges::mismatch(all.front(), all[rank]);
     if (first == all.front().end() && other == all[rank].end()) continue;
@@ -137,15 +155,17 @@ void broadcast_tensors(Group& group, std::string_view name, const std::vector<at
   }
 }
 
+bool on_any_rank(Group& group, std::string_view name, bool holds) {
+  return sum_of_ranks(group, name, holds ? 1 : 0) > 0;
+}
+
 double sum_of_ranks(Group& group, std::string_view name, double own) {
-  double sum = 0;
-  for (const Value& theirs : share_values(group, name, own)) sum += theirs.as_double();
-  return sum;
+  return group.size() == 1 ? own : group.exchange(name, {.numbers = {own}}).sums[0];
 }
 
 std::optional<double> mean_of_ranks(Group& group, double weighted, double weight) {
-  const double total = sum_of_ranks(group, "the sum of the weights", weight);
-  return total > 0 ? std::optional(sum_of_ranks(group, "the mean loss", weighted) / total) : std::nullopt;
+  const std::vector<double> sums = group.exchange("the mean loss", {.numbers = {weighted, weight}}).sums;
+  return sums[1] > 0 ? std::optional(sums[0] / sums[1]) : std::nullopt;
 }
 
 std::optional<double> mean_loss(Group& group, const at::Tensor& loss, double weight) {

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstring>
 
+#include <ATen/ops/empty.h>
+
 namespace fulmen::detail {
 namespace {
 
@@ -41,6 +43,16 @@ std::uint32_t checksum(const Tables& tables, std::string_view bytes, std::uint32
 std::string_view bytes_of(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return "";
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
+
+at::Tensor tensor_of_bytes(std::string_view bytes) {
+  at::Tensor tensor = at::empty({std::ssize(bytes)}, at::kByte);
+  bytes.copy(static_cast<char*>(tensor.data_ptr()), bytes.size());
+  return tensor;
+}
+
+at::Tensor flat_view(const at::Tensor& tensor) {
+  return tensor.detach().as_strided({tensor.numel()}, {1});
 }
 
 std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far) {

@@ -24,6 +24,10 @@ inline bool is_packed(at::ScalarType type) {
 
 /// The memory of a CPU tensor that has no gaps.
 std::string_view bytes_of(const at::Tensor& tensor);
+/// A copy of `bytes`.
+at::Tensor tensor_of_bytes(std::string_view bytes);
+/// The elements of a tensor that has no gaps, as one row in the order of its memory. It shares that memory.
+at::Tensor flat_view(const at::Tensor& tensor);
 
 /// The checksum of zip and PNG files, of `bytes` after those that gave `so_far`.
 std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far = 0);

@@ -80,6 +80,14 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
+Descriptor unnamed_file(const std::filesystem::path& folder) {
+  std::string name = folder / ".scratch-XXXXXX";
+  Descriptor file(mkostemp(name.data(), O_CLOEXEC));
+  if (!file) throw_errno(concat("make a file in ", folder));
+  unlink(name.c_str());
+  return file;
+}
+
 bool write_all(const Descriptor& file, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = write(file.get(), bytes.data(), bytes.size());

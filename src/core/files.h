@@ -53,6 +53,9 @@ class Descriptor {
   int number_;
 };
 
+/// An empty file in `folder` that is gone once it is closed.
+Descriptor unnamed_file(const std::filesystem::path& folder);
+
 /// Writes all of `bytes`, or returns false with errno set.
 bool write_all(const Descriptor& file, std::string_view bytes);
 

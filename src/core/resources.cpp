@@ -4,6 +4,9 @@
 #include <atomic>
 #include <cerrno>
 #include <fcntl.h>
+#include <malloc.h>
+#include <memory>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <system_error>
 #include <unistd.h>
@@ -30,6 +33,16 @@ std::string limit_text(char flag, int resource, rlim_t unit = 1) {
   return concat("`ulimit -", flag, "` is ", limit == RLIM_INFINITY ? "unlimited" : concat(limit / unit));
 }
 
+/// It stops counting at `most`.
+int unused_descriptors(int most) {
+  const rlim_t limit = soft_limit(RLIMIT_NOFILE);
+  int unused = 0;
+  for (int number = 0; unused < most && std::cmp_less(number, limit); ++number) {
+    if (fcntl(number, F_GETFD) < 0) ++unused;
+  }
+  return unused;
+}
+
 }  // namespace
 
 std::string with_limit(std::string message) {
@@ -51,16 +64,36 @@ std::string with_limit(std::string message) {
   return message;
 }
 
-void expect_free_descriptors(int count, std::string_view purpose) {
-  const rlim_t limit = soft_limit(RLIMIT_NOFILE);
-  int unused = 0;
-  for (int number = 0; unused < count && std::cmp_less(number, limit); ++number) {
-    if (fcntl(number, F_GETFD) < 0) ++unused;
+void reserve_descriptors(int count, std::string_view purpose) {
+  int unused = unused_descriptors(count);
+  if (unused < count) {
+    constexpr rlim_t for_the_program = 256;
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = std::min(limit.rlim_cur + static_cast<rlim_t>(count) + for_the_program, limit.rlim_max);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    unused = unused_descriptors(count);
   }
   if (unused < count) {
     throw Error(purpose, " needs ", count, " more open files, but ", limit_text('n', RLIMIT_NOFILE),
                 ", which leaves ", unused, "; raise it, or use fewer ranks");
   }
+}
+
+void return_freed_memory() {
+  malloc_trim(0);
+}
+
+void discard(at::Tensor& tensor) {
+  constexpr std::size_t large = 1U << 20U;
+  if (!tensor.is_cpu()) return tensor.reset();
+  const c10::Storage storage = std::exchange(tensor, {}).storage();
+  // Memory with no allocator is someone else's, as with `from_blob`.
+  if (storage.use_count() > 1 || storage.nbytes() < large || storage.allocator() == nullptr) return;
+  const auto page = static_cast<std::size_t>(getpagesize());
+  void* start = storage.mutable_data();
+  std::size_t length = storage.nbytes();
+  if (std::align(page, page, start, length) != nullptr) madvise(start, length / page * page, MADV_DONTNEED);
 }
 
 StandardStreamGuard::StandardStreamGuard() {

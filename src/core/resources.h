@@ -3,14 +3,25 @@
 #include <string>
 #include <string_view>
 
+#include <ATen/core/Tensor.h>
+
 // What the process has only so much of: descriptors, threads and memory.
 namespace fulmen::detail {
 
 /// Adds the limit and how to raise it to a message that says that one of them has run out.
 std::string with_limit(std::string message);
 
-/// Throws unless `count` more files or sockets can be opened. `purpose` says who needs them.
-void expect_free_descriptors(int count, std::string_view purpose);
+/// Makes sure that `count` more files or sockets can be opened, by raising the soft limit if need be. Throws
+/// if the hard one is too low. `purpose` says who needs them.
+void reserve_descriptors(int count, std::string_view purpose);
+
+// glibc keeps freed blocks of up to 32 MiB, and before 2.38 it often cannot use one for the next tensor of
+// the same size. So tensors that come and go would take as much memory as if they had stayed.
+
+/// Gives the system the pages of all memory that has been freed.
+void return_freed_memory();
+/// Drops a tensor. If that frees a large block on the CPU, its pages go back to the system.
+void discard(at::Tensor& tensor);
 
 /// While one lives, no file or socket gets the number of a closed standard stream, and with it what is
 /// printed. Reading and writing there fail as before.

@@ -27,6 +27,15 @@ inline const Value& lookup(const Value& dict, std::string_view key) {
   return found != nullptr ? *found : nothing();
 }
 
+/// Visits the tensors of a checkpoint that ranks may hold in shares: the optimizers' state, and gradients
+/// that are the same on all ranks.
+inline void for_each_shardable(Value& checkpoint, const std::function<void(at::Tensor&)>& visit) {
+  if (checkpoint.find("optimizer_states") != nullptr) checkpoint["optimizer_states"].for_each_tensor(visit);
+  if (lookup(lookup(checkpoint, "fulmen"), "resume").find("gradients") != nullptr) {
+    checkpoint["fulmen"]["resume"]["gradients"].for_each_tensor(visit);
+  }
+}
+
 /// Makes keys of names that may repeat: "Name", "Name#2" and so on.
 class UniqueKeys {
  public:

@@ -1,6 +1,7 @@
 #include "data/run_loaders.h"
 
 #include <cmath>
+#include <numeric>
 
 #include <fulmen/core/messages.h>
 
@@ -20,6 +21,7 @@ std::string loader_text(const SourceTraits& traits) {
 
 /// Ranges may differ in length, and schedules that follow from it must not.
 std::optional<std::int64_t> shortest_length(Group& group, std::optional<std::int64_t> own) {
+  if (group.exchange("the comparison of lengths", {.claim = concat(to_value(own))}).unanimous) return own;
   const auto all = from_value<std::vector<std::optional<std::int64_t>>>(
       share_values(group, "the comparison of lengths", to_value(own)));
   const auto [shortest, longest] = std::ranges::minmax(all);
@@ -33,12 +35,22 @@ std::optional<std::int64_t> shortest_length(Group& group, std::optional<std::int
   return shortest;
 }
 
-/// A rank's samples or -1 for no batch, whether the batch is its last, and its samples in each part.
-using BatchReport = std::tuple<std::int64_t, bool, std::vector<std::int64_t>>;
+/// A rank's samples or -1 for no batch, and its samples in each part.
+using BatchReport = std::pair<std::int64_t, std::vector<std::int64_t>>;
+
+/// The same on ranks whose batches have proportional parts.
+std::string proportions(const RankBatch& batch) {
+  std::string text;
+  for (const std::int64_t part : batch.part_samples) {
+    const std::int64_t common = std::max<std::int64_t>(std::gcd(part, batch.samples), 1);
+    text += concat(part / common, '/', batch.samples / common, ' ');
+  }
+  return text;
+}
 
 void expect_proportional_parts(const std::vector<BatchReport>& ranks) {
-  const auto& [first_samples, first_is_last, first_parts] = ranks.front();
-  for (const auto& [samples, is_last, parts] : ranks) {
+  const auto& [first_samples, first_parts] = ranks.front();
+  for (const auto& [samples, parts] : ranks) {
     for (std::size_t i = 0; i < parts.size(); ++i) {
       if (parts[i] * first_samples == first_parts.at(i) * samples) continue;
       throw Error(
@@ -180,23 +192,27 @@ bool RunLoaders::validation_follows() const {
 bool RunLoaders::agree_on_batch(std::optional<RankBatch>& batch, bool& last) {
   if (training_ && training_->traits().samples) return batch.has_value();
   const Profiler::Part part(profiler_, group_.size() > 1 ? "communication" : "trainer");
-  const BatchReport own =
-      batch ? BatchReport(batch->samples, last, batch->part_samples) : BatchReport(-1, last, {});
-  const auto all =
-      from_value<std::vector<BatchReport>>(share_values(group_, "the start of a step", to_value(own)));
+  constexpr const char* name = "the start of a step";
+  const std::int64_t samples = batch ? batch->samples : -1;
+  const auto [sums, alike] = group_.exchange(
+      name, {.claim = batch ? proportions(*batch) : "ended",
+             .numbers = {static_cast<double>(samples), samples == 0 ? 1. : 0., last ? 1. : 0.}});
+  last = sums[2] > 0;
+  if (batch) {
+    batch->total_samples = static_cast<std::int64_t>(sums[0]);
+    batch->some_rank_is_empty = batch->some_rank_is_empty || sums[1] > 0;
+  }
+  if (alike) return batch.has_value();
+
+  const BatchReport own(samples, batch ? batch->part_samples : std::vector<std::int64_t>());
+  const auto all = from_value<std::vector<BatchReport>>(share_values(group_, name, to_value(own)));
   std::vector<int> ended;
-  std::int64_t total = 0;
-  for (int rank = 0; const auto& [samples, is_last, parts] : all) {
-    if (samples < 0) ended.push_back(rank);
-    if (samples == 0 && batch) batch->some_rank_is_empty = true;
-    last = last || is_last;
-    total += samples;
-    ++rank;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (all[static_cast<std::size_t>(rank)].first < 0) ended.push_back(rank);
   }
   if (ended.empty()) {
-    batch->total_samples = total;
     expect_proportional_parts(all);
-  } else if (std::ssize(ended) < group_.size()) {
+  } else {
     rank_zero_warn(concat("epoch ", progress_.epoch, " ends with the shortest stream: that of ",
                           ranks_text(ended), " ran out after ", progress_.position.batches, " batches"));
   }

@@ -43,15 +43,11 @@ void GradScaler::scaled(const std::vector<at::Tensor>& parameters,
   scale_gradients(parameters, 1 / scale);
 }
 
-bool GradScaler::usable(const std::vector<at::Tensor>& parameters) {
-  std::map<at::ScalarType, std::vector<at::Tensor>> gradients;
-  for (const at::Tensor& parameter : parameters) {
-    if (const at::Tensor& gradient = parameter.grad(); gradient.defined()) {
-      gradients[gradient.scalar_type()].push_back(gradient.is_sparse() ? gradient._values() : gradient);
-    }
-  }
+bool GradScaler::usable(const std::vector<at::Tensor>& gradients) {
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
+  for (const at::Tensor& gradient : gradients) by_type[gradient.scalar_type()].push_back(gradient);
   const torch::NoGradGuard no_grad;
-  return std::ranges::all_of(gradients, [](const auto& alike) {
+  return std::ranges::all_of(by_type, [](const auto& alike) {
     const auto options = at::TensorOptions(alike.second.front().device()).dtype(at::kFloat);
     at::Tensor found = torch::zeros({1}, options);
     at::_amp_foreach_non_finite_check_and_unscale_(alike.second, found, torch::ones({1}, options));

@@ -34,8 +34,8 @@ class GradScaler {
  public:
   /// Runs `backward` with the factor for its loss. Before and after it, the gradients are the true ones.
   void scaled(const std::vector<at::Tensor>& parameters, const std::function<void(double)>& backward) const;
-  /// Whether the gradients are finite. It waits for the device.
-  static bool usable(const std::vector<at::Tensor>& parameters);
+  /// Whether the gradients, which are dense, are finite. It waits for the device.
+  static bool usable(const std::vector<at::Tensor>& gradients);
   /// An optimizer has taken its step, or skipped it.
   void stepped(bool taken) { step_was_finite_ = step_was_finite_.value_or(true) && taken; }
   /// Lowers the scale at once, for a pass that can be run again. Returns false if that can help no more.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <fnmatch.h>
 #include <iomanip>
 
 #include <fulmen/core/messages.h>
@@ -13,10 +14,43 @@ namespace fulmen {
 namespace detail {
 namespace {
 
+/// The submodules that `patterns` name. One of them must compute something.
+std::set<std::string> modules_matching(const std::vector<std::string>& patterns, const Graph& graph) {
+  const auto as_path = [](std::string name) {
+    std::ranges::replace(name, '.', '/');
+    return name;
+  };
+  std::set<std::string> all;
+  for (const Node& node : graph.nodes) {
+    for (std::size_t end = node.module.size(); end != std::string::npos && end > 0;
+         end = node.module.rfind('.', end - 1)) {
+      all.insert(node.module.substr(0, end));
+    }
+  }
+  std::set<std::string> chosen;
+  for (const std::string& pattern : patterns) {
+    std::vector<std::string> found;
+    std::ranges::copy_if(all, std::back_inserter(found), [&](const std::string& name) {
+      return fnmatch(as_path(pattern).c_str(), as_path(name).c_str(), FNM_PATHNAME) == 0;
+    });
+    if (found.empty()) {
+      std::vector<std::string> outermost(all.begin(), all.end());
+      std::ranges::stable_sort(outermost, {},
+                               [](const std::string& name) { return std::ranges::count(name, '.'); });
+      throw Error("recompute names ", std::quoted(pattern),
+                  ", which is no submodule that computes anything; those are ",
+                  printable(join(outermost, 12)));
+    }
+    chosen.insert(found.begin(), found.end());
+  }
+  return chosen;
+}
+
 /// The model of a .pt2 file. Its submodules hold names, tensors and modes, and compute nothing.
 class ProgramModule final : public ExportedModule {
  public:
-  ProgramModule(ExportedProgram program, const std::filesystem::path& path) : file_(concat(path)) {
+  ProgramModule(ExportedProgram program, const std::filesystem::path& path, const ExportedOptions& options)
+      : file_(concat(path)) {
     using enum ExportedProgram::Input::Kind;
     for_each_node(program.graph,
                   [&](const Node& node) { classes_.try_emplace(node.module, node.module_class); });
@@ -29,11 +63,12 @@ class ProgramModule final : public ExportedModule {
       input.kind == parameter ? owner.register_parameter(name, input.tensor, input.tensor.requires_grad())
                               : owner.register_buffer(name, input.tensor);
     }
-    runner_.emplace(std::move(program), file_, leading_tensor(*this),
-                    [this](const std::string& name) -> const Module& {
-                      const auto known = submodules_.find(name);
-                      return known == submodules_.end() ? *this : *known->second;
-                    });
+    const auto find_module = [this](const std::string& name) -> const Module& {
+      const auto known = submodules_.find(name);
+      return known == submodules_.end() ? *this : *known->second;
+    };
+    std::set<std::string> recomputed = modules_matching(options.recompute, program.graph);
+    runner_.emplace(std::move(program), file_, leading_tensor(*this), find_module, std::move(recomputed));
     if (runner_->modes().exported_in_evaluation()) eval();
   }
 
@@ -118,7 +153,7 @@ std::shared_ptr<ExportedModule> load_exported(const std::filesystem::path& path,
                                               const ExportedOptions& options) {
   std::shared_ptr<detail::ProgramModule> module;
   detail::with_program(path, options, [&](detail::ExportedProgram program) {
-    module = std::make_shared<detail::ProgramModule>(std::move(program), path);
+    module = std::make_shared<detail::ProgramModule>(std::move(program), path, options);
   });
   if (const std::filesystem::path& file = options.evaluation_file; !file.empty()) {
     detail::with_program(file, options, [&](detail::ExportedProgram program) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,7 @@ struct Operand {
   Slot slot = 0;
   std::vector<Operand> items = {};
 
+  bool is_computed() const { return kind == Kind::tensor || kind == Kind::number; }
   bool is_none() const { return kind == Kind::constant && constant.isNone(); }
 };
 
@@ -39,7 +41,7 @@ void for_each_leaf(Operands& operands, const Visit& visit) {
 template <class Visit>
 void for_each_slot(const std::vector<Operand>& operands, const Visit& visit) {
   for_each_leaf(operands, [&](const Operand& leaf) {
-    if (leaf.kind == Operand::Kind::tensor || leaf.kind == Operand::Kind::number) visit(leaf.slot);
+    if (leaf.is_computed()) visit(leaf.slot);
   });
 }
 
@@ -71,6 +73,8 @@ struct Node {
     autocast,
     cond,
     while_loop,
+    /// Runs `recomputed` through `fulmen::recompute`. No file has it.
+    recompute,
   };
 
   Kind kind = Kind::identity;
@@ -80,6 +84,8 @@ struct Node {
   std::vector<Operand> inputs = {};
   std::vector<Operand> outputs = {};
   std::vector<Graph> graphs = {};
+  /// A backward pass may need it after the model has dropped this graph.
+  std::shared_ptr<const Graph> recomputed = nullptr;
   /// The innermost Python module that made the call, and its class.
   std::string module = {};
   std::string module_class = {};

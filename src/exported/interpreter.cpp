@@ -7,6 +7,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <fulmen/core/error.h>
+#include <fulmen/trainer/recompute.h>
 
 #include "core/text.h"
 #include "exported/arithmetic.h"
@@ -17,8 +18,7 @@ namespace {
 using Values = std::vector<c10::IValue>;
 
 const c10::IValue& leaf_value(const Operand& leaf, const Values& values) {
-  const bool computed = leaf.kind == Operand::Kind::tensor || leaf.kind == Operand::Kind::number;
-  return computed ? values[leaf.slot] : leaf.constant;
+  return leaf.is_computed() ? values[leaf.slot] : leaf.constant;
 }
 
 /// The conversions that Python's bindings make.
@@ -63,7 +63,7 @@ c10::IValue argument_value(const Node& node, std::size_t index, const Values& va
 }
 
 void store(const Operand& output, c10::IValue result, Values& values) {
-  if (output.kind == Operand::Kind::tensor || output.kind == Operand::Kind::number) {
+  if (output.is_computed()) {
     values[output.slot] = std::move(result);
   } else if (output.kind == Operand::Kind::list) {
     const c10::ArrayRef<c10::IValue> items = result.toListRef();
@@ -92,6 +92,26 @@ Values run_autocast(const Graph& graph, std::span<const c10::IValue> settings,
   if (!settings[1].isNone()) autocast::set_autocast_dtype(device, settings[1].toScalarType());
   autocast::set_autocast_enabled(device, settings[2].toBool());
   return interpret(graph, inputs);
+}
+
+Values run_recomputed(const std::shared_ptr<const Graph>& graph, const Values& inputs) {
+  // The second copy of the tensors is for `recompute` to see.
+  using Results = std::pair<Values, std::vector<at::Tensor>>;
+  const auto tensors_of = [](const Values& values) {
+    std::vector<at::Tensor> tensors;
+    for (const c10::IValue& value : values)
+      tensors.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
+    return tensors;
+  };
+  const auto run = [graph, inputs, tensors_of](const std::vector<at::Tensor>& /*inputs*/) {
+    Values results = interpret(*graph, inputs);
+    return Results(results, tensors_of(results));
+  };
+  auto [results, tensors] = recompute(run, tensors_of(inputs));
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (tensors[i].defined()) results[i] = tensors[i];
+  }
+  return results;
 }
 
 Node::Statistics statistics_of(const Node& node) {
@@ -132,6 +152,7 @@ void run_node(const Node& node, Values& stack) {
     }
     case Node::Kind::autocast: stack = run_autocast(node.graphs[0], stack, passed); break;
     case Node::Kind::cond: stack = interpret(node.graphs[is_true(stack[0]) ? 0 : 1], passed); break;
+    case Node::Kind::recompute: stack = run_recomputed(node.recomputed, stack); break;
     case Node::Kind::while_loop:
       while (is_true(interpret(node.graphs[0], stack).at(0))) {
         std::ranges::move(interpret(node.graphs[1], stack), stack.begin());
@@ -185,6 +206,50 @@ void prepare(Graph& graph) {
     for_each_slot(node.outputs, note);
     for_each_slot(node.inputs, note);
   }
+}
+
+void recompute_modules(Graph& graph, const std::set<std::string>& modules) {
+  const auto owner_of = [&](const Node& node) {
+    const auto owner = std::ranges::find_if(
+        modules, [&](const std::string& name) { return (node.module + '.').starts_with(name + '.'); });
+    return owner != modules.end() ? *owner : std::string();
+  };
+  // The last node that reads each value.
+  std::vector<std::size_t> read_until(graph.slots);
+  for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
+    for_each_slot(graph.nodes[i].inputs, [&](Slot slot) { read_until[slot] = i; });
+  }
+  for_each_slot(graph.outputs, [&](Slot slot) { read_until[slot] = graph.nodes.size(); });
+
+  std::vector<Node> nodes;
+  for (std::size_t first = 0, end = 0; first < graph.nodes.size(); first = end) {
+    const std::string owner = owner_of(graph.nodes[first]);
+    while (end < graph.nodes.size() && owner_of(graph.nodes[end]) == owner) ++end;
+    const std::span call = std::span(graph.nodes).subspan(first, end - first);
+    if (owner.empty()) {
+      std::ranges::move(call, std::back_inserter(nodes));
+      continue;
+    }
+    Graph inner{.inputs = {}, .nodes = {call.begin(), call.end()}, .outputs = {}, .slots = graph.slots};
+    std::set<Slot> known;
+    for (const Node& node : inner.nodes) {
+      for_each_leaf(node.inputs, [&](const Operand& leaf) {
+        if (leaf.is_computed() && known.insert(leaf.slot).second) inner.inputs.push_back(leaf);
+      });
+      for_each_leaf(node.outputs, [&](const Operand& leaf) {
+        if (leaf.is_computed() && known.insert(leaf.slot).second && read_until[leaf.slot] >= end) {
+          inner.outputs.push_back(leaf);
+        }
+      });
+    }
+    Node node{
+        .kind = Node::Kind::recompute, .name = "recompute", .inputs = inner.inputs, .outputs = inner.outputs};
+    node.module = owner;
+    prepare(inner);
+    node.recomputed = std::make_shared<const Graph>(std::move(inner));
+    nodes.push_back(std::move(node));
+  }
+  graph.nodes = std::move(nodes);
 }
 
 Values interpret(const Graph& graph, std::span<const c10::IValue> inputs) {

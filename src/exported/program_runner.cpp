@@ -20,10 +20,11 @@ constexpr std::size_t most_variants = 8;
 }  // namespace
 
 ProgramRunner::ProgramRunner(ExportedProgram program, std::string file, at::Tensor leader,
-                             const FindModule& find_module)
+                             const FindModule& find_module, std::set<std::string> recomputed)
     : program_(std::move(program)),
       file_(std::move(file)),
       leader_(std::move(leader)),
+      recomputed_(std::move(recomputed)),
       constants_{at::kCPU, program_.exported.type} {
   for (const ExportedProgram::Input& input : program_.inputs) {
     state_names_.push_back(input.kind == InputKind::constant ? "" : input.name);
@@ -80,6 +81,7 @@ std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(const T
     return owner != mode_owners_.end() && !owner->second->is_training();
   });
   retarget(graph, program_.exported, target);
+  if (!recomputed_.empty()) recompute_modules(graph, recomputed_);
   prepare(graph);
   if (variants_.size() == most_variants) variants_.erase(variants_.begin());
   return variants_.emplace_back(std::make_shared<Variant>(Variant{target, training, std::move(graph)}));

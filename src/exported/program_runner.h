@@ -18,7 +18,8 @@ class ProgramRunner {
 
   /// The program's tensors must be those of the module, and `leader` its `leading_tensor`. `find_module`
   /// gives the module whose mode applies to the calls of a submodule.
-  ProgramRunner(ExportedProgram program, std::string file, at::Tensor leader, const FindModule& find_module);
+  ProgramRunner(ExportedProgram program, std::string file, at::Tensor leader, const FindModule& find_module,
+                std::set<std::string> recomputed = {});
 
   const FileModes& modes() const { return modes_; }
   std::vector<ExportedModule::Input> inputs() const;
@@ -43,6 +44,8 @@ class ProgramRunner {
   /// The modules on whose modes the graph depends.
   std::map<std::string, const torch::nn::Module*> mode_owners_;
   at::Tensor leader_;
+  /// The submodules whose activations are not kept.
+  std::set<std::string> recomputed_;
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<const Variant>> variants_;

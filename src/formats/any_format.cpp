@@ -5,17 +5,18 @@
 #include <map>
 #include <set>
 
+#include <fulmen/core/messages.h>
+
 #include "core/text.h"
 #include "formats/json.h"
 #include "formats/limits.h"
 #include "formats/safetensors.h"
-#include "formats/torch_file.h"
 
 namespace fulmen::detail {
 namespace {
 
-Value read_one_file(const InputFile& file, const OnUnread& on_unread) {
-  if (is_torch_file(file)) return read_torch_file(file, on_unread);
+Value read_one_file(const InputFile& file, const OnUnread& on_unread, ChooseTensors mapped = nullptr) {
+  if (is_torch_file(file)) return read_torch_file(file, on_unread, mapped);
   if (is_safetensors(file)) return read_safetensors(file, on_unread);
   if (file.size() == 0) throw Error("it is empty");
   if (file.start().starts_with("version https://git-lfs")) {
@@ -66,9 +67,9 @@ bool is_shard_index(const InputFile& file) {
 
 }  // namespace
 
-Value read_any_format(const std::filesystem::path& path, const OnUnread& on_unread) {
+Value read_any_format(const std::filesystem::path& path, const OnUnread& on_unread, ChooseTensors mapped) {
   const InputFile file(path);
-  if (!is_shard_index(file)) return read_one_file(file, on_unread);
+  if (!is_shard_index(file)) return read_one_file(file, on_unread, mapped);
   const std::map<std::string, std::string> shard_of = read_weight_map(file);
   std::map<std::string, std::set<std::string>> names_in;
   for (const auto& [name, shard] : shard_of) names_in[shard].insert(name);
@@ -89,6 +90,27 @@ Value read_any_format(const std::filesystem::path& path, const OnUnread& on_unre
     }
   }
   return tensors;
+}
+
+std::string unread_text(const std::string& name, const std::string& kind) {
+  return printable(concat(name.empty() ? "the contents" : name, " (", kind, ")"));
+}
+
+Value read_with_warning(const std::filesystem::path& path, ChooseTensors mapped) {
+  constexpr std::size_t most_named = 8;
+  std::vector<std::string> named;
+  std::size_t count = 0;
+  const auto note = [&](const Unread& part) {
+    if (++count <= most_named) named.push_back(unread_text(part.name, part.kind));
+    return Value();
+  };
+  Value contents = reading(path, [&] { return read_any_format(path, note, mapped); });
+  if (count > 0) {
+    rank_zero_warn(concat(path, " holds objects that are read as nothing: ", join(named),
+                          count > most_named ? concat(" and ", count - most_named, " more") : "",
+                          "; if they are needed, save them as dense tensors, numbers or text"));
+  }
+  return contents;
 }
 
 }  // namespace fulmen::detail

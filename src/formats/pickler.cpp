@@ -109,8 +109,8 @@ class Pickler {
     if (dtype == nullptr) throw Error("cannot save a tensor of type ", given.scalar_type());
     const auto [place, is_new] = places_.try_emplace(given.unsafeGetTensorImpl(), out_.storages.size());
     if (is_new) {
-      const at::Tensor dense = plain_tensor(given);
-      const bool in_memory = dense.is_cpu() || dense.is_cuda();
+      const at::Tensor dense = given.is_meta() ? given : plain_tensor(given);
+      const bool in_memory = dense.is_cpu() || dense.is_cuda() || dense.is_meta();
       out_.storages.push_back(in_memory && dense.is_non_overlapping_and_dense() ? dense
                                                                                 : dense.cpu().contiguous());
     }

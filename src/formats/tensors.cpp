@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <torch/types.h>
 
@@ -48,14 +49,16 @@ at::Tensor read_memory(const InputFile& file, std::uint64_t offset, std::uint64_
   return memory;
 }
 
-at::Tensor map_file(const InputFile& file) {
-  const std::uint64_t size = file.size();
-  if (size == 0) return torch::empty({0}, at::kByte);
-  void* memory =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor().get(), 0);
-  if (memory == MAP_FAILED) throw_errno("map it into memory");
+at::Tensor map_memory(const InputFile& file, std::uint64_t offset, std::uint64_t length) {
+  file.expect(offset, length);
+  if (length == 0) return torch::empty({0}, at::kByte);
+  const std::uint64_t lead = offset % static_cast<std::uint64_t>(getpagesize());
+  void* pages = mmap(nullptr, lead + length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                     file.descriptor().get(), static_cast<off_t>(offset - lead));
+  if (pages == MAP_FAILED) throw_errno("map it into memory");
   return torch::from_blob(
-      memory, {static_cast<std::int64_t>(size)}, [size](void* start) { munmap(start, size); }, at::kByte);
+      static_cast<char*>(pages) + lead, {static_cast<std::int64_t>(length)},
+      [pages, size = lead + length](void* /*start*/) { munmap(pages, size); }, at::kByte);
 }
 
 at::Tensor view_of(const at::Tensor& memory, const TensorView& view) {

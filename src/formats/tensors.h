@@ -26,8 +26,11 @@ std::uint64_t byte_size(const std::vector<std::int64_t>& sizes, at::ScalarType t
 /// Allocates only once the file is known to hold that much.
 at::Tensor read_memory(const InputFile& file, std::uint64_t offset, std::uint64_t length);
 
-/// All of a file's bytes, which are read as they are used. Changing them leaves the file as it is.
-at::Tensor map_file(const InputFile& file);
+/// The same, but the bytes are read as they are used. Changing them leaves the file as it is.
+at::Tensor map_memory(const InputFile& file, std::uint64_t offset, std::uint64_t length);
+inline at::Tensor map_file(const InputFile& file) {
+  return map_memory(file, 0, file.size());
+}
 
 /// Throws unless the view lies within `memory`.
 at::Tensor view_of(const at::Tensor& memory, const TensorView& view);

@@ -1,6 +1,7 @@
 #include "formats/torch_file.h"
 
 #include <exception>
+#include <set>
 
 #include <caffe2/serialize/inline_container.h>
 
@@ -67,14 +68,38 @@ void expect_readable(const std::string& pickle_bytes) {
   }
 }
 
-Value read_zip(const InputFile& file, const OnUnread& on_unread) {
+/// The keys of the storages that the chosen tensors have.
+std::set<std::string> storages_chosen(const PickleGraph& graph, const ZipReader& zip, ChooseTensors choose) {
+  std::map<const void*, std::string> keys;
+  std::vector<at::Tensor> kept;  // So that no address comes twice.
+  const auto load = [&](const std::string& key) {
+    keys[kept.emplace_back(zip.map("data/" + key)).storage().unsafeGetStorageImpl()] = key;
+    return kept.back();
+  };
+  Value untouched = unpickle(graph, load, [](const Unread&) { return Value(); });
+  std::set<std::string> chosen;
+  choose(untouched, [&](const at::Tensor& tensor) {
+    if (const auto key = keys.find(tensor.storage().unsafeGetStorageImpl()); key != keys.end()) {
+      chosen.insert(key->second);
+    }
+  });
+  return chosen;
+}
+
+Value read_zip(const InputFile& file, const OnUnread& on_unread, ChooseTensors mapped) {
   ZipReader zip(file);
   if (zip.contains("byteorder") && bytes_of(zip.read("byteorder")) != "little") {
     throw Error("it was saved on a big-endian machine; load and save it with PyTorch here");
   }
   Cursor bytes{std::string(bytes_of(zip.read("data.pkl")))};
-  const auto load = [&](const std::string& key) { return zip.read("data/" + key); };
-  return unpickle(parse_pickle(bytes), load, on_unread);
+  const PickleGraph graph = parse_pickle(bytes);
+  const auto lazy = mapped != nullptr ? storages_chosen(graph, zip, mapped) : std::set<std::string>();
+  const auto load = [&](const std::string& key) {
+    if (!lazy.contains(key)) return zip.read("data/" + key);
+    zip.check("data/" + key);
+    return zip.map("data/" + key);
+  };
+  return unpickle(graph, load, on_unread);
 }
 
 // Five pickles (a magic number, a version, facts on the machine, the value, the storages' keys), and then
@@ -110,7 +135,7 @@ Value read_legacy(const InputFile& file, const OnUnread& on_unread) {
 
 }  // namespace
 
-void write_torch_file(const Value& value, const ByteSink& sink) {
+void write_torch_file(const Value& value, const ByteSink& sink, const FetchTensor& fetch) {
   const Pickled pickled = pickle(value);
   expect_readable(pickled.bytes);
   ChecksumWriter checksummed(sink);
@@ -120,7 +145,7 @@ void write_torch_file(const Value& value, const ByteSink& sink) {
   });
   zip.writeRecord("data.pkl", pickled.bytes.data(), pickled.bytes.size());
   for (std::size_t i = 0; i < pickled.storages.size(); ++i) {
-    const at::Tensor storage = pickled.storages[i].cpu();
+    const at::Tensor storage = fetch(pickled.storages[i]);
     const std::string_view memory = bytes_of(storage);
     zip.writeRecord(concat("data/", i), memory.data(), memory.size());  // NOLINT(*-stringview-data-usage)
   }
@@ -134,8 +159,9 @@ bool is_torch_file(const InputFile& file) {
          (start.starts_with('\x80') && start.find(legacy_magic) != std::string::npos);
 }
 
-Value read_torch_file(const InputFile& file, const OnUnread& on_unread) {
-  return file.start().starts_with(zip_magic) ? read_zip(file, on_unread) : read_legacy(file, on_unread);
+Value read_torch_file(const InputFile& file, const OnUnread& on_unread, ChooseTensors mapped) {
+  return file.start().starts_with(zip_magic) ? read_zip(file, on_unread, mapped)
+                                             : read_legacy(file, on_unread);
 }
 
 }  // namespace fulmen::detail

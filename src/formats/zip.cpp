@@ -50,6 +50,12 @@ at::Tensor inflate(const at::Tensor& stored, std::uint64_t size) {
   throw Error("it is damaged: it does not unpack to its ", size, " bytes");
 }
 
+std::uint32_t crc_of(Cursor bytes) {
+  std::uint32_t crc = 0;
+  while (bytes.left() > 0) crc = crc32(bytes.take(std::min<std::uint64_t>(bytes.left(), 1U << 20U)), crc);
+  return crc;
+}
+
 template <class... Numbers>
 std::string zip_fields(Numbers... numbers) {
   std::string bytes;
@@ -80,10 +86,7 @@ std::uint64_t ZipReader::find_end() {
 
   checked_whole_ = kind_ == ZipKind::torch && comment_size == checksum_comment_size;
   if (checked_whole_) {
-    std::uint32_t crc = 0;
-    for (Cursor all(file_, 0, file_.size() - checksum_comment_size); all.left() > 0;) {
-      crc = crc32(all.take(std::min<std::uint64_t>(all.left(), 1U << 20U)), crc);
-    }
+    const std::uint32_t crc = crc_of(Cursor(file_, 0, file_.size() - checksum_comment_size));
     if (!tail.ends_with(checksum_comment(crc))) throw Error("it is damaged: its checksum does not match");
   }
   return file_.size() - tail_size + found;
@@ -123,7 +126,7 @@ void ZipReader::read_directory(std::uint64_t end) {
   }
 }
 
-at::Tensor ZipReader::read(const std::string& name) {
+std::pair<ZipReader::Record, std::uint64_t> ZipReader::locate(const std::string& name) const {
   const auto found = records_.find(name);
   if (found == records_.end()) {
     throw Error("it is a zip file, but lacks the record ", std::quoted(name), " of torch.save");
@@ -139,18 +142,43 @@ at::Tensor ZipReader::read(const std::string& name) {
   const std::uint64_t name_size = header.number<std::uint16_t>();
   const std::uint64_t offset =
       record.header_offset + local_header_size + name_size + header.number<std::uint16_t>();
-  const std::uint64_t stored_size = record.method == deflate ? record.stored_size : record.size;
-  file_.expect(offset, stored_size);
-  bytes_read_ += stored_size;
-  if (bytes_read_ > file_.size()) throw Error("it is damaged: its records overlap");
+  file_.expect(offset, record.method == deflate ? record.stored_size : record.size);
+  return {record, offset};
+}
 
-  at::Tensor memory = read_memory(file_, offset, stored_size);
-  if (record.method == deflate) memory = inflate(memory, record.size);
+void ZipReader::count_as_read(std::uint64_t bytes) {
+  bytes_read_ += bytes;
+  if (bytes_read_ > file_.size()) throw Error("it is damaged: its records overlap");
+}
+
+void ZipReader::expect_checksum(const std::string& name, const std::function<std::uint32_t()>& crc) const {
   // torch.save can be told to leave checksums at 0.
-  if (!checked_whole_ && record.crc != 0 && crc32(bytes_of(memory)) != record.crc) {
+  if (const std::uint32_t listed = records_.at(name).crc; !checked_whole_ && listed != 0 && crc() != listed) {
     throw Error("it is damaged: the checksum of ", std::quoted(name), " does not match");
   }
+}
+
+at::Tensor ZipReader::read(const std::string& name) {
+  const auto [record, offset] = locate(name);
+  const std::uint64_t stored_size = record.method == deflate ? record.stored_size : record.size;
+  count_as_read(stored_size);
+  at::Tensor memory = read_memory(file_, offset, stored_size);
+  if (record.method == deflate) memory = inflate(memory, record.size);
+  expect_checksum(name, [&] { return crc32(bytes_of(memory)); });
   return memory;
+}
+
+at::Tensor ZipReader::map(const std::string& name) const {
+  constexpr std::uint64_t least = 64U << 10U;  // A process may have only so many mappings.
+  const auto [record, offset] = locate(name);
+  const bool aligned = offset % alignof(std::max_align_t) == 0;
+  return (record.size >= least && aligned ? map_memory : read_memory)(file_, offset, record.size);
+}
+
+void ZipReader::check(const std::string& name) {
+  const auto place = locate(name);
+  count_as_read(place.first.size);
+  expect_checksum(name, [&] { return crc_of(Cursor(file_, place.second, place.first.size)); });
 }
 
 void ZipWriter::add(const std::string& name, std::initializer_list<std::string_view> pieces) {

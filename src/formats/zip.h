@@ -34,6 +34,10 @@ class ZipReader {
   std::uint64_t size_of(const std::string& name) const { return records_.at(name).size; }
   /// A record's bytes, checked against their checksum.
   at::Tensor read(const std::string& name);
+  /// An uncompressed record's bytes, unchecked. If they are many, they take memory only once they are read.
+  at::Tensor map(const std::string& name) const;
+  /// Checks an uncompressed record against its checksum, a little at a time.
+  void check(const std::string& name);
 
  private:
   struct Record {
@@ -44,6 +48,11 @@ class ZipReader {
     std::uint16_t method;
   };
 
+  /// The record, and where its bytes begin.
+  std::pair<Record, std::uint64_t> locate(const std::string& name) const;
+  void count_as_read(std::uint64_t bytes);
+  /// Calls `crc` only if the record's checksum is needed.
+  void expect_checksum(const std::string& name, const std::function<std::uint32_t()>& crc) const;
   std::uint64_t find_end();
   void read_directory(std::uint64_t end);
 

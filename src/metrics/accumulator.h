@@ -16,6 +16,7 @@ struct MetricRoute {
   bool logger = true;
   bool prog_bar = false;
   Reduce reduce = Reduce::mean;
+  bool operator==(const MetricRoute&) const = default;
 };
 
 /// One metric's running reduction. Values on an accelerator stay there until `value` is called.

@@ -59,7 +59,7 @@ void CollectedRows::join(Group& group, Outputs& outputs) {
 
   // Ranks take consecutive slices of each batch, so the order of batches and then of ranks is the dataset's.
   std::map<std::string, std::multimap<BatchPlace, at::Tensor>> ordered;
-  for (const Value& theirs : share_values(group, "the gathering of outputs", to_value(own))) {
+  for (const Value& theirs : share_entries(group, "the gathering of outputs", to_value(own))) {
     for (const auto& [name, joined] : theirs.as_dict()) {
       const auto places = from_value<std::vector<BatchPlace>>(joined.at("batches"));
       const auto pieces = joined.at("rows").as_tensor().split_with_sizes(

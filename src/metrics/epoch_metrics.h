@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/group.h"
 #include "core/snapshot.h"
+#include "metrics/metric_reducer.h"
 #include "metrics/totals.h"
 
 namespace fulmen::detail {
@@ -13,7 +13,7 @@ class EpochMetrics {
   MetricTotals& totals() { return totals_; }
 
   /// The results over all ranks, with those that are not scalars in `others`. It starts afresh. Collective.
-  Accumulators reduce(Group& group, Outputs& others);
+  Accumulators reduce(Group& group, MetricReducer& reducer, Outputs& others);
 
   using Mark = std::pair<Accumulators, MetricTotals::Mark>;
   Mark mark() const { return {values_, totals_.mark()}; }

@@ -1,14 +1,17 @@
 #include "metrics/metric_log.h"
 
 #include <iomanip>
-#include <limits>
 
 #include <torch/types.h>
 
 #include "comm/values.h"
+#include "core/messages.h"
+#include "core/text.h"
 
 namespace fulmen::detail {
 namespace {
+
+constexpr std::size_t always_saved_output_bytes = 64U << 10U;
 
 void add_number(Accumulator& accumulator, const MetricLog::Number& number, double weight) {
   std::visit([&](const auto& value) { accumulator.add(value, weight); }, number);
@@ -20,35 +23,6 @@ MetricLog::Number own_copy(const MetricLog::Number& number) {
   if (tensor == nullptr) return number;
   if (tensor->is_cpu()) return tensor->item<double>();
   return tensor->detach().clone();
-}
-
-/// Reduces values that are on an accelerator without waiting for it. `all` has the names and total weights.
-Accumulators reduce_on_device(Group& group, const at::Device& device, const Accumulators& own,
-                              const Accumulators& all) {
-  Accumulators reduced;
-  for (const bool additive : {true, false}) {
-    std::vector<std::string> names;
-    std::vector<at::Tensor> parts;
-    for (const auto& [name, total] : all) {
-      const Reduce reduce = total.route().reduce;
-      if ((reduce == Reduce::mean || reduce == Reduce::sum) != additive) continue;
-      Accumulator absent({});
-      absent.add(additive ? 0 : -std::numeric_limits<double>::infinity(), 1);
-      const Accumulator* mine = own.find(name);
-      double factor = reduce == Reduce::min ? -1 : 1;  // The least is the greatest of the negatives.
-      if (mine != nullptr && reduce == Reduce::mean) factor = mine->weight() / total.weight();
-      names.push_back(name);
-      parts.push_back(mine != nullptr ? mine->value_on(device) * factor : absent.value_on(device));
-    }
-    if (parts.empty()) continue;
-    const at::Tensor values = torch::stack(parts);
-    group.all_reduce(values, additive ? Reduce::sum : Reduce::max);
-    for (std::int64_t i = 0; const std::string& name : names) {
-      const MetricRoute& route = all.find(name)->route();
-      reduced.open(name, route).add(route.reduce == Reduce::min ? -values[i++] : values[i++], 1);
-    }
-  }
-  return reduced;
 }
 
 }  // namespace
@@ -87,6 +61,20 @@ void MetricLog::log_metric(const LogSite& site, const std::string& name, Metric 
                               {.logger = options.logger, .prog_bar = options.prog_bar});
 }
 
+const Outputs& MetricLog::outputs(bool between_evaluations) {
+  outputs_are_read_later_ = outputs_are_read_later_ || between_evaluations;
+  std::erase_if(outputs_.lost, [&](const std::string& name) { return outputs_.kept.contains(name); });
+  if (const auto lost = std::exchange(outputs_.lost, {});
+      !lost.empty() && (between_evaluations || group_.rank() == 0)) {
+    report(
+        MessageLevel::warning,
+        concat("the outputs lack ", join(lost),
+               ", as checkpoints leave large ones out and no validation has run since the resume; validate "
+               "to get them again"));
+  }
+  return outputs_.kept;
+}
+
 void MetricLog::open_loss_weight(std::int64_t samples) {
   weight_ = static_cast<double>(samples);
   weight_is_fixed_ = false;
@@ -100,28 +88,27 @@ void MetricLog::fix_loss_weight() {
   waiting_.clear();
 }
 
-void MetricLog::reduce_step(const std::vector<Value>& reports, const at::Device& device) {
-  Accumulators all;
-  for (const Value& report : reports) all.merge(report);
-  step_ = device.is_cpu() ? std::move(all) : reduce_on_device(group_, device, step_, all);
+std::vector<double> MetricLog::reduce_step(const at::Device& device, std::vector<double> passengers) {
+  step_ = step_reducer_.reduce(step_, device, passengers);
+  return passengers;
 }
 
 Accumulators MetricLog::reduce(EpochMetrics& epoch, Accumulators& row) {
   const Profiler::Part part(profiler_, group_.size() > 1 ? "communication" : "trainer");
-  Accumulators results = epoch.reduce(group_, outputs_);
+  Accumulators results = epoch.reduce(group_, epoch_reducer_, outputs_.kept);
   latest_.update(results, progress_.total_batches, row);
   return results;
 }
 
 void MetricLog::reduce_evaluation_batches() {
   evaluation_.earlier_outputs = {};
-  evaluation_.collected.join(group_, outputs_);
+  evaluation_.collected.join(group_, outputs_.kept);
   Value::Dict own;
   for (const auto& [batch, values] : std::exchange(evaluation_.steps, {})) {
     own.emplace_back(to_value(batch), values.save());
   }
   std::map<BatchPlace, Accumulators> steps;
-  for (const Value& theirs : share_values(group_, "the reduction of evaluation steps", own)) {
+  for (const Value& theirs : share_entries(group_, "the reduction of evaluation steps", own)) {
     for (const auto& [batch, values] : theirs.as_dict()) steps[from_value<BatchPlace>(batch)].merge(values);
   }
   for (const auto& step : steps) {
@@ -163,7 +150,14 @@ void MetricLog::save(Snapshot& state) const {
   state.resume["progress"]["evaluation_steps"] = evaluation_steps_;
   state.resume["step_row"] = step_row_.save();
   state.resume["epoch_row"] = epoch_row_.save();
-  state.resume["outputs"] = to_value(outputs_);
+  LatestOutputs saved{.kept = {}, .lost = outputs_.lost};
+  for (const auto& [name, rows] : outputs_.kept) {
+    const bool needed = outputs_are_read_later_ || rows.nbytes() <= always_saved_output_bytes;
+    needed ? void(saved.kept[name] = rows) : saved.lost.push_back(name);
+  }
+  state.resume["outputs"] = to_value(saved.kept);
+  state.resume["unsaved_outputs"] = to_value(saved.lost);
+  state.resume["outputs_are_read_later"] = outputs_are_read_later_;
   state.rank["step_metrics"] = step_.save();
 }
 
@@ -174,7 +168,11 @@ void MetricLog::restore(const LoadedCheckpoint& saved) {
   from_value(resume.at("progress").at("evaluation_steps"), evaluation_steps_);
   step_row_ = Accumulators::load(resume.at("step_row"));
   epoch_row_ = Accumulators::load(resume.at("epoch_row"));
-  from_value(resume.at("outputs"), outputs_);
+  from_value(resume.at("outputs"), outputs_.kept);
+  if (const Value* lost = resume.find("unsaved_outputs")) {
+    from_value(*lost, outputs_.lost);
+    from_value(resume.at("outputs_are_read_later"), outputs_are_read_later_);
+  }
   step_ = {};
   for (const Value& rank : saved.inherited_ranks()) step_.merge(rank.at("step_metrics"));
 }

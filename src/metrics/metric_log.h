@@ -34,7 +34,9 @@ class MetricLog {
   CollectedRows& collected() { return evaluation_.collected; }
 
   const LatestMetrics& latest() const { return latest_; }
-  const Outputs& outputs() const { return outputs_; }
+  /// Large outputs stay out of checkpoints, unless the program has read them `between_evaluations`. After a
+  /// resume that lacks some, this warns.
+  const Outputs& outputs(bool between_evaluations = false);
   /// What the sanity check logged, if there was one.
   const std::optional<Metrics>& sanity_check_metrics() const { return sanity_check_metrics_; }
 
@@ -46,10 +48,10 @@ class MetricLog {
   double loss_weight() const { return weight_; }
   bool loss_weight_is_fixed() const { return weight_is_fixed_; }
 
-  // A training step. Several ranks exchange their reports, along with other things, before they close it.
+  // A training step. Several ranks reduce it before they close it.
   void clear_step_row() { step_row_ = {}; }
-  Value step_report(const at::Device& device) const { return step_.save(device.is_cpu()); }
-  void reduce_step(const std::vector<Value>& reports, const at::Device& device);
+  /// `passengers` travel along, to save an exchange of their own. It returns their sums.
+  std::vector<double> reduce_step(const at::Device& device, std::vector<double> passengers);
   void close_step() { latest_.update(std::exchange(step_, {}), progress_.total_batches, step_row_); }
   void discard_step() { step_ = {}; }
   void write_step_row() { write_row(step_row_); }
@@ -83,13 +85,19 @@ class MetricLog {
     Number value;
   };
 
+  struct LatestOutputs {
+    Outputs kept;
+    /// The names of those that a resume did not get back.
+    std::vector<std::string> lost;
+  };
+
   struct Evaluation {
     EpochMetrics epoch;
     std::map<BatchPlace, Accumulators> steps;
     CollectedRows collected;
     Accumulators results;
     Accumulators row;
-    Outputs earlier_outputs;
+    LatestOutputs earlier_outputs;
   };
 
   EpochMetrics& epoch_of(const LogSite& site) { return site.evaluating ? evaluation_.epoch : training_; }
@@ -101,6 +109,8 @@ class MetricLog {
   const Progress& progress_;
   const LoggerSet& loggers_;
   Profiler& profiler_;
+  MetricReducer step_reducer_{group_, "the exchange between steps"};
+  MetricReducer epoch_reducer_{group_, "the reduction of logged values"};
 
   double weight_ = 1;
   bool weight_is_fixed_ = true;
@@ -113,12 +123,13 @@ class MetricLog {
 
   // Reduced, and so the same on every rank. A row is what the loggers have yet to get.
   LatestMetrics latest_;
-  Outputs outputs_;
+  LatestOutputs outputs_;
   Accumulators step_row_;
   Accumulators epoch_row_;
   /// The step that loggers give to the next evaluation batch.
   std::int64_t evaluation_steps_ = 0;
 
+  bool outputs_are_read_later_ = false;
   std::optional<LatestMetrics> before_sanity_check_;
   std::optional<Metrics> sanity_check_metrics_;
 };

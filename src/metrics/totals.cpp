@@ -111,6 +111,18 @@ Value MetricTotals::save() const {
   return saved;
 }
 
+std::string MetricTotals::signature() const {
+  std::string text;
+  for (const auto& [name, total] : totals_) {
+    text += concat(std::quoted(name), to_value(total.sums), total.samples.size());
+  }
+  return text;
+}
+
+bool MetricTotals::can_compute_all() const {
+  return std::ranges::all_of(totals_, [](const auto& entry) { return entry.second.compute != nullptr; });
+}
+
 void MetricTotals::compute(const std::vector<Value>& all_ranks, Accumulators& scalars,
                            Outputs& others) const {
   MetricTotals all;

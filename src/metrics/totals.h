@@ -29,6 +29,9 @@ class MetricTotals {
   /// Adds totals that `save` gave, here or on another rank. They bring no way to compute a result.
   void add_saved(const Value& saved);
   Value save() const;
+  /// The names, with the shapes of their sums.
+  std::string signature() const;
+  bool can_compute_all() const;
 
   /// How far a total has come. Of its pieces of samples, only the first is ever replaced, by merging.
   struct Extent {

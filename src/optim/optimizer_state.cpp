@@ -110,7 +110,8 @@ void save_known(optim::Optimizer& optimizer, Value::List& groups, Value::Dict& s
 }
 
 template <class Kind>
-std::unique_ptr<optim::OptimizerParamState> load_state(Value saved, const at::Tensor& parameter) {
+std::unique_ptr<optim::OptimizerParamState> load_state(Value saved, const at::Tensor& parameter,
+                                                       const ConvertState& place) {
   if constexpr (std::same_as<Kind, Lbfgs>) {
     if (const Value* scale = saved.find("H_diag"); scale != nullptr && !scale->is<at::Tensor>()) {
       saved["H_diag"] = torch::scalar_tensor(scale->as_double(), parameter.options());
@@ -124,7 +125,7 @@ std::unique_ptr<optim::OptimizerParamState> load_state(Value saved, const at::Te
       if (value->as_tensor().sizes() != parameter.sizes()) {
         throw Error("its ", name, " is ", *value, " for a parameter that is ", tensor_text(parameter));
       }
-      field = torch::empty_like(parameter).copy_(value->as_tensor());
+      field = place(value->as_tensor(), parameter);
     } else {
       Value moved = *value;
       moved.for_each_tensor([&](at::Tensor& tensor) { tensor = tensor.to(parameter.device()); });
@@ -135,7 +136,7 @@ std::unique_ptr<optim::OptimizerParamState> load_state(Value saved, const at::Te
 }
 
 template <class Kind>
-void load_known(optim::Optimizer& optimizer, const Value& saved) {
+void load_known(optim::Optimizer& optimizer, const Value& saved, const ConvertState& place) {
   auto saved_group = saved.at("param_groups").as_list().begin();
   for (auto& group : optimizer.param_groups()) {
     if (const Value* maximize = saved_group->find("maximize"); maximize != nullptr && maximize->as_bool()) {
@@ -151,8 +152,43 @@ void load_known(optim::Optimizer& optimizer, const Value& saved) {
     if (index >= parameters.size()) {
       throw Error("it has state for a parameter ", position, " of ", parameters.size());
     }
-    optimizer.state()[parameters[index].unsafeGetTensorImpl()] = load_state<Kind>(state, parameters[index]);
+    optimizer.state()[parameters[index].unsafeGetTensorImpl()] =
+        load_state<Kind>(state, parameters[index], place);
   }
+}
+
+/// Returns false if the optimizer's state does not have its parameters' shapes.
+bool convert_state_of(optim::Optimizer& optimizer, const std::vector<at::Tensor>& parameters,
+                      const ConvertState& convert) {
+  bool converted = false;
+  with_kind(optimizer, [&]<class Kind>(Kind) {
+    if constexpr (!std::same_as<Kind, Lbfgs>) {
+      for (const at::Tensor& parameter : parameters) {
+        const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+        if (found == optimizer.state().end()) continue;
+        Kind::fields(static_cast<typename Kind::State&>(*found->second),
+                     [&]<class Field>(const char*, Field& field) {
+                       if constexpr (std::same_as<Field, at::Tensor>)
+                         field = field.defined() ? convert(field, parameter) : field;
+                     });
+      }
+      converted = true;
+    }
+  });
+  return converted;
+}
+
+std::vector<std::size_t> group_sizes(const optim::Optimizer& optimizer) {
+  std::vector<std::size_t> sizes;
+  for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
+  return sizes;
+}
+
+std::vector<std::size_t> group_sizes(const Value& saved) {
+  std::vector<std::size_t> sizes;
+  for (const Value& group : saved.at("param_groups").as_list())
+    sizes.push_back(group.at("params").as_list().size());
+  return sizes;
 }
 
 void expect_same_shape(const optim::Optimizer& optimizer, const Value& saved) {
@@ -161,14 +197,9 @@ void expect_same_shape(const optim::Optimizer& optimizer, const Value& saved) {
     throw Error("it was saved from ", kind->as_string(), ", and configure_optimizers gives ",
                 class_name(typeid(optimizer)));
   }
-  std::vector<std::size_t> sizes;
-  std::vector<std::size_t> saved_sizes;
-  for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
-  for (const Value& group : saved.at("param_groups").as_list()) {
-    saved_sizes.push_back(group.at("params").as_list().size());
-  }
-  if (sizes != saved_sizes) {
-    throw Error("it was saved with groups of ", join(saved_sizes), " parameters, and now has ", join(sizes));
+  if (!has_same_groups(optimizer, saved)) {
+    throw Error("it was saved with groups of ", join(group_sizes(saved)), " parameters, and now has ",
+                join(group_sizes(optimizer)));
   }
 }
 
@@ -196,6 +227,10 @@ Value save_plain_parts(const ScheduledOptimizer& entry) {
 
 }  // namespace
 
+bool has_same_groups(const optim::Optimizer& optimizer, const Value& saved) {
+  return group_sizes(optimizer) == group_sizes(saved);
+}
+
 Value save_param_groups(const ScheduledOptimizer& entry) {
   return save_plain_parts(entry).at("param_groups");
 }
@@ -207,7 +242,7 @@ Value save_optimizer(const ScheduledOptimizer& entry) {
   return saved;
 }
 
-void load_optimizer(optim::Optimizer& optimizer, const Value& saved) {
+void load_optimizer(optim::Optimizer& optimizer, const Value& saved, const ConvertState& place) {
   const torch::NoGradGuard no_grad;
   expect_same_shape(optimizer, saved);
   if (const Value* custom = saved.find("custom")) load_custom_state(optimizer, *custom);
@@ -216,27 +251,19 @@ void load_optimizer(optim::Optimizer& optimizer, const Value& saved) {
     if (const Value* rate = (saved_group++)->find("lr")) group.options().set_lr(rate->as_double());
   }
   if (saved.find("opaque") == nullptr) {
-    with_kind(optimizer, [&]<class Kind>(Kind) { load_known<Kind>(optimizer, saved); });
+    with_kind(optimizer, [&]<class Kind>(Kind) { load_known<Kind>(optimizer, saved, place); });
   }
+}
+
+void convert_state(optim::Optimizer& optimizer, const ConvertState& convert) {
+  convert_state_of(optimizer, parameters_of(optimizer), convert);
 }
 
 void reshape_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
                    const std::function<at::Tensor(const at::Tensor&)>& convert) {
-  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
-  if (found == optimizer.state().end()) return;
-  bool reshaped = false;
-  with_kind(optimizer, [&]<class Kind>(Kind) {
-    if constexpr (!std::same_as<Kind, Lbfgs>) {
-      Kind::fields(static_cast<typename Kind::State&>(*found->second),
-                   [&]<class Field>(const char*, Field& field) {
-                     if constexpr (std::same_as<Field, at::Tensor>) {
-                       field = field.defined() ? convert(field) : field;
-                     }
-                   });
-      reshaped = true;
-    }
-  });
-  if (!reshaped) {
+  if (optimizer.state().count(parameter.unsafeGetTensorImpl()) == 0) return;
+  if (!convert_state_of(optimizer, {parameter},
+                        [&](const at::Tensor& state, const auto&) { return convert(state); })) {
     throw Error("replace_parameter cannot reshape the state of ", class_name(typeid(optimizer)),
                 "; erase the parameter's entry from optimizer.state() first");
   }

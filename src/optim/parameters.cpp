@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/optim/adagrad.h>
+#include <torch/optim.h>
 
 #include <fulmen/core/messages.h>
 
@@ -50,6 +50,13 @@ std::optional<std::string> name_in(const torch::nn::Module& model, const at::Ten
   return std::nullopt;
 }
 
+bool is_element_wise(const torch::optim::Optimizer& optimizer) {
+  const std::type_info& type = typeid(optimizer);
+  return type == typeid(torch::optim::SGD) || type == typeid(torch::optim::Adam) ||
+         type == typeid(torch::optim::AdamW) || type == typeid(torch::optim::RMSprop) ||
+         type == typeid(torch::optim::Adagrad);
+}
+
 void drop_repeats(torch::optim::Optimizer& optimizer) {
   std::unordered_map<const void*, std::size_t> first_group;
   for (std::size_t i = 0; auto& group : optimizer.param_groups()) {
@@ -81,17 +88,27 @@ void complete_state(torch::optim::Optimizer& optimizer) {
 }
 
 std::vector<at::Tensor> leaves_of(const at::Tensor& loss) {
-  std::vector<at::Tensor> leaves;
-  std::unordered_set<const void*> seen;
-  for (std::vector<torch::autograd::Node*> open = {loss.grad_fn().get()}; !open.empty();) {
-    torch::autograd::Node* node = open.back();
+  using torch::autograd::AccumulateGrad;
+  // A leaf is done after the earliest of the nodes that use it, as backward runs from the latest.
+  std::vector<const AccumulateGrad*> ends;
+  std::unordered_map<const void*, std::uint64_t> first_use;
+  for (std::vector<torch::autograd::Node*> open = {loss.grad_fn().get()};
+       !open.empty() && open.back() != nullptr;) {
+    const torch::autograd::Node& node = *open.back();
     open.pop_back();
-    if (node == nullptr || !seen.insert(node).second) continue;
-    if (const auto* end = dynamic_cast<torch::autograd::AccumulateGrad*>(node)) {
-      leaves.push_back(end->variable);
+    for (const auto& edge : node.next_edges()) {
+      if (!edge.is_valid()) continue;
+      const auto [use, is_new] = first_use.try_emplace(edge.function.get(), node.sequence_nr());
+      use->second = std::min(use->second, node.sequence_nr());
+      if (!is_new) continue;
+      const auto* end = dynamic_cast<const AccumulateGrad*>(edge.function.get());
+      end != nullptr ? ends.push_back(end) : open.push_back(edge.function.get());
     }
-    for (const auto& edge : node->next_edges()) open.push_back(edge.function.get());
   }
+  std::ranges::stable_sort(ends, std::greater(),
+                           [&](const torch::autograd::Node* end) { return first_use.at(end); });
+  std::vector<at::Tensor> leaves;
+  std::ranges::transform(ends, std::back_inserter(leaves), &AccumulateGrad::variable);
   return leaves;
 }
 

@@ -24,13 +24,16 @@ std::vector<at::Tensor> unowned_parameters(const Optimizers& optimizers, const t
 /// The parameter's first name in the model, if it has one.
 std::optional<std::string> name_in(const torch::nn::Module& model, const at::Tensor& parameter);
 
+/// Whether it is one of LibTorch's own that step each element by itself, with no use for the loss.
+bool is_element_wise(const torch::optim::Optimizer& optimizer);
+
 /// Leaves each parameter at its first place in the optimizer, which would otherwise step it at every one.
 void drop_repeats(torch::optim::Optimizer& optimizer);
 
 /// LibTorch's Adagrad makes its state when it is built, and fails on a parameter that it is given later.
 void complete_state(torch::optim::Optimizer& optimizer);
 
-/// The tensors into which a backward pass from `loss` would put gradients.
+/// The tensors into which a backward pass from `loss` would put gradients, in the order in which it would.
 std::vector<at::Tensor> leaves_of(const at::Tensor& loss);
 
 }  // namespace fulmen::detail

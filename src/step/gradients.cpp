@@ -3,10 +3,39 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
+#include "comm/sharded_tensor.h"
+#include "comm/values.h"
 #include "core/text.h"
+#include "devices/numerics.h"
 #include "optim/parameters.h"
+#include "parallel/parallelism.h"
 
 namespace fulmen::detail {
+namespace {
+
+bool has_sharded_gradient(const std::vector<at::Tensor>& parameters) {
+  return std::ranges::any_of(parameters,
+                             [](const at::Tensor& parameter) { return is_sharded(parameter.grad()); });
+}
+
+/// The values that this rank answers for, in dense tensors that are not empty.
+std::vector<at::Tensor> gradient_values(const Group& group, const std::vector<at::Tensor>& parameters) {
+  const bool sharded = has_sharded_gradient(parameters);
+  std::vector<at::Tensor> all;
+  for (const at::Tensor& parameter : parameters) {
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (!gradient.defined()) continue;
+    if (sharded && !is_sharded(gradient)) {  // A hook has put its own there.
+      gradient = make_sharded(parameter, piece_of(gradient, parameter, group), group);
+    }
+    if (gradient.is_sparse()) gradient = gradient.coalesce();
+    at::Tensor values = gradient.is_sparse() ? gradient._values() : local_part(gradient);
+    if (values.numel() > 0) all.push_back(std::move(values));
+  }
+  return all;
+}
+
+}  // namespace
 
 void expect_loss(const at::Tensor& loss, const char* origin) {
   if (!loss.defined() || loss.numel() != 1) {
@@ -35,21 +64,30 @@ void add_gradients(const at::Tensor& loss, double factor, bool retain_graph, Bac
     scaled.backward({}, retain_graph);
 }
 
-void clip_gradients(const std::vector<at::Tensor>& parameters, double limit, ClipAlgorithm algorithm) {
-  const torch::NoGradGuard no_grad;
-  std::vector<at::Tensor> gradients;
+void keep_own_gradients(const std::vector<at::Tensor>& parameters, const Group& group) {
   for (const at::Tensor& parameter : parameters) {
-    at::Tensor& gradient = parameter.mutable_grad();
-    if (!gradient.defined()) continue;
-    if (gradient.is_sparse()) gradient = gradient.coalesce();
-    gradients.push_back(gradient.is_sparse() ? gradient._values() : gradient);
+    if (parameter.requires_grad()) parameter.mutable_grad() = as_own_gradient(parameter.grad(), group);
   }
-  if (gradients.empty()) return;
+}
+
+bool gradients_are_finite(Group& group, const std::vector<at::Tensor>& parameters) {
+  const bool finite = GradScaler::usable(gradient_values(group, parameters));
+  return has_sharded_gradient(parameters) ? !on_any_rank(group, "the search for overflow", !finite) : finite;
+}
+
+void clip_gradients(Group& group, const std::vector<at::Tensor>& parameters, double limit,
+                    ClipAlgorithm algorithm) {
+  const torch::NoGradGuard no_grad;
+  const std::vector<at::Tensor> gradients = gradient_values(group, parameters);
   if (algorithm == ClipAlgorithm::value) {
     for (const at::Tensor& gradient : gradients) gradient.clamp_(-limit, limit);
     return;
   }
-  const at::Tensor norm = torch::stack(at::_foreach_norm(gradients)).norm();
+  at::Tensor norm = gradients.empty() ? torch::zeros({}) : torch::stack(at::_foreach_norm(gradients)).norm();
+  if (has_sharded_gradient(parameters)) {
+    const double squares = sum_of_ranks(group, "the norm of the gradients", std::pow(norm.item<double>(), 2));
+    norm = torch::scalar_tensor(std::sqrt(squares), torch::kDouble);
+  }
   const at::Tensor factor = (limit / (norm + 1e-6)).clamp_max(1);
   // On a device, looking would cost more than multiplying.
   if (factor.is_cpu() && factor.item<double>() == 1) return;

@@ -4,9 +4,10 @@
 
 #include <fulmen/trainer/options.h>
 
+#include "comm/group.h"
 #include "graph/backward_plan.h"
 
-// What is done to one rank's gradients, whoever else has some.
+// What is done to gradients.
 namespace fulmen::detail {
 
 /// Throws unless `loss` is a scalar that has a graph. `origin` starts the message.
@@ -16,6 +17,12 @@ void expect_loss(const at::Tensor& loss, const char* origin);
 /// `plan` may be null.
 void add_gradients(const at::Tensor& loss, double factor, bool retain_graph, BackwardPlan* plan);
 
-void clip_gradients(const std::vector<at::Tensor>& parameters, double limit, ClipAlgorithm algorithm);
+/// Before a backward pass without sync: turns sharded gradients into ones that it can add to.
+void keep_own_gradients(const std::vector<at::Tensor>& parameters, const Group& group);
+
+// These two are collective if the gradients are sharded.
+bool gradients_are_finite(Group& group, const std::vector<at::Tensor>& parameters);
+void clip_gradients(Group& group, const std::vector<at::Tensor>& parameters, double limit,
+                    ClipAlgorithm algorithm);
 
 }  // namespace fulmen::detail

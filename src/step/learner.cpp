@@ -6,6 +6,7 @@
 #include <torch/optim.h>
 #include <torch/utils.h>
 
+#include "comm/sharded_tensor.h"
 #include "comm/values.h"
 #include "core/text.h"
 #include "optim/fused_step.h"
@@ -17,10 +18,7 @@ namespace {
 
 /// Whether the optimizer may want the loss, or the batch run again.
 bool uses_closure(const torch::optim::Optimizer& optimizer) {
-  const std::type_info& type = typeid(optimizer);
-  return type != typeid(torch::optim::SGD) && type != typeid(torch::optim::Adam) &&
-         type != typeid(torch::optim::AdamW) && type != typeid(torch::optim::RMSprop) &&
-         type != typeid(torch::optim::Adagrad);
+  return !is_element_wise(optimizer);
 }
 
 std::string describe_parameter(const torch::nn::Module& model, const at::Tensor& parameter) {
@@ -30,6 +28,13 @@ std::string describe_parameter(const torch::nn::Module& model, const at::Tensor&
 }
 
 }  // namespace
+
+Learner::~Learner() {
+  if (parallelism_->keeps_whole_gradients()) return;
+  for (const at::Tensor& parameter : with_model_parameters()) {
+    if (is_sharded(parameter.grad())) parameter.mutable_grad().reset();
+  }
+}
 
 void Learner::begin_batch(const RankBatch& batch) {
   batch_ = &batch;
@@ -60,7 +65,7 @@ void Learner::train(const Forward& forward) {
 
 void Learner::flush() {
   if (left_out_) loss_.reset();
-  normalize_gradients(backward({}, 0, {}, totals_.weight));
+  complete_gradients(backward({}, 0, {}, totals_.weight));
   step_group(nullptr);
 }
 
@@ -104,16 +109,16 @@ void Learner::forward_and_backward(const Forward& forward, bool completes_group)
   if (with_hooks) hooks_.before_backward();
   communicated_ = communicated;
   const double factor = weight > 0 ? weight * group_.size() / totals_.unit : 0;
-  const double total =
-      backward(has_graph ? loss : at::Tensor(), factor, {.sync = completes_group}, totals_.weight);
-  if (completes_group) normalize_gradients(total);
+  const bool sync = completes_group || !parallelism_->keeps_whole_gradients();
+  const auto outcome = backward(has_graph ? loss : at::Tensor(), factor, {.sync = sync}, totals_.weight);
+  if (completes_group) complete_gradients(outcome);
   if (with_hooks) hooks_.after_backward();
 }
 
-/// Adds the gradients of `loss` times `factor`, and averages them across ranks if `options` say so. Returns
-/// `weight`, added up over the ranks if they met.
-double Learner::backward(const at::Tensor& loss, double factor, const BackwardOptions& options,
-                         double weight) {
+/// Adds the gradients of `loss` times `factor`, and averages them across ranks if `options` say so. The
+/// outcome has `weight`, added up over the ranks if they met.
+GradientSync::Outcome Learner::backward(const at::Tensor& loss, double factor, const BackwardOptions& options,
+                                        double weight) {
   phase_ = std::max(phase_, StepPhase::backward);
   if (loss.defined() && untrained_.is_due(progress_)) {
     std::vector<at::Tensor> known =
@@ -122,10 +127,13 @@ double Learner::backward(const at::Tensor& loss, double factor, const BackwardOp
     untrained_.look(loss, known);
   }
   const bool syncs = options.sync && group_.size() > 1;
+  GradientSync::Outcome outcome{.unused = std::nullopt, .weight = weight};
   const auto compute = [&](double scale) {
-    if (syncs) {
-      const std::vector<at::Tensor> trained = parameters_of(optimizers_);
-      sync_.prepare(trained.empty() ? with_model_parameters() : trained);
+    if (syncs || !parallelism_->keeps_whole_gradients()) {
+      std::vector<at::Tensor> trained = parameters_of(optimizers_);
+      if (trained.empty()) trained = with_model_parameters();
+      syncs ? sync_.prepare(trained, loss, /*has_collectives=*/communicated_)
+            : keep_own_gradients(trained, group_);
     }
     // A batch that is left out still takes part in the collectives of its backward pass.
     if (loss.defined() && (factor > 0 || (communicated_ && group_.size() > 1))) {
@@ -137,20 +145,20 @@ double Learner::backward(const at::Tensor& loss, double factor, const BackwardOp
     }
     if (!syncs) return;
     const Profiler::Part part(profiler_, "communication");
-    const auto [unused, total] = sync_.finish(weight);
-    weight = total;
-    if (unused && model_.automatic_optimization && !options_.find_unused_parameters) {
-      throw Error(describe_parameter(model_, unused->parameter), " got no gradient on rank ", unused->rank,
-                  "; use it in the loss, freeze it, or set find_unused_parameters");
-    }
+    outcome = sync_.finish(weight);
   };
   scaler_ ? scaler_->scaled(with_model_parameters(), compute) : compute(1);
   synced_ = options.sync;
-  return weight;
+  return outcome;
 }
 
-/// Turns the group's gradients into those of its mean loss, now that its whole `weight` is known.
-void Learner::normalize_gradients(double weight) {
+/// Turns the group's gradients into those of its mean loss, now that its whole weight is known.
+void Learner::complete_gradients(const GradientSync::Outcome& outcome) {
+  const auto& [unused, weight] = outcome;
+  if (unused && !options_.find_unused_parameters) {
+    throw Error(describe_parameter(model_, unused->parameter), " got no gradient on rank ", unused->rank,
+                "; use it in the loss, freeze it, or set find_unused_parameters");
+  }
   if (weight == 0) {
     optimizers_[0].zero_grad();
   } else if (weight != totals_.unit) {
@@ -197,8 +205,10 @@ void Learner::step(torch::optim::Optimizer& optimizer, const std::function<void(
         if (std::exchange(computed_for, -1) != weights_version()) recompute_gradients(optimizer, recompute);
         return loss();
       });
-    } else if (!options_.fused_optimizers || !try_fused_step(optimizer)) {
-      optimizer.step(nullptr);
+    } else {
+      parallelism_->step(optimizer, [&] {
+        if (!options_.fused_optimizers || !try_fused_step(optimizer)) optimizer.step(nullptr);
+      });
     }
   }
   phase_ = StepPhase::stepped;
@@ -237,11 +247,11 @@ void Learner::recompute_gradients(torch::optim::Optimizer& optimizer,
 void Learner::clip(const torch::optim::Optimizer& optimizer, double limit, ClipAlgorithm algorithm) {
   const Profiler::Part part(profiler_, "optimizer");
   if (algorithm == ClipAlgorithm::value && has_overflowed(optimizer)) return;  // Clamping would hide that.
-  clip_gradients(distinct(parameters_of(optimizer)), limit, algorithm);
+  clip_gradients(group_, distinct(parameters_of(optimizer)), limit, algorithm);
 }
 
 bool Learner::has_overflowed(const torch::optim::Optimizer& optimizer) const {
-  return scaler_ && !GradScaler::usable(parameters_of(optimizer));
+  return scaler_ && !gradients_are_finite(group_, parameters_of(optimizer));
 }
 
 /// Under manual optimization, the optimizers may be the model's own business.

@@ -9,8 +9,8 @@
 #include "devices/numerics.h"
 #include "graph/backward_plan.h"
 #include "metrics/latest_metrics.h"
+#include "parallel/gradient_sync.h"
 #include "step/accumulation.h"
-#include "step/gradient_sync.h"
 #include "step/untrained_check.h"
 
 namespace fulmen::detail {
@@ -44,6 +44,10 @@ class Learner {
         profiler_(profiler),
         activity_(activity),
         hooks_(std::move(hooks)) {}
+  Learner(const Learner&) = delete;
+  Learner& operator=(const Learner&) = delete;
+  /// Drops sharded gradients, which are of no use outside the run.
+  ~Learner();
 
   const Optimizers& optimizers() const { return optimizers_; }
   Accumulation& accumulation() { return accumulation_; }
@@ -76,6 +80,8 @@ class Learner {
   /// Whether a pass without sync has used the batch's weight.
   bool weight_is_in_use() const { return weight_of_ranks_.has_value(); }
   void replace_parameter(const at::Tensor& parameter, const at::Tensor& contents, const at::Tensor& source);
+  /// `Context::unsharded`.
+  at::Tensor unsharded(const at::Tensor& tensor);
 
   // schedules.cpp: what is set up, and what changes from step to step.
 
@@ -92,10 +98,12 @@ class Learner {
 
   // learner_state.cpp: checkpoints.
 
+  /// Collective, unless a rank has died.
   void save(Snapshot& state) const;
   void save_optimizers(Snapshot& state) const;
   /// For an `EpochCut`, which has no room for the optimizers: their options, and the schedulers.
   void save_rates(Snapshot& state) const;
+  // These two are collective under sharding.
   void restore_optimizers(const LoadedCheckpoint& saved);
   void restore_gradients(const LoadedCheckpoint& saved);
 
@@ -112,8 +120,9 @@ class Learner {
 
   WeightedLoss run_forward(const Forward& forward);
   void forward_and_backward(const Forward& forward, bool completes_group);
-  double backward(const at::Tensor& loss, double factor, const BackwardOptions& options, double weight);
-  void normalize_gradients(double weight);
+  GradientSync::Outcome backward(const at::Tensor& loss, double factor, const BackwardOptions& options,
+                                 double weight);
+  void complete_gradients(const GradientSync::Outcome& outcome);
   void step_group(const Forward& forward);
   void step(torch::optim::Optimizer& optimizer, const std::function<void()>& recompute,
             const std::function<at::Tensor()>& loss);
@@ -125,6 +134,9 @@ class Learner {
   std::vector<at::Tensor> with_model_parameters() const;
   /// A number that changes whenever a trained tensor does.
   std::int64_t weights_version() const;
+
+  /// Makes `state` fit the optimizer at `index`. Returns whether its scheduler's state does too.
+  bool fit_loosely(std::size_t index, Value& state, const LoadedCheckpoint& saved);
 
   bool is_due(const ScheduledOptimizer& entry, Interval interval) const;
   void step_schedulers(Interval interval);
@@ -148,9 +160,14 @@ class Learner {
   std::optional<GradScaler> scaler_;
   Accumulation accumulation_{options_};
   GroupTotals totals_;
-  GradientSync sync_{group_};
+  std::unique_ptr<Parallelism> parallelism_ = options_.shard == Shard::optimizer && group_.size() > 1
+                                                  ? make_sharded_optimizer(group_)
+                                                  : make_replicated(group_);
+  GradientSync sync_{group_, *parallelism_};
   BackwardPlan plan_;
   UntrainedCheck untrained_;
+  /// Whether the checkpoint of a resume had other parameters, without `strict_loading`.
+  bool parameters_changed_ = false;
 
   // Of the current batch.
   const RankBatch* batch_ = nullptr;

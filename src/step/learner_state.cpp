@@ -4,6 +4,8 @@
 
 #include <fulmen/core/messages.h>
 
+#include "comm/values.h"
+#include "optim/optimizer_match.h"
 #include "optim/optimizer_state.h"
 #include "step/learner.h"
 
@@ -41,7 +43,7 @@ void restore_unowned(const std::vector<at::Tensor>& unowned, const LoadedCheckpo
 
 /// The first release kept a tied parameter at each of its places in the optimizer.
 void load_with_repeats(torch::optim::Optimizer& optimizer, const std::vector<std::vector<at::Tensor>>& given,
-                       const Value& saved) {
+                       const Value& saved, const ConvertState& place) {
   const auto size_as_given = [](const std::vector<at::Tensor>& group, const Value& saved_group) {
     return group.size() == saved_group.at("params").as_list().size();
   };
@@ -52,7 +54,7 @@ void load_with_repeats(torch::optim::Optimizer& optimizer, const std::vector<std
       std::ranges::equal(given, saved.at("param_groups").as_list(), size_as_given)) {
     for (std::size_t i = 0; i < groups.size(); ++i) groups[i].params() = given[i];
   }
-  load_optimizer(optimizer, saved);
+  load_optimizer(optimizer, saved, place);
   drop_repeats(optimizer);
 }
 
@@ -75,12 +77,25 @@ void load_gradients(const std::vector<at::Tensor>& parameters, std::span<const V
 }  // namespace
 
 void Learner::save(Snapshot& state) const {
+  if (parallelism_->is_torn()) {
+    throw Error("cannot save: the failure came when only some ranks had stepped their share of the weights");
+  }
+  const bool differ = group_.healthy()
+                          ? on_any_rank(group_, "save_checkpoint", gradients_differ_between_ranks())
+                          : gradients_differ_between_ranks();
   Value::List gradients;
   if (accumulation_.pending() > 0 || !model_.automatic_optimization) {
-    for (const at::Tensor& parameter : parameters_of(optimizers_)) gradients.emplace_back(parameter.grad());
+    for (const at::Tensor& parameter : parameters_of(optimizers_)) {
+      gradients.emplace_back(differ ? as_own_gradient(parameter.grad(), group_) : parameter.grad());
+    }
+    if (!differ) state.resume["gradients"] = std::exchange(gradients, {});
   }
   accumulation_.save(state);
   state.own["unowned"] = to_value(unowned_parameters(optimizers_, model_));
+  Value::List labels;
+  for (const ScheduledOptimizer& entry : optimizers_)
+    labels.push_back(to_value(parameter_labels(*entry.optimizer, model_)));
+  state.resume["optimized_parameters"] = std::move(labels);
   state.resume["observed_at"] = to_value(observed_);
   state.rank["gradients"] = std::move(gradients);
   state.rank["group"] = to_value(totals_);
@@ -119,15 +134,45 @@ void Learner::restore_optimizers(const LoadedCheckpoint& saved) {
     Value state = optimizers[i];
     if (const Value* at_cut = saved.resume().find("param_groups"))
       state["param_groups"] = at_cut->as_list().at(i);
-    load_with_repeats(*entry.optimizer, given_groups_[i++], state);
-    if (entry.scheduler) entry.scheduler->load_state(*scheduler++);
+    const bool scheduler_fits = model_.strict_loading || fit_loosely(i, state, saved);
+    if (!state.is_none()) {
+      load_with_repeats(*entry.optimizer, given_groups_[i], state,
+                        std::bind_front(&Parallelism::place, parallelism_.get()));
+    }
+    if (entry.scheduler && scheduler_fits) entry.scheduler->load_state(*scheduler);
+    scheduler += entry.scheduler ? 1 : 0;
+    ++i;
   }
   if (const Value* observed = saved.resume().find("observed_at")) from_value(*observed, observed_);
   if (const Value* scaler = saved.file.find("MixedPrecision"); scaler != nullptr && scaler_)
     from_value(*scaler, *scaler_);
 }
 
+bool Learner::fit_loosely(std::size_t index, Value& state, const LoadedCheckpoint& saved) {
+  const ScheduledOptimizer& entry = *std::next(optimizers_.begin(), static_cast<std::ptrdiff_t>(index));
+  const std::vector<std::string> labels = parameter_labels(*entry.optimizer, model_);
+  std::vector<std::string> saved_labels;
+  if (const Value* all = saved.resume().find("optimized_parameters")) {
+    from_value(all->as_list().at(index), saved_labels);
+  } else if (has_same_groups(*entry.optimizer, state)) {  // An older file, or Lightning's.
+    saved_labels = labels;
+  }
+  parameters_changed_ = parameters_changed_ || labels != saved_labels;
+  OptimizerMatch match = match_optimizer(entry, labels, state, saved_labels);
+  if (!match.skipped.empty())
+    rank_zero_warn(concat("the resume skips, of optimizer ", index, ", ", match.skipped));
+  state = std::move(match.state);
+  return match.same_groups;
+}
+
 void Learner::restore_gradients(const LoadedCheckpoint& saved) {
+  if (parameters_changed_) {
+    if (accumulation_.pending() > 0 || !model_.automatic_optimization) {
+      rank_zero_warn(
+          "the resume skips any gradients that were waiting for a step, as the parameters have changed");
+    }
+    return;
+  }
   // With another number of ranks, each takes the mean, which leaves the average as it was.
   const bool same_ranks = std::ssize(saved.ranks()) == group_.size();
   const Value::List sources = same_ranks ? saved.inherited_ranks() : saved.ranks();
@@ -136,6 +181,15 @@ void Learner::restore_gradients(const LoadedCheckpoint& saved) {
   totals_ = {};
   if (sources.front().find("group") != nullptr) {
     load_gradients(parameters, sources, count);
+    if (const Value* shared = saved.resume().find("gradients")) {
+      const torch::NoGradGuard no_grad;
+      for (std::size_t i = 0; i < std::min(parameters.size(), shared->as_list().size()); ++i) {
+        if (const Value& gradient = shared->as_list()[i]; !gradient.is_none()) {
+          parameters[i].mutable_grad() = parallelism_->place(gradient.as_tensor(), parameters[i]);
+        }
+      }
+      synced_ = true;
+    }
     const double new_ranks = same_ranks ? 1 : group_.size();
     for (const Value& theirs : sources) {
       const auto part = from_value<GroupTotals>(theirs.at("group"));

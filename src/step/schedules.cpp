@@ -14,6 +14,8 @@ void Learner::configure(Optimizers optimizers) {
     auto& given = given_groups_.emplace_back();
     for (const auto& group : entry.optimizer->param_groups()) given.push_back(group.params());
     drop_repeats(*entry.optimizer);
+    expect_shardable(*entry.optimizer, options_.shard);
+    parallelism_->adopt(*entry.optimizer);
     if (entry.scheduler) entry.scheduler->attach(*entry.optimizer);
     if (dynamic_cast<torch::optim::LBFGS*>(entry.optimizer.get()) != nullptr &&
         (options_.accumulate_grad_batches > 1 || options_.precision == Precision::fp16_mixed)) {

@@ -4,7 +4,7 @@
 #include <fulmen/trainer/sync_batch_norm.h>
 
 #include "core/text.h"
-#include "step/training_context.h"
+#include "recompute/step_scope.h"
 
 namespace fulmen {
 namespace {

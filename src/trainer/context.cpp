@@ -5,6 +5,7 @@
 
 #include "comm/values.h"
 #include "core/text.h"
+#include "recompute/step_scope.h"
 #include "trainer/run.h"
 
 namespace fulmen {
@@ -18,6 +19,11 @@ const detail::RankBatch& current_batch(const Run& run) {
     throw Error("there is no batch in ", run.activity.name(), "; ask in a step or a batch hook");
   }
   return *run.phase.batch;
+}
+
+/// By an optimizer such as LBFGS, or by `recompute`.
+bool is_run_again(const Run& run) {
+  return run.learner.recomputing() || detail::is_recomputing;
 }
 
 detail::LogSite log_site(Run& run) {
@@ -40,13 +46,12 @@ bool may_log(const Run& run, const std::string& name, const LogOptions& options)
   if (options.on_step.value_or(false) && !run.phase.in_batch()) {
     throw Error("log: ", std::quoted(name), " has on_step set, but ", run.activity.name(), " has no step");
   }
-  return !run.learner.recomputing() && (!run.phase.in_batch() || run.phase.batch->samples > 0);
+  return !is_run_again(run) && (!run.phase.in_batch() || run.phase.batch->samples > 0);
 }
 
 /// The loggers that should get data other than metrics.
 std::vector<Logger*> media_loggers(const Run& run) {
-  return run.phase.sanity_checking || run.learner.recomputing() ? std::vector<Logger*>()
-                                                                : run.loggers.opened();
+  return run.phase.sanity_checking || is_run_again(run) ? std::vector<Logger*>() : run.loggers.opened();
 }
 
 /// Throws where the ranks might not all reach a collective that the user's code asks for.
@@ -150,7 +155,7 @@ Outputs Context::take_collected() {
 }
 
 const Outputs& Context::outputs() const {
-  return run_.metrics.outputs();
+  return run_.metrics.outputs(/*between_evaluations=*/!run_.phase.evaluating);
 }
 
 const Metrics& Context::callback_metrics() const {
@@ -182,7 +187,7 @@ bool Context::awaits_validation_for(std::string_view name) const {
 void Context::set_loss_weight(double weight) {
   detail::OptionCheck("set_loss_weight")
       .that(weight >= 0 && std::isfinite(weight), "the weight", weight, "a finite number, 0 or more");
-  if (run_.learner.recomputing()) return;  // A step that is run again keeps its weight.
+  if (is_run_again(run_)) return;  // A step that is run again keeps its weight.
   if (!run_.phase.in_batch() || run_.metrics.loss_weight_is_fixed()) {
     throw Error("set_loss_weight cannot be called from ", run_.activity.name(), "; call it in the step");
   }
@@ -387,6 +392,11 @@ void Context::replace_parameter(const at::Tensor& parameter, const at::Tensor& c
                                 const at::Tensor& source) {
   run_.learner.replace_parameter(parameter, contents, source);
   run_.model_state.note_resize();
+}
+
+at::Tensor Context::unsharded(const at::Tensor& tensor) {
+  group_for("unsharded");
+  return run_.learner.unsharded(tensor);
 }
 
 // Manual optimization

@@ -26,16 +26,16 @@ EvalHooks hooks_of(Stage stage) {
   return FULMEN_EVAL_HOOKS(validation);
 }
 
-enum class PassState : char { running = 'r', finished = 'f', empty = 'e', signalled = 's' };
+/// Of the states that the ranks are in, the first here counts.
+enum class PassState : std::uint8_t { signalled, running, finished, empty };
 
 /// Ranks may have different numbers of batches, so they meet by the clock, and until all have finished.
 PassState sync_evaluation(Group& group, PassState own) {
-  const std::vector<std::string> all =
-      group.exchange("an evaluation", std::string(1, static_cast<char>(own)));
-  for (const PassState state : {PassState::signalled, PassState::running, PassState::finished}) {
-    if (std::ranges::count(all, std::string(1, static_cast<char>(state))) > 0) return state;
-  }
-  return PassState::empty;
+  std::vector<double> ranks_in(static_cast<std::size_t>(PassState::empty) + 1);
+  ranks_in[static_cast<std::size_t>(own)] = 1;
+  ranks_in = group.exchange("an evaluation", {.numbers = ranks_in}).sums;
+  return static_cast<PassState>(std::ranges::find_if(ranks_in, [](double count) { return count > 0; }) -
+                                ranks_in.begin());
 }
 
 PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool interruptible) {

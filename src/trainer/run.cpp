@@ -12,8 +12,8 @@
 namespace fulmen::detail {
 namespace {
 
-/// Gives every rank the weights of rank 0, and generators of its own.
-void align_ranks(Group& group, const ModelBase& model, const DevicePlacement& placement) {
+/// Gives every rank the weights of rank 0.
+void align_weights(Group& group, const ModelBase& model) {
   if (group.size() == 1) return;
   std::vector<std::string> structure;
   std::vector<at::Tensor> tensors;
@@ -25,8 +25,11 @@ void align_ranks(Group& group, const ModelBase& model, const DevicePlacement& pl
   }
   expect_agreement(group, "models", structure, "build the same model on every rank");
   broadcast_tensors(group, "the broadcast of weights", tensors);
+}
 
-  // Rank 0 draws as one process would. The others draw differently, but as a function of its generator.
+/// Rank 0 draws as one process would. The others draw differently, but as a function of its generator.
+void part_generators(Group& group, const DevicePlacement& placement) {
+  if (group.size() == 1) return;
   const auto seed =
       from_value<std::uint64_t>(from_rank_zero(group, "the broadcast of the seed", global_random_hash));
   if (group.rank() != 0) placement.seed_generators(mix({seed, static_cast<std::uint64_t>(group.rank())}));
@@ -81,15 +84,19 @@ LoadedCheckpoint Run::open(const FitResult& last_fit) {
     alone->alone_on_rank_zero = true;
     run_hook(FULMEN_HOOK(prepare_data));
   }
-  group.exchange("the end of prepare_data", {}, WaitPolicy::while_rank_zero_works);
+  group.exchange("the end of prepare_data", {.policy = WaitPolicy::while_rank_zero_works});
   run_hook(FULMEN_HOOK(setup));
   if (fitting) warn_of_shared_memory(participants.model());
   placement.move_module(participants.model(), options.precision, options.channels_last);
   group.connect_device(placement.device(), [&](const auto& store) {
     return placement.accelerator().collective_backend(store, group.rank(), group.size());
   });
+  if (fitting && !options.save_frozen_weights && group.rank() == 0) model_state.note_base();
+  if (!left_out_of(saved.file).is_none())
+    align_weights(group, participants.model());  // Only rank 0 needs the base.
   if (saved) restore_after_setup(saved);
-  align_ranks(group, participants.model(), placement);
+  align_weights(group, participants.model());
+  part_generators(group, placement);
   return saved;
 }
 
@@ -173,25 +180,18 @@ void Run::transfer(const AnyBatch& batch) {
 
 void Run::sync_step() {
   checkpointer.check();
-  stop.poll();
-  if (group.size() > 1) {
+  if (group.size() == 1) {
+    stop.poll();
+  } else {
     const Profiler::Part part(profiler, "communication");
-    std::vector<Value> stops;
-    std::vector<Value> steps;
-    const Value own = Value::List{stop.report(), metrics.step_report(placement.device())};
-    for (const Value& theirs : share_values(group, "the exchange between steps", own)) {
-      stops.push_back(theirs.as_list()[0]);
-      steps.push_back(theirs.as_list()[1]);
-    }
-    stop.agree(stops);
-    metrics.reduce_step(steps, placement.device());
+    stop.agree(group, metrics.reduce_step(placement.device(), stop.report(group.rank())));
   }
   metrics.close_step();
 }
 
 bool Run::wake_standby_ranks(bool needed) {
   phase.rank_on_standby = false;
-  return std::ranges::count(group.exchange("training_step", needed ? "y" : "n"), "y") > 0;
+  return on_any_rank(group, "training_step", needed);
 }
 
 }  // namespace fulmen::detail

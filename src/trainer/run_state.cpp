@@ -1,5 +1,6 @@
 #include "checkpoint/saved_progress.h"
 #include "core/messages.h"
+#include "core/resources.h"
 #include "trainer/run.h"
 
 namespace fulmen::detail {
@@ -39,6 +40,7 @@ void Run::save_requested() {
   state.own["best"] =
       best ? to_value(best->path.lexically_proximate(checkpointer.log_target().log_dir)) : Value();
   if (stage == Stage::fit) learner.save_optimizers(state);
+  const ShardedParts sharded(group, Value::List{state.file, state.resume});
   Value checkpoint = checkpointer.assemble(std::move(state));
   weight_swap.save(checkpoint);
   {
@@ -46,7 +48,8 @@ void Run::save_requested() {
     saving->checkpoint = &checkpoint;
     hooks.call(FULMEN_HOOK(on_save_checkpoint));
   }
-  checkpointer.write(std::move(request), std::move(checkpoint), progress.global_step);
+  model_state.leave_out_base(checkpoint);
+  checkpointer.write(std::move(request), std::move(checkpoint), sharded, progress.global_step);
 }
 
 Snapshot Run::snapshot() {
@@ -102,6 +105,8 @@ void Run::restore_after_setup(LoadedCheckpoint& saved) {
     loggers.restore(saved);
     stop.restore(saved);
   });
+  saved.file["state_dict"] = Value();  // To make room for the gradients.
+  return_freed_memory();
 }
 
 void Run::restore_after_fit_start(const LoadedCheckpoint& saved) {

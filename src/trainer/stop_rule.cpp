@@ -2,6 +2,7 @@
 
 #include <fulmen/core/messages.h>
 
+#include "comm/values.h"
 #include "core/text.h"
 #include "launch/signals.h"
 
@@ -12,16 +13,31 @@ void StopRule::start_clock() {
              std::chrono::duration_cast<std::chrono::nanoseconds>(std::chrono::duration<double>(elapsed()));
 }
 
-void StopRule::poll() {
-  agreed_.request = requests_.empty() ? std::nullopt : std::optional(requests_.begin()->second);
-  if (agreed_.signal == 0 && options_.handle_signals) agreed_.signal = SignalCatcher::caught();
-  agreed_.elapsed = std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count();
+StopRule::Causes StopRule::own_causes() const {
+  return {.request = requests_.empty() ? std::nullopt : std::optional(requests_.begin()->second),
+          .signal = told_.signal == 0 && options_.handle_signals ? SignalCatcher::caught() : told_.signal};
 }
 
-void StopRule::agree(const std::vector<Value>& reports) {
-  agreed_ = from_value<Report>(reports.front());
-  for (const Value& report : reports) {
-    const auto theirs = from_value<Report>(report);
+double StopRule::own_elapsed() const {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count();
+}
+
+void StopRule::poll() {
+  agreed_ = told_ = own_causes();
+  elapsed_ = own_elapsed();
+}
+
+std::vector<double> StopRule::report(int rank) const {
+  return {own_causes() == told_ ? 0. : 1., rank == 0 ? own_elapsed() : 0};
+}
+
+void StopRule::agree(Group& group, const std::vector<double>& sum_of_reports) {
+  elapsed_ = sum_of_reports[1];
+  if (sum_of_reports[0] == 0) return;
+  told_ = own_causes();
+  agreed_.request.reset();
+  for (const Value& causes : share_values(group, "the exchange of reasons to stop", to_value(told_))) {
+    const auto theirs = from_value<Causes>(causes);
     if (!agreed_.request) agreed_.request = theirs.request;
     if (agreed_.signal == 0) agreed_.signal = theirs.signal;
   }
@@ -73,7 +89,7 @@ void StopRule::save(Snapshot& state) const {
 }
 
 void StopRule::restore(const LoadedCheckpoint& saved) {
-  agreed_.elapsed = saved.resume().at("progress").at("elapsed").as_double();
+  elapsed_ = saved.resume().at("progress").at("elapsed").as_double();
   for (const Value& rank : saved.inherited_ranks()) {
     const Value* all = saved.stop_is_pending ? rank.find("all_stop_requests") : nullptr;
     requests_.merge(from_value<Requests>(all != nullptr ? *all : rank.at("stop_requests")));

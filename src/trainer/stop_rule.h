@@ -5,6 +5,7 @@
 
 #include <fulmen/trainer/results.h>
 
+#include "comm/group.h"
 #include "data/progress.h"
 #include "step/accumulation.h"
 
@@ -24,10 +25,11 @@ class StopRule {
   /// Counts on from `elapsed`.
   void start_clock();
 
-  // Between steps: each rank looks at its requests, signals and clock. Several then agree on their reports.
+  /// Between steps: a single process looks at its requests, signals and clock.
   void poll();
-  Value report() const { return to_value(agreed_); }
-  void agree(const std::vector<Value>& reports);
+  /// Several ranks add up their reports in its place. They exchange more only if one of them has news.
+  std::vector<double> report(int rank) const;
+  void agree(Group& group, const std::vector<double>& sum_of_reports);
 
   std::optional<StopReason> reason();
   bool interrupted() { return reason() == StopReason::interrupted; }
@@ -35,7 +37,7 @@ class StopRule {
   /// Whether a request or the clock ends the run, and not a count.
   bool told_to_stop() { return (is_requested() && minimum_met()) || reason() == StopReason::max_time; }
   int signal() const { return agreed_.signal; }
-  double elapsed() const { return agreed_.elapsed; }
+  double elapsed() const { return elapsed_; }
 
   /// Why the fit has ended, once it has.
   std::optional<StopReason> outcome() const { return outcome_; }
@@ -46,20 +48,25 @@ class StopRule {
   void restore(const LoadedCheckpoint& saved);
 
  private:
-  struct Report {
+  struct Causes {
     std::optional<std::string> request;
     int signal = 0;
-    double elapsed = 0;
-    FULMEN_FIELDS(request, signal, elapsed)
+    FULMEN_FIELDS(request, signal)
+    bool operator==(const Causes&) const = default;
   };
 
+  Causes own_causes() const;
+  double own_elapsed() const;
   bool minimum_met() const;
 
   const TrainerOptions& options_;
   const Progress& progress_;
   const Accumulation& accumulation_;
   Requests requests_;
-  Report agreed_;
+  /// What this rank last told the others.
+  Causes told_;
+  Causes agreed_;
+  double elapsed_ = 0;
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::optional<StopReason> outcome_;
   bool told_of_minimum_ = false;

@@ -4,7 +4,7 @@
 #include <torch/utils.h>
 
 #include "comm/values.h"
-#include "step/training_context.h"
+#include "recompute/step_scope.h"
 
 namespace fulmen::detail {
 namespace {

@@ -41,8 +41,10 @@ struct ModelChoices {
   bool outside_tensor = false;
   /// Whether the second step overflows float16.
   bool overflow = false;
+  bool recompute = false;
   bool tied_weights = false;
-  FULMEN_FIELDS(batch_norm, dropout, exported, loss_weights, manual, outside_tensor, overflow, tied_weights)
+  FULMEN_FIELDS(batch_norm, dropout, exported, loss_weights, manual, outside_tensor, overflow, recompute,
+                tied_weights)
 };
 
 struct OptimizerChoices {
@@ -112,12 +114,15 @@ struct Choices {
   OptimizerChoices optimizer;
   std::string precision;
   std::int64_t ranks = 1;
+  bool save_frozen_weights = true;
   std::int64_t seed = 0;
+  bool shard = false;
   std::int64_t val_batches = 1;
   /// When it comes, such as every `val_batches` batches.
   std::string validation;
   FULMEN_FIELDS(accumulate, callbacks, compile, data, kills, log_every_n_steps, max_epochs, max_steps,
-                min_epochs, model, optimizer, precision, ranks, seed, val_batches, validation)
+                min_epochs, model, optimizer, precision, ranks, save_frozen_weights, seed, shard, val_batches,
+                validation)
 };
 
 /// A combination that Fulmen is to accept. It depends on the seed alone.

@@ -123,6 +123,7 @@ std::vector<KillChoices> draw_kills(Dice& dice, std::int64_t ranks) {
 void make_acceptable(Choices& choices) {
   if (choices.optimizer.kind == "LBFGS") {  // It runs each batch several times.
     choices.accumulate = 1;
+    choices.shard = false;
     choices.callbacks.accumulation_factor = 0;
     if (choices.precision == "fp16_mixed") choices.precision = "fp32";
     choices.model.overflow = false;
@@ -162,6 +163,9 @@ Choices draw(std::int64_t seed) {
   if (!choices.data.combined() && !choices.data.streams() && dice.one_in(2)) {
     choices.data.loader = dice.one_of({"buckets", "listed", "token buckets"});
   }
+  choices.model.recompute = dice.one_in(3);
+  choices.save_frozen_weights = dice.one_in(2);
+  choices.shard = dice.one_in(2);
   make_acceptable(choices);
   return choices;
 }

@@ -25,7 +25,8 @@ DrawnModel<Batch>::DrawnModel(const Choices& choices) : choices_(choices) {
   head_->bias.detach().zero_();  // Only the optimizer changes it, so it shows that something was trained.
   if (model.batch_norm) norm_ = this->register_module("norm", torch::nn::BatchNorm1d(2));
   if (model.exported) {
-    exported_ = this->register_module("exported", load_exported(data_file("exported/block.pt2")));
+    const ExportedOptions options{.recompute = std::vector<std::string>(model.recompute ? 1 : 0, "*")};
+    exported_ = this->register_module("exported", load_exported(data_file("exported/block.pt2"), options));
     exported_->named_children()["norm"]->train(model.batch_norm);
     exported_->named_children()["drop"]->train(model.dropout);
   }
@@ -40,10 +41,13 @@ DrawnModel<Batch>::DrawnModel(const Choices& choices) : choices_(choices) {
 
 template <class Batch>
 torch::Tensor DrawnModel<Batch>::forward(const torch::Tensor& x) {
-  torch::Tensor hidden = backbone_(x).tanh();
-  // Four values for each channel, as batch norm refuses a single one.
-  if (norm_) hidden = norm_(hidden.view({x.size(0), 2, 4})).flatten(1);
-  hidden = torch::dropout(hidden, choices_.model.dropout ? 0.2 : 0, this->is_training());
+  const auto encode = [this](const torch::Tensor& input) {
+    torch::Tensor hidden = backbone_(input).tanh();
+    // Four values for each channel, as batch norm refuses a single one.
+    if (norm_) hidden = norm_(hidden.view({input.size(0), 2, 4})).flatten(1);
+    return torch::dropout(hidden, choices_.model.dropout ? 0.2 : 0, this->is_training());
+  };
+  torch::Tensor hidden = choices_.model.recompute ? recompute(encode, x) : encode(x);
   if (exported_) hidden = hidden + exported_->forward(x);
   torch::Tensor guess = head_(hidden);
   if (decoder_.defined()) guess = guess + hidden.matmul(decoder_).slice(1, 1);

@@ -66,6 +66,7 @@ Choices merged(Choices choices) {
   choices.data.limit_batches /= choices.accumulate;
   choices.val_batches /= choices.accumulate;
   choices.ranks = choices.accumulate = 1;
+  choices.model.recompute = false;
   return choices;
 }
 

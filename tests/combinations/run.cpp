@@ -24,7 +24,9 @@ TrainerOptions trainer_options(const Choices& choices) {
                          .max_steps = choices.max_steps > 0 ? choices.max_steps : -1,
                          .min_epochs = choices.min_epochs,
                          .precision = precisions.at(choices.precision),
-                         .run_name = "drawn"};
+                         .run_name = "drawn",
+                         .save_frozen_weights = choices.save_frozen_weights,
+                         .shard = choices.shard ? Shard::optimizer : Shard::none};
   if (!choices.model.manual) {
     options.accumulate_grad_batches = choices.accumulate;
     options.gradient_clip_algorithm = clip_algorithm(choices.optimizer);

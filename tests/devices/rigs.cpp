@@ -19,7 +19,7 @@ class StoreBackend final : public c10d::Backend {
 
   c10::intrusive_ptr<c10d::Work> allreduce(std::vector<at::Tensor>& tensors,
                                            const c10d::AllreduceOptions& options) override {
-    return combine(tensors.front(), [op = options.reduceOp.op_](const at::Tensor& all) {
+    return combine(tensors.front(), tensors.front(), [op = options.reduceOp.op_](const at::Tensor& all) {
       if (op == c10d::ReduceOp::SUM) return all.sum(0);
       return op == c10d::ReduceOp::MAX ? all.amax(0) : all.amin(0);
     });
@@ -27,7 +27,18 @@ class StoreBackend final : public c10d::Backend {
 
   c10::intrusive_ptr<c10d::Work> broadcast(std::vector<at::Tensor>& tensors,
                                            const c10d::BroadcastOptions& options) override {
-    return combine(tensors.front(), [&](const at::Tensor& all) { return all[options.rootRank]; });
+    return combine(tensors.front(), tensors.front(),
+                   [&](const at::Tensor& all) { return all[options.rootRank]; });
+  }
+
+  c10::intrusive_ptr<c10d::Work> _reduce_scatter_base(
+      at::Tensor& own, at::Tensor& rows, const c10d::ReduceScatterOptions& /*options*/) override {
+    return combine(rows, own, [&](const at::Tensor& all) { return all.sum(0).chunk(size_)[rank_]; });
+  }
+
+  c10::intrusive_ptr<c10d::Work> _allgather_base(at::Tensor& rows, at::Tensor& own,
+                                                 const c10d::AllgatherOptions& /*options*/) override {
+    return combine(own, rows, [](const at::Tensor& all) { return all.flatten(); });
   }
 
  private:
@@ -35,7 +46,7 @@ class StoreBackend final : public c10d::Backend {
     bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
   };
 
-  c10::intrusive_ptr<c10d::Work> combine(const at::Tensor& tensor,
+  c10::intrusive_ptr<c10d::Work> combine(const at::Tensor& tensor, const at::Tensor& result,
                                          const std::function<at::Tensor(const at::Tensor&)>& pick) {
     require(!tensor.is_cpu() && tensor.is_contiguous(), "the backend gets dense tensors on its device");
     const auto view = [&](void* bytes) { return at::from_blob(bytes, tensor.numel(), tensor.dtype()); };
@@ -46,7 +57,7 @@ class StoreBackend final : public c10d::Backend {
     for (int rank = 0; rank < size_; ++rank) {
       all.push_back(view(store_->get(detail::concat(calls_, '/', rank)).data()).clone());
     }
-    view(tensor.data_ptr()).copy_(pick(at::stack(all)));
+    at::from_blob(result.data_ptr(), result.numel(), result.dtype()).copy_(pick(at::stack(all)));
     return c10::make_intrusive<Done>();
   }
 

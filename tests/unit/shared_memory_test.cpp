@@ -1,10 +1,9 @@
-// No public call reaches reduce-scatter or a subgroup, so this test takes the backend itself.
+// No public call reaches a subgroup, so this test takes the backend itself.
 #include "comm/shared_memory.h"
 
 #include <future>
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "support/support.h"
 
@@ -16,13 +15,10 @@ using SharedMemoryBackend = Sandbox;
 /// What `rank` gets when each rank r of a group gives `parts[i] * (r + 1)` to rank i.
 at::Tensor reduce_scatter(const c10::intrusive_ptr<c10d::Store>& store, int rank, const at::Tensor& parts) {
   const auto size = static_cast<int>(parts.size(0));
-  const auto group = c10::make_intrusive<c10d::ProcessGroup>(store, rank, size);
-  group->setBackend(at::kCPU, c10d::ProcessGroup::CUSTOM,
-                    detail::make_shared_memory(*store, rank, size, [] {}));
-  std::vector<std::vector<at::Tensor>> inputs = {(parts * (rank + 1)).unbind()};
-  std::vector<at::Tensor> outputs = {torch::empty_like(parts[rank])};
-  group->reduce_scatter(outputs, inputs)->wait();
-  return outputs.front();
+  at::Tensor rows = parts * (rank + 1);
+  at::Tensor own = torch::empty_like(parts[rank]);
+  detail::make_shared_memory(*store, rank, size, [] {})->_reduce_scatter_base(own, rows)->wait();
+  return own;
 }
 
 TEST_F(SharedMemoryBackend, TwoGroupsReduceScatterSideBySide) {

@@ -13,13 +13,15 @@ namespace {
 std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
   if (options.file.empty()) throw Error("there is no model; set --model.file to a file of torch.export.save");
   if (reading(options.file, [&] { return model_format(options.file); }) != ModelFormat::torchscript) {
-    return load_exported(options.file, {.evaluation_file = options.evaluation_file});
+    return load_exported(options.file,
+                         {.evaluation_file = options.evaluation_file, .recompute = options.recompute});
   }
   if (!options.torchscript) {
     throw Error("the model ", options.file,
                 " is TorchScript, which holds code; if you trust it, set --model.torchscript");
   }
   if (!options.evaluation_file.empty()) throw Error("model.evaluation_file is for .pt2 files; leave it out");
+  if (!options.recompute.empty()) throw Error("model.recompute is for .pt2 files; leave it out");
   return load_torchscript(options.file);
 }
 
@@ -30,6 +32,7 @@ FileModel::FileModel(const Options& options, const OptimizerConfig& optimization
       net_(load_model(options)),
       leader_(leading_tensor(*net_)),
       optimization_(optimization) {
+  strict_loading = options.strict_loading;
   // Registering the net itself would put its name before every key.
   for (const auto& own : net_->named_parameters(false))
     register_parameter(own.key(), *own, own->requires_grad());

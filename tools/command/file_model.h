@@ -15,11 +15,14 @@ class FileModel : public Model<ArrayBatch> {
     std::filesystem::path evaluation_file;
     std::filesystem::path file;
     std::optional<Loss> loss;
+    std::vector<std::string> recompute;
     /// Whether it trains in evaluation mode: without dropout, and with fixed statistics.
     bool stay_in_eval = false;
+    bool strict_loading = true;
     /// A TorchScript file holds code, so it is loaded only with this.
     bool torchscript = false;
-    FULMEN_FIELDS(class_dim, evaluation_file, file, loss, stay_in_eval, torchscript)
+    FULMEN_FIELDS(class_dim, evaluation_file, file, loss, recompute, stay_in_eval, strict_loading,
+                  torchscript)
   };
 
   FileModel(const Options& options, const OptimizerConfig& optimization);

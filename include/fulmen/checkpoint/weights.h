@@ -58,8 +58,15 @@ struct LoadReport {
 LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                         const LoadOptions& options = {});
 
+struct SaveWeightsOptions {
+  /// Whether a parameter or a buffer goes into the file. By default, all do.
+  std::function<bool(const std::string& name, const at::Tensor& weight)> filter = {};
+};
+
 /// Writes the parameters and buffers: as safetensors if the name ends in ".safetensors", else as `torch.save`
 /// would. A tied weight is stored once. The file appears whole or not at all.
 void save_weights(const torch::nn::Module& module, const std::filesystem::path& path);
+void save_weights(const torch::nn::Module& module, const std::filesystem::path& path,
+                  const SaveWeightsOptions& options);
 
 }  // namespace fulmen

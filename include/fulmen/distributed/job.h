@@ -17,6 +17,14 @@ enum class Strategy : std::uint8_t {
   ddp_spawn,
 };
 
+/// What the ranks share out among themselves, to save memory. Results differ by rounding only.
+enum class Shard : std::uint8_t {
+  /// Every rank holds everything.
+  none,
+  /// Each rank keeps and steps its share of the gradients and of the optimizers' state.
+  optimizer,
+};
+
 /// Where a process stands, for a program that has ranks already, such as an MPI solver.
 struct Rendezvous {
   /// The host of rank 0.

@@ -46,6 +46,9 @@ struct ExportedOptions {
   /// Namespaces of custom operators that the file may call, such as "torchvision". Your program must link
   /// them.
   std::vector<std::string> operator_namespaces = {};
+  /// Submodules that run again in the backward pass, as with `fulmen::recompute`, to save memory. A `*`
+  /// stands for one part of a name, as in "transformer.h.*".
+  std::vector<std::string> recompute = {};
 };
 
 /// Reads a file of `torch.export.save`, with its tensors on the CPU and in the mode that it was exported in.

@@ -223,6 +223,10 @@ class Context final : public Collectives {
   void replace_parameter(const at::Tensor& parameter, const at::Tensor& contents,
                          const at::Tensor& source = {});
 
+  /// Collective. Under `Shard::optimizer`, a copy of the whole of a gradient or of a tensor of an optimizer's
+  /// state. Any other tensor comes back as it is.
+  at::Tensor unsharded(const at::Tensor& tensor);
+
   // Manual optimization
 
   /// Collective. Runs backward, and averages the gradients across ranks by `loss_weight`.

@@ -31,6 +31,9 @@ class ModelBase : public torch::nn::Module, public Hooks {
   /// Set it to false in the constructor to call `ctx.backward` and `ctx.step` yourself, and to step
   /// schedulers.
   bool automatic_optimization = true;
+  /// Set it to false to load a `ckpt_path` that fits the model only in part. Weights and optimizer state then
+  /// go by name and shape, and warnings name what is skipped.
+  bool strict_loading = true;
 
  protected:
   ModelBase();

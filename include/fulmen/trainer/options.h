@@ -105,6 +105,11 @@ struct TrainerOptions {
   int requeue_signal = SIGUSR1;
   /// The run's folder under the root. By default the next free "version_N", or "slurm_JOB".
   std::string run_name = {};
+  /// If false, checkpoints leave out the frozen parameters that the fit has not changed. They record their
+  /// checksums, and load only into a model that has the same values there.
+  bool save_frozen_weights = true;
+  /// With `optimizer`, each rank holds only its share of the gradients and of the optimizers' state.
+  Shard shard = Shard::none;
   /// How several ranks start: `ddp` runs the program again for each, and `ddp_spawn` forks them for each
   /// call.
   Strategy strategy = Strategy::ddp;

@@ -5,22 +5,22 @@
 
 #include <torch/csrc/autograd/variable.h>
 
-#include "comm/group.h"
+#include "parallel/parallelism.h"
 
 namespace fulmen::detail {
 
-/// Averages gradients across ranks, in buckets that leave while backward is still running. The buckets follow
-/// from the list of parameters alone, so sums have the same order after a resume.
+/// Follows a backward pass, and hands each gradient to a `Parallelism` as soon as it is there.
 class GradientSync {
  public:
-  explicit GradientSync(Group& group) : group_(group) {}
+  GradientSync(Group& group, Parallelism& parallelism) : group_(group), parallelism_(parallelism) {}
   GradientSync(const GradientSync&) = delete;
   GradientSync& operator=(const GradientSync&) = delete;
   ~GradientSync() { release(); }
 
   /// Call before the backward pass whose gradients are to be averaged. `parameters` may differ from last
-  /// time.
-  void prepare(const std::vector<at::Tensor>& parameters);
+  /// time. If the pass has collectives of its own, no bucket is awaited within it, as ranks that have other
+  /// parameters unused would get to the two in another order.
+  void prepare(const std::vector<at::Tensor>& parameters, const at::Tensor& loss, bool has_collectives);
 
   /// A parameter that got no gradient on a rank that had some to give.
   struct Unused {
@@ -44,31 +44,28 @@ class GradientSync {
  private:
   struct Slot {
     at::Tensor parameter;
-    at::Tensor view;
-    std::size_t bucket = 0;
-    bool packed = false;
+    /// What it was when the buckets were planned.
+    std::vector<std::int64_t> sizes;
+    at::ScalarType type;
+    bool is_taken = false;
+    bool has_gradient = false;
     /// The hook is on autograd's node, as a parameter has room for one only, which is the user's.
     decltype(torch::autograd::impl::grad_accumulator(at::Tensor())) accumulator = {};
     std::uintptr_t hook = 0;
-  };
-  struct Bucket {
-    at::Tensor flat;
-    std::size_t slots = 0;
-    std::size_t packed = 0;
   };
 
   bool matches(const std::vector<at::Tensor>& wanted) const;
   void build(const std::vector<at::Tensor>& wanted);
   void release();
-  void pack(Slot& slot);
+  void take(std::size_t index);
+  /// Finds the parameters that have a gradient on any rank. Collective.
+  std::optional<Unused> compare_gradients(std::vector<bool>& used);
 
   Group& group_;
+  Parallelism& parallelism_;
   std::vector<Slot> slots_;
-  std::vector<Bucket> buckets_;
   std::string name_;
-  /// One over the number of ranks. Given a plain number, `mul_out` would go by way of a copy.
-  at::Tensor share_;
-  std::size_t launched_ = 0;
+  bool may_wait_ = true;
   bool armed_ = false;
   bool outdated_ = false;
 };

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <vector>
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace fulmen::detail {
+
+/// What a function changes outside itself: generators, and tensors that were there before it, such as batch
+/// norm's statistics. It sees them in the operators that the function calls on this thread.
+class SideEffects {
+ public:
+  /// Runs `work`, and notes what it changes with the state from before.
+  void record(const std::function<void()>& work);
+  bool has_changed(const at::Tensor& tensor) const;
+
+  /// Runs `work` from that state, and then brings back the present one.
+  void rewound(const std::function<void()>& work) const;
+
+ private:
+  /// A tensor that was written to. If nobody else keeps its memory, it was the function's own after all: one
+  /// from `from_blob` passes no operator as it is made.
+  struct Write {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    std::int64_t offset;
+    std::vector<std::int64_t> strides;
+    at::Tensor before;
+
+    /// Undefined if the memory is gone. Writing to it tells autograd nothing.
+    at::Tensor target() const;
+  };
+
+  /// The dispatcher's fallback while it records.
+  static void observe(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+  void note_arguments(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
+  void note_write(const at::Tensor& tensor);
+  void note_device(const at::Device& device);
+  void note_generator(const at::Generator& generator);
+
+  /// Each with its state from before. A tensor may come several times, with the earliest first.
+  std::vector<std::pair<at::Generator, at::Tensor>> generators_;
+  std::vector<Write> writes_;
+
+  // While it records.
+  SideEffects* outer_ = nullptr;
+  std::set<const void*> own_storages_;
+  std::vector<at::Device> devices_;
+};
+
+}  // namespace fulmen::detail
