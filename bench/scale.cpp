@@ -1,5 +1,5 @@
 // Times what larger models and larger jobs use, each in pairs of runs beside the plain way, and prints a
-// Markdown table.
+// Markdown table. With an argument, it has only the rows whose name contains that.
 #include <algorithm>
 #include <chrono>
 #include <ctime>
@@ -93,7 +93,7 @@ double large_step_ms(bool sharded) {
   Classifier model(layers);
   return per_step(model, {torch::randn({16, 2048}), torch::randint(10, {16})},
                   {.devices = 4,
-                   .max_steps = warm_up + 4,
+                   .max_steps = warm_up + 10,
                    .shard = sharded ? fulmen::Shard::optimizer : fulmen::Shard::none},
                   wall_ms);
 }
@@ -175,16 +175,19 @@ double gpt_step_megabytes(bool recompute) {
 
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
+  const auto row = [wanted = argc > 1 ? argv[1] : ""](std::string_view what, double (*measure)(bool)) {
+    if (what.find(wanted) != std::string_view::npos) print_row(what, measure);
+  };
   fulmen::set_message_level(fulmen::MessageLevel::warning);
   at::set_num_threads(1);
   std::cout << std::fixed << std::setprecision(2) << "| | With | Without | Ratio |\n|---|---|---|---|\n";
-  print_row("`recompute`, MB in a pass", gpt_step_megabytes);
-  print_row("`recompute`, ms a step", gpt_step_ms);
-  print_row("Sharding through shared memory, ms a step", large_step_ms);
+  row("`recompute`, MB in a pass", gpt_step_megabytes);
+  row("`recompute`, ms a step", gpt_step_ms);
+  row("Sharding through shared memory, ms a step", large_step_ms);
   setenv("FULMEN_TRANSPORT", "gloo", 1);
-  print_row("Sharding through Gloo, ms a step", large_step_ms);
-  print_row("A step around an all-reduce on 32 ranks, ms of CPU", small_step_cpu_ms);
+  row("Sharding through Gloo, ms a step", large_step_ms);
+  row("A step around an all-reduce on 32 ranks, ms of CPU", small_step_cpu_ms);
   std::cout << '\n';
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -3,6 +3,8 @@
 #   python prepare.py book.txt
 #   fulmen fit --config config.yaml      # After a kill, the same command goes on.
 #   python finish.py runs/*/checkpoints/*.ckpt
+#
+# To train only LoRA adapters, give both scripts --lora, and the command --optimizer.lr=1e-3.
 seed: 0
 ckpt_path: last
 model:
@@ -22,5 +24,6 @@ trainer:
   gradient_clip_val: 1
   max_epochs: 1
   num_sanity_val_steps: 0
+  save_frozen_weights: false
 callbacks:
   ModelCheckpoint: {every_n_train_steps: 50}

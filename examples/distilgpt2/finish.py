@@ -1,13 +1,17 @@
-"""finish.py CHECKPOINT: loads the trained weights into transformers' model, and saves that in tuned/."""
+"""finish.py CHECKPOINT [--lora]: loads the trained weights into Python's model, and saves that in tuned/."""
 
 import sys
 
 import torch
-import transformers
-from prepare import MODEL, report_perplexity
+from prepare import load_model, report_perplexity
 
 if __name__ == "__main__":
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    model.load_state_dict(torch.load(sys.argv[1], mmap=True)["state_dict"])
+    model = load_model()
+    frozen = {
+        name: weight
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if not weight.requires_grad
+    }
+    model.load_state_dict(frozen | torch.load(sys.argv[1], mmap=True)["state_dict"])
     model.save_pretrained("tuned")
     report_perplexity(model)

@@ -1,4 +1,4 @@
-"""prepare.py TEXT_FILE: exports DistilGPT2, and cuts a text into rows of tokens."""
+"""prepare.py TEXT_FILE [--lora]: exports DistilGPT2, and cuts a text into rows of tokens."""
 
 import sys
 from pathlib import Path
@@ -11,7 +11,18 @@ MODEL = "distilbert/distilgpt2"
 LENGTH = 64
 
 
-def report_perplexity(model: transformers.PreTrainedModel) -> None:
+def load_model() -> torch.nn.Module:
+    """With --lora, the model is frozen, and has low-rank adapters to train."""
+    model: torch.nn.Module = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
+    if "--lora" in sys.argv:
+        import peft
+
+        layers = ["c_attn", "c_proj"]
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=layers, fan_in_fan_out=True))
+    return model
+
+
+def report_perplexity(model: torch.nn.Module) -> None:
     rows = torch.from_numpy(numpy.load("val.npz")["tokens"])
     with torch.no_grad():
         losses = [model.eval()(row, labels=row).loss for row in rows.split(1)]
@@ -27,7 +38,7 @@ def main(text_file: Path) -> None:
     numpy.savez("train.npz", tokens=rows[~held_out])
     numpy.savez("val.npz", tokens=rows[held_out])
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False).train()
+    model = load_model().train()
     example = {name: torch.from_numpy(rows[:2]).clone() for name in ("input_ids", "labels")}
     shapes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in example}
     torch.export.save(torch.export.export(model, (), example, dynamic_shapes=shapes), "distilgpt2.pt2")

@@ -57,8 +57,7 @@ class Group {
   /// Every rank's `bytes`, of any length, by rank. Ranks that are not among the `receivers` get none.
   std::vector<at::Tensor> gather_bytes(const at::Tensor& bytes, Receivers receivers);
 
-  /// Starts a collective on a contiguous tensor, with no exchange before it. One must come before
-  /// `finish_oldest`.
+  /// Starts a collective with no exchange before it. One must come before `finish_oldest`.
   void start(BucketCollective collective, const at::Tensor& bucket);
   void finish_oldest();
 

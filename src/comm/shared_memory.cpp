@@ -99,13 +99,13 @@ class SharedMemory final : public c10d::Backend {
     });
   }
 
-  Work _allgather_base(at::Tensor& rows, at::Tensor& own,
-                       const c10d::AllgatherOptions& /*options*/) override {
-    return defer([this, rows, own] {
+  Work allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::AllgatherOptions& /*options*/) override {
+    return defer([this, all = outputs.front(), own = inputs.front()] {
       in_rounds(own.nbytes(), slot_size, [&](std::size_t at, std::size_t size) {
         share(bytes_at(own, at), size);
         for (int rank = 0; rank < size_; ++rank) {
-          std::memcpy(bytes_at(rows, (rank * own.nbytes()) + at), slot(rank), size);
+          if (!all[rank].is_same(own)) std::memcpy(bytes_at(all[rank], at), slot(rank), size);
         }
       });
     });

@@ -119,7 +119,7 @@ void Transport::abort_device() {
 }
 
 at::Tensor Transport::stage(const at::Tensor& tensor) const {
-  return (on_device_ && tensor.device() == device_ ? tensor : tensor.cpu()).contiguous();
+  return on_device_ && tensor.device() == device_ ? tensor : tensor.cpu();
 }
 
 void Transport::all_reduce(const at::Tensor& tensor, Reduce reduce) {
@@ -127,14 +127,14 @@ void Transport::all_reduce(const at::Tensor& tensor, Reduce reduce) {
   if (reduce == Reduce::min) options.reduceOp = c10d::ReduceOp::MIN;
   if (reduce == Reduce::max) options.reduceOp = c10d::ReduceOp::MAX;
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> staged = {stage(tensor)};
+  std::vector<at::Tensor> staged = {stage(tensor).contiguous()};
   wait({group_for(staged[0])->allreduce(staged, options), tensor, staged[0]});
   if (reduce == Reduce::mean) tensor.div_(place_.world_size);
 }
 
 void Transport::broadcast(const at::Tensor& tensor, int root) {
   const at::NoGradGuard no_grad;
-  const at::Tensor staged = stage(tensor);
+  const at::Tensor staged = stage(tensor).contiguous();
   // As bytes, since the backends take only some types.
   std::vector<at::Tensor> bytes = {flat_view(staged).view(at::kByte)};
   wait({group_for(staged)->broadcast(bytes, {.rootRank = root}), tensor, staged});
@@ -159,22 +159,27 @@ void Transport::start(BucketCollective collective, const at::Tensor& bucket) {
     buckets_.push_back({backend->allreduce(staged), bucket, staged[0]});
     return;
   }
+  if (collective == BucketCollective::all_gather) {
+    std::vector<std::vector<at::Tensor>> all = {staged[0].unbind()};
+    std::vector<at::Tensor> input = {all[0][place_.rank]};
+    buckets_.push_back({backend->allgather(all, input), bucket, staged[0]});
+    return;
+  }
   at::Tensor rows = staged[0].view({-1});
   at::Tensor own = staged[0][place_.rank];
-  if (collective == BucketCollective::reduce_scatter && on_gloo_ && rows.is_cpu()) {
+  if (on_gloo_ && rows.is_cpu()) {
     // Gloo's own is an all-reduce of a copy: twice the traffic, and sums whose order depends on their place.
     at::Tensor received = at::empty_like(rows);
     std::vector<std::int64_t> even;
     const auto add_up = [own, parts = received.view(staged[0].sizes())] {
-      own.copy_(parts[0]);
-      for (std::int64_t rank = 1; rank < parts.size(0); ++rank) own.add_(parts[rank]);
+      for (std::int64_t rank = 1; rank < parts.size(0); ++rank) {
+        reduce_pair(own, rank == 1 ? parts[0] : own, parts[rank], c10d::ReduceOp::SUM);
+      }
     };
     buckets_.push_back({backend->alltoall_base(received, rows, even, even), bucket, staged[0], add_up});
     return;
   }
-  buckets_.push_back({collective == BucketCollective::all_gather ? backend->_allgather_base(rows, own)
-                                                                 : backend->_reduce_scatter_base(own, rows),
-                      bucket, staged[0]});
+  buckets_.push_back({backend->_reduce_scatter_base(own, rows), bucket, staged[0]});
 }
 
 void Transport::finish_oldest() {

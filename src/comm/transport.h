@@ -23,6 +23,7 @@ enum class BucketCollective : std::uint8_t {
   all_reduce,
   /// Leaves the sum of its own row on each rank, and anything in the other rows.
   reduce_scatter,
+  /// Its rows may lie apart.
   all_gather,
 };
 
@@ -56,7 +57,7 @@ class Transport {
   ProcessGroup make_process_group(at::DeviceType type, const MakeBackend& make);
   c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store) const;
   void connect_buckets_by_gloo();
-  /// `tensor` as it can travel: contiguous, and on the CPU if no process group serves its device.
+  /// `tensor` where it can travel: on the CPU, if no process group serves its device.
   at::Tensor stage(const at::Tensor& tensor) const;
   const ProcessGroup& group_for(const at::Tensor& staged) const {
     return staged.is_cpu() ? host_ : on_device_;

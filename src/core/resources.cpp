@@ -84,7 +84,7 @@ void return_freed_memory() {
   malloc_trim(0);
 }
 
-void discard(at::Tensor& tensor) {
+void PageReleaser::drop(at::Tensor& tensor) {
   constexpr std::size_t large = 1U << 20U;
   if (!tensor.is_cpu()) return tensor.reset();
   const c10::Storage storage = std::exchange(tensor, {}).storage();
@@ -93,7 +93,12 @@ void discard(at::Tensor& tensor) {
   const auto page = static_cast<std::size_t>(getpagesize());
   void* start = storage.mutable_data();
   std::size_t length = storage.nbytes();
-  if (std::align(page, page, start, length) != nullptr) madvise(start, length / page * page, MADV_DONTNEED);
+  const auto first = reinterpret_cast<std::uintptr_t>(start);
+  const bool is_reused = std::ranges::any_of(
+      recent_, [&](std::uintptr_t middle) { return middle >= first && middle < first + length; });
+  recent_.at(dropped_++ % recent_.size()) = first + (length / 2);
+  if (!is_reused && std::align(page, page, start, length) != nullptr)
+    madvise(start, length / page * page, MADV_DONTNEED);
 }
 
 StandardStreamGuard::StandardStreamGuard() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -20,8 +22,19 @@ void reserve_descriptors(int count, std::string_view purpose);
 
 /// Gives the system the pages of all memory that has been freed.
 void return_freed_memory();
-/// Drops a tensor. If that frees a large block on the CPU, its pages go back to the system.
-void discard(at::Tensor& tensor);
+
+/// Frees a series of tensors, and gives the system the pages of large ones on the CPU. It leaves the pages of
+/// a block that the allocator has lately used for another of them, as the next one will probably go there
+/// too.
+class PageReleaser {
+ public:
+  void drop(at::Tensor& tensor);
+
+ private:
+  /// The middles of the latest blocks.
+  std::array<std::uintptr_t, 8> recent_{};
+  std::size_t dropped_ = 0;
+};
 
 /// While one lives, no file or socket gets the number of a closed standard stream, and with it what is
 /// printed. Reading and writing there fail as before.

@@ -7,7 +7,9 @@
 namespace fulmen::detail {
 
 std::vector<ShardBucket> cut_buckets(const std::vector<at::Tensor>& tensors, int ranks) {
-  constexpr std::int64_t most_bytes = 8 << 20;
+  std::int64_t all_bytes = 0;
+  for (const at::Tensor& tensor : tensors) all_bytes += tensor.numel() * tensor.element_size();
+  const std::int64_t most_bytes = std::max(shard_bucket_bytes, all_bytes / 32);
   std::vector<ShardBucket> buckets;
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const at::Tensor& tensor = tensors[index];

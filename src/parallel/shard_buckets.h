@@ -7,9 +7,12 @@
 #include "comm/group.h"
 
 // The buckets of sharded training. Lay each tensor out as a matrix with one row for each rank, which is that
-// rank's piece, and put the matrices side by side. A bucket is a range of the columns. So a bucket's size is
-// bounded, however large a tensor is.
+// rank's piece, and put the matrices side by side. A bucket is a range of the columns. So a large tensor
+// goes in several buckets.
 namespace fulmen::detail {
+
+/// The ranks meet for each bucket, so those of a model of over 32 times this size are larger.
+inline constexpr std::int64_t shard_bucket_bytes = 8 << 20;
 
 /// The columns that a bucket has of one tensor.
 struct Segment {

@@ -13,6 +13,7 @@
 #include "optim/optimizer_state.h"
 #include "parallel/parallelism.h"
 #include "parallel/shard_buckets.h"
+#include "parallel/weight_gather.h"
 
 namespace fulmen::detail {
 namespace {
@@ -139,7 +140,7 @@ class ShardedOptimizer final : public Parallelism {
     torn_ = true;
     step_pieces(optimizer, work);
     group_.exchange("the all-gather of weights " + size);
-    gather_weights(stepped);
+    gather_weights(group_, stepped, memory_);
     torn_ = false;
   }
 
@@ -178,7 +179,8 @@ class ShardedOptimizer final : public Parallelism {
       }
       for_each_block(segment, slot.own, rows,
                      [&](const at::Tensor& from, at::Tensor to) { at::mul_out(to, from, share_); });
-      if (segment.column + segment.width == piece_length(slot.own.numel(), group_.size())) discard(slot.own);
+      if (segment.column + segment.width == piece_length(slot.own.numel(), group_.size()))
+        releases_.drop(slot.own);
     }
     group_.start(BucketCollective::reduce_scatter, rows);
   }
@@ -219,33 +221,10 @@ class ShardedOptimizer final : public Parallelism {
     work();
   }
 
-  void gather_weights(const std::vector<at::Tensor>& parameters) {
-    const std::vector<ShardBucket> buckets = cut_buckets(parameters, group_.size());
-    std::vector<at::Tensor> flat;
-    std::ranges::transform(parameters, std::back_inserter(flat), flat_view);
-    for (std::size_t started = 0, finished = 0; finished < buckets.size(); ++finished) {
-      for (; started < std::min(buckets.size(), finished + BucketMemory::slots); ++started) {
-        const at::Tensor rows = memory_.rows(buckets[started], started);
-        for (const Segment& segment : buckets[started].segments) {
-          const at::Tensor& whole = flat[segment.tensor];
-          const auto [in_piece, in_row] =
-              own_block(segment, piece_of(whole, whole, group_), rows[group_.rank()]);
-          in_row.copy_(in_piece);
-        }
-        group_.start(BucketCollective::all_gather, rows);
-      }
-      group_.finish_oldest();
-      const at::Tensor rows = memory_.rows(buckets[finished], finished);
-      for (const Segment& segment : buckets[finished].segments) {
-        for_each_block(segment, flat[segment.tensor], rows,
-                       [](const at::Tensor& to, const at::Tensor& from) { to.copy_(from); });
-      }
-    }
-  }
-
   Group& group_;
   at::Tensor share_ = at::native::wrapped_scalar_tensor(1.0 / group_.size());
   BucketMemory memory_{group_.size()};
+  PageReleaser releases_;
   std::vector<Slot> slots_;
   std::vector<ShardBucket> buckets_;
   std::size_t started_ = 0;

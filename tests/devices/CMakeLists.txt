@@ -12,7 +12,7 @@ target_compile_definitions(device_checks PRIVATE PRETEND_BACKEND="$<TARGET_FILE:
 add_dependencies(device_checks pretend_backend)
 
 set(checks backend_alone choice exact_resume moving_checkpoints no_waits optimizers own_optimizer precision
-           ranks_on_one_device resident_data toolbox two_devices)
+           ranks_on_one_device recompute resident_data toolbox two_devices)
 if(FULMEN_CHECK_ACCELERATOR STREQUAL cuda)
   execute_process(COMMAND nvidia-smi --list-gpus OUTPUT_VARIABLE gpus)
   if(NOT gpus MATCHES "GPU 1")

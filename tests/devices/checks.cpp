@@ -146,6 +146,22 @@ void check_exact_resume(const std::string& name) {
           "the resume is exact");
 }
 
+void check_recompute(const std::string& name) {
+  std::array<Net, 2> models;
+  for (Net& model : models) {
+    seed_everything(0);
+    const auto block =
+        [norm = model.register_module("norm", torch::nn::BatchNorm1d(8))](const torch::Tensor& x) mutable {
+          return torch::dropout(norm->forward(x), 0.3, norm->is_training());
+        };
+    model.between = block;
+    if (&model == &models[1]) model.between = [block](const torch::Tensor& x) { return recompute(block, x); };
+    Trainer(on(name, {.deterministic = true})).fit(model, loader_of(20));
+  }
+  require(distance(models[0], models[1]) == 0,
+          "the second run has the first one's dropout, and leaves no trace");
+}
+
 /// Its state is made at the first step, so a resume finds nothing to take the device from.
 struct Heavy : torch::optim::Optimizer, Stateful {
   Heavy(const std::vector<torch::Tensor>& weights, double rate)
@@ -250,6 +266,9 @@ void check_backend_alone(const std::string& name) {
 
 void require_ranks_match(const AcceleratorChoice& accelerator) {
   require_match(accelerator, 2, {.accumulate_grad_batches = 2, .gradient_clip_val = 0.5}, log_widely);
+  require_match(accelerator, 2,
+                {.accumulate_grad_batches = 2, .gradient_clip_val = 0.5, .shard = Shard::optimizer},
+                use<torch::optim::AdamW>);
   require_match(accelerator, 2, {.precision = Precision::fp64}, [](Net& model) {
     model.between = [norm = model.register_module("norm", SyncBatchNorm(8))](const torch::Tensor& x) mutable {
       return norm->forward(x);
@@ -292,6 +311,7 @@ int main(int argc, char** argv) try {
       {"own_optimizer", check_own_optimizer},
       {"precision", check_precision},
       {"ranks_on_one_device", check_ranks_on_one_device},
+      {"recompute", check_recompute},
       {"resident_data", check_resident_data},
       {"toolbox", check_toolbox},
       {"two_devices", check_two_devices}};

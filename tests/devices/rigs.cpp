@@ -36,9 +36,13 @@ class StoreBackend final : public c10d::Backend {
     return combine(rows, own, [&](const at::Tensor& all) { return all.sum(0).chunk(size_)[rank_]; });
   }
 
-  c10::intrusive_ptr<c10d::Work> _allgather_base(at::Tensor& rows, at::Tensor& own,
-                                                 const c10d::AllgatherOptions& /*options*/) override {
-    return combine(own, rows, [](const at::Tensor& all) { return all.flatten(); });
+  c10::intrusive_ptr<c10d::Work> allgather(std::vector<std::vector<at::Tensor>>& outputs,
+                                           std::vector<at::Tensor>& inputs,
+                                           const c10d::AllgatherOptions& /*options*/) override {
+    for (int rank = 0; rank < size_; ++rank) {
+      combine(inputs.front(), outputs.front()[rank], [&](const at::Tensor& all) { return all[rank]; });
+    }
+    return c10::make_intrusive<Done>();
   }
 
  private:

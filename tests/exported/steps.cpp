@@ -13,7 +13,9 @@ struct Subject : fulmen::Model<> {
       : net(register_module(
             "net",
             file.extension() == ".pt2"
-                ? fulmen::load_exported(file, {.evaluation_file = task.at("evaluation_file").as_string()})
+                ? fulmen::load_exported(
+                      file, {.evaluation_file = task.at("evaluation_file").as_string(),
+                             .recompute = fulmen::from_value<std::vector<std::string>>(task.at("recompute"))})
                 : fulmen::load_torchscript(file))),
         inputs(fulmen::from_value<std::vector<at::Tensor>>(task.at("inputs"))) {
     net->train(task.at("training").as_bool());

@@ -42,7 +42,7 @@ def in_pytorch(model, inputs):
 
 def compare(model, inputs, training, file="net.pt2", tolerance=1e-5, **options):
     """Returns Fulmen's messages."""
-    options = {"compile": False, "evaluation_file": "", "type": "float32"} | options
+    options = {"compile": False, "evaluation_file": "", "recompute": [], "type": "float32"} | options
     dtype = getattr(torch, options["type"])
     given = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs(5, 9)]
     torch.save({"inputs": given, "training": training, **options}, "case.pt")
@@ -71,6 +71,7 @@ def test_outputs_gradients_and_ten_steps_are_pytorchs_in_both_modes(name):
         assert "net.pt2" not in compare(model, inputs, training)
     compare(model, inputs, True, compile=True)
     if name in ("transformer", "gpt2", "llama", "resnet"):
+        compare(model, inputs, True, recompute=["*"])
         compare(model, inputs, False, type="float64")
         compare(model, inputs, False, type="bfloat16", tolerance=0.1)
 

@@ -61,8 +61,14 @@ def logged_losses():
         return [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
 
 
-def test_lightning_continues_ours():
-    job = scenario(callbacks__ModelCheckpoint="{filename: '{epoch}', save_top_k: -1}", **PLAIN).succeed()
+SHARDED = {"data__batch_size": 2, "trainer__devices": 2, "trainer__shard": "optimizer"}
+
+
+@pytest.mark.parametrize("ranks", [{}, SHARDED])
+def test_lightning_continues_ours(ranks):
+    job = scenario(
+        callbacks__ModelCheckpoint="{filename: '{epoch}', save_top_k: -1}", **PLAIN, **ranks
+    ).succeed()
     path = Path("runs/version_0/checkpoints/epoch=0.ckpt")
     assert torch.load(path, weights_only=True)["fulmen"]["version"] == 1
     model = Subject()
@@ -77,10 +83,11 @@ def test_lightning_continues_ours():
     assert score == pytest.approx(float(job.lines("RESULT")[0][1]), abs=1e-6)
 
 
-def test_we_continue_lightnings():
+@pytest.mark.parametrize("ranks", [{}, SHARDED])
+def test_we_continue_lightnings(ranks):
     model = Subject()
     make_trainer("theirs").fit(model, LOADER, LOADER)
-    scenario(ckpt_path="theirs/epoch=0.ckpt", **PLAIN).succeed()
+    scenario(ckpt_path="theirs/epoch=0.ckpt", **PLAIN, **ranks).succeed()
     assert logged_losses() == pytest.approx(model.losses[12:], abs=1e-6)
 
 

@@ -19,6 +19,30 @@ def run_state(name):
     )
 
 
+@pytest.mark.timeout(900)
+def test_sixty_four_sharded_ranks_resume_after_a_kill():
+    def start(name, **more):
+        return scenario(
+            "fit",
+            callbacks__ModelCheckpoint="{every_n_train_steps: 2, monitor: minimize(train_loss), save_last: true}",
+            ckpt_path="last",
+            data__count=64 * 4 * 3,
+            trainer__devices=64,
+            trainer__max_epochs=2,
+            trainer__run_name=name,
+            trainer__shard="optimizer",
+            trainer__strategy="ddp_spawn",
+            **more,
+        )
+
+    whole = start("whole").succeed(300)
+    killed = start("parts", model__fault="{hook: on_after_backward, kind: kill, rank: 41, step: 5}")
+    assert killed.finish(300) == 1 and "rank 41 was killed by signal 9" in killed.err
+    resumed = start("parts").succeed(300)
+    assert [step for _, step in resumed.lines("TRAINING")] == ["4"] * 64
+    assert resumed.weights() == whole.weights() and run_state("parts") == run_state("whole")
+
+
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("devices", [1, 2])
 def test_kills_at_random_moments(devices):

@@ -43,6 +43,12 @@ def test_every_limit_on_open_files_is_enough_or_is_named(strategy):
     pytest.fail("no limit was enough")
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_soft_limit_on_open_files_is_raised(strategy):
+    settings = {"trainer__devices": 8, "trainer__max_epochs": 1, "trainer__strategy": strategy}
+    assert from_shell('ulimit -Sn 24; exec "$@"', **settings).succeed().weights()
+
+
 def test_each_rank_of_a_launcher_names_the_limit():
     env = {"RANK": 5, "WORLD_SIZE": 12, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     job = from_shell('ulimit -n 32; exec "$@"', env=env)

@@ -45,7 +45,7 @@ FitResult fit_uneven(Net& model, TrainerOptions options, const fs::path& from = 
 }
 
 TEST_F(Sharding, GivesTheWeightsOfOneProcess) {
-  for (const std::int64_t wide : {5, 2'500'003}) {  // The second fills several buckets.
+  for (const std::int64_t wide : {5, 2'500'003, 2'500'008}) {  // Several buckets, with and without padding.
     Uneven alone(wide);
     fit_uneven(alone, quiet({.gradient_clip_val = 0.1, .max_epochs = 1}));
     EXPECT_GT(distance(alone, Uneven(wide)), 0.01);

@@ -47,10 +47,10 @@ class CountingMirror final : public c10d::Backend {
     own.mul_(size_);
     return count("reduce-scatter", {rows});
   }
-  Work _allgather_base(at::Tensor& rows, at::Tensor& own,
-                       const c10d::AllgatherOptions& /*options*/) override {
-    rows.view({size_, -1}).copy_(own.clone());
-    return count("all-gather", {rows});
+  Work allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::AllgatherOptions& /*options*/) override {
+    for (const at::Tensor& theirs : outputs.front()) theirs.copy_(inputs.front());
+    return count("all-gather", outputs.front());
   }
 
  private:
