@@ -24,7 +24,8 @@ def test_sixty_four_sharded_ranks_resume_after_a_kill():
     def start(name, **more):
         return scenario(
             "fit",
-            callbacks__ModelCheckpoint="{every_n_train_steps: 2, monitor: minimize(train_loss), save_last: true}",
+            callbacks__ModelCheckpoint="{every_n_train_steps: 2, save_last: true}",
+            callbacks__ModelCheckpoint__monitor="minimize(train_loss)",
             ckpt_path="last",
             data__count=64 * 4 * 3,
             trainer__devices=64,
