@@ -1,7 +1,8 @@
 #include "checkpoint/base_weights.h"
 
 #include <iomanip>
-#include <set>
+
+#include <fulmen/core/messages.h>
 
 #include "core/binary.h"
 #include "core/text.h"
@@ -96,12 +97,20 @@ BaseWeights::BaseWeights(const torch::nn::Module& model) {
     checksums_[parameter.key()] = checksums.of(*parameter);
 }
 
-void BaseWeights::leave_out(Value& checkpoint, const torch::nn::Module& model) const {
+void BaseWeights::leave_out(Value& checkpoint, const torch::nn::Module& model) {
   std::map<std::string, std::string> frozen;
+  std::vector<std::string> thawed;
   for (const auto& parameter : model.named_parameters()) {
     const auto base = checksums_.find(parameter.key());
     if (base != checksums_.end() && !parameter->requires_grad()) frozen.insert(*base);
+    if (parameter->requires_grad() && left_out_.erase(parameter.key()) > 0) thawed.push_back(parameter.key());
   }
+  if (!thawed.empty()) {
+    rank_zero_warn(
+        concat("earlier checkpoints leave out ", join(thawed),
+               ", which is now trained; to load one of those, build the model on its base weights again"));
+  }
+  for (const auto& entry : frozen) left_out_.insert(entry.first);
   if (frozen.empty()) return;
   const Value whole = checkpoint;  // So that no address of a tensor comes twice.
   Checksums checksums;

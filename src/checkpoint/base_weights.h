@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,9 +21,11 @@ class BaseWeights {
 
   /// Takes them out of `state_dict`, and out of any other dictionary that has them by name, such as an
   /// average.
-  void leave_out(Value& checkpoint, const torch::nn::Module& model) const;
+  void leave_out(Value& checkpoint, const torch::nn::Module& model);
 
  private:
+  /// What earlier checkpoints have left out, and is still frozen.
+  std::set<std::string> left_out_;
   std::map<std::string, std::string> checksums_;
 };
 

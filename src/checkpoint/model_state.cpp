@@ -112,18 +112,28 @@ void ModelState::restore_weights_at_cut(const LoadedCheckpoint& saved) const {
 
 void ModelState::restore_modes(const LoadedCheckpoint& saved) const {
   auto evaluating = from_value<NameSet>(saved.resume().at("evaluating_modules"));
-  auto frozen = from_value<NameSet>(saved.resume().at("frozen_parameters"));
+  const auto frozen = from_value<NameSet>(saved.resume().at("frozen_parameters"));
   // What is new stays as the program has made it.
   const NameSet evaluating_now = evaluating_modules(model_);
   const NameSet frozen_now = frozen_parameters(model_);
   for (const std::string& name : not_loaded_) {
-    frozen_now.contains(name) ? void(frozen.insert(name)) : void(frozen.erase(name));
     const std::size_t dot = name.rfind('.');
     if (dot != std::string::npos && evaluating_now.contains(name.substr(0, dot)))
       evaluating.insert(name.substr(0, dot));
   }
   set_evaluating_modules(model_, evaluating);
-  set_frozen_parameters(model_, frozen);
+  // A model that has changed is frozen as the program says, as for a new head on a frozen backbone.
+  const bool is_same_model = not_loaded_.empty();
+  if (is_same_model) set_frozen_parameters(model_, frozen);
+  if (model_.strict_loading) return;
+  std::vector<std::string> differing = model_.named_parameters().keys();
+  std::erase_if(differing, [&](const std::string& name) {
+    return not_loaded_.contains(name) || frozen.contains(name) == frozen_now.contains(name);
+  });
+  if (differing.empty()) return;
+  rank_zero_warn(concat("the program and the checkpoint differ on whether to freeze ", join(differing),
+                        "; the resume follows the ",
+                        is_same_model ? "checkpoint, as the model is the same" : "program"));
 }
 
 }  // namespace fulmen::detail

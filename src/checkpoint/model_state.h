@@ -22,7 +22,7 @@ class ModelState {
 
   /// From now on, `leave_out_base` takes the frozen weights that are as they are now out of a checkpoint.
   void note_base() { base_ = BaseWeights(model_); }
-  void leave_out_base(Value& checkpoint) const { base_.leave_out(checkpoint, model_); }
+  void leave_out_base(Value& checkpoint) { base_.leave_out(checkpoint, model_); }
 
   void save(Snapshot& state, Value weights) const;
   /// `edit` runs first, and may change the checkpoint.

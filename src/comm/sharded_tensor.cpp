@@ -13,11 +13,30 @@ namespace {
 /// LibTorch keeps it for wrappers of tensors in its own tests.
 constexpr c10::DispatchKey sharded_key = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
+constexpr std::string_view needs_the_whole =
+    " needs all of a gradient or of an optimizer's state, and under Shard::optimizer a rank has only its "
+    "share; get the whole with ctx.unsharded(tensor), and step with ctx.step";
+
 struct ShardedImpl final : c10::TensorImpl {
   ShardedImpl(at::IntArrayRef sizes, at::IntArrayRef strides, const at::TensorOptions& options)
       : c10::TensorImpl(c10::DispatchKeySet(sharded_key), options.dtype(), options.device()) {
-    set_storage_access_should_throw();
+    release_storage_and_set_meta_custom_data_ptr_error_msg_(concat("this call", needs_the_whole));
     set_sizes_and_strides(sizes, strides);
+  }
+
+  // `data()` calls these.
+  c10::intrusive_ptr<c10::TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& /*version*/,
+                                                              bool /*may_change*/) const override {
+    auto copy = c10::make_intrusive<ShardedImpl>(sizes(), strides(), at::dtype(dtype()).device(device()));
+    copy->piece = piece;
+    copy->rank = rank;
+    copy->ranks = ranks;
+    return copy;
+  }
+  // NOLINTNEXTLINE(*-rvalue-reference-param-not-moved)
+  c10::intrusive_ptr<c10::TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                              bool may_change) const override {
+    return shallow_copy_and_detach(std::as_const(version), may_change);
   }
 
   /// Undefined if it is yet to be scattered.
@@ -68,18 +87,15 @@ at::Tensor piece_on_rank(const at::Tensor& tensor, const at::Tensor& like, int r
 
 void run_on_piece(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   constexpr auto element_wise = std::to_array<std::string_view>(
-      {"add_", "clamp_", "clamp_max_", "clamp_min_", "clip_", "copy_", "detach_", "div_", "fill_",
+      {"add_", "clamp_", "clamp_max_", "clamp_min_", "clip_", "copy_", "detach", "detach_", "div_", "fill_",
        "masked_fill_", "mul_", "nan_to_num_", "neg_", "sub_", "zero_"});
   const std::string name = op.schema().name().substr(op.schema().name().rfind(':') + 1);
   const std::span arguments = std::span(*stack).last(op.schema().arguments().size());
   const at::Tensor self = arguments.front().isTensor() ? arguments.front().toTensor() : at::Tensor();
   if (std::ranges::count(element_wise, name) == 0 || !is_sharded(self) || !impl_of(self).piece.defined()) {
-    throw Error(
-        name,
-        " needs all of a gradient or of an optimizer's state, and under Shard::optimizer a rank has only "
-        "its share; get the whole with ctx.unsharded(tensor), and step with ctx.step");
+    throw Error(name, needs_the_whole);
   }
-  if (name == "detach_") return;
+  if (name.starts_with("detach")) return;
   for (c10::IValue& argument : arguments) {
     const at::Tensor given = argument.isTensor() ? argument.toTensor() : at::Tensor();
     if (!given.defined() || (given.dim() == 0 && !is_sharded(given))) continue;

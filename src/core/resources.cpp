@@ -86,7 +86,7 @@ void return_freed_memory() {
 
 void PageReleaser::drop(at::Tensor& tensor) {
   constexpr std::size_t large = 1U << 20U;
-  if (!tensor.is_cpu()) return tensor.reset();
+  if (!tensor.is_cpu() || !tensor.has_storage()) return tensor.reset();
   const c10::Storage storage = std::exchange(tensor, {}).storage();
   // Memory with no allocator is someone else's, as with `from_blob`.
   if (storage.use_count() > 1 || storage.nbytes() < large || storage.allocator() == nullptr) return;
@@ -94,9 +94,11 @@ void PageReleaser::drop(at::Tensor& tensor) {
   void* start = storage.mutable_data();
   std::size_t length = storage.nbytes();
   const auto first = reinterpret_cast<std::uintptr_t>(start);
-  const bool is_reused = std::ranges::any_of(
-      recent_, [&](std::uintptr_t middle) { return middle >= first && middle < first + length; });
-  recent_.at(dropped_++ % recent_.size()) = first + (length / 2);
+  const auto overlaps = [&](const std::set<std::uintptr_t>& middles) {
+    return middles.lower_bound(first) != middles.lower_bound(first + length);
+  };
+  const bool is_reused = overlaps(earlier_) || overlaps(latest_);
+  latest_.insert(first + (length / 2));
   if (!is_reused && std::align(page, page, start, length) != nullptr)
     madvise(start, length / page * page, MADV_DONTNEED);
 }

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <ATen/core/Tensor.h>
 
@@ -28,12 +29,14 @@ void return_freed_memory();
 /// too.
 class PageReleaser {
  public:
+  /// "Lately" is in this round or the one before.
+  void begin_round() { earlier_ = std::exchange(latest_, {}); }
   void drop(at::Tensor& tensor);
 
  private:
-  /// The middles of the latest blocks.
-  std::array<std::uintptr_t, 8> recent_{};
-  std::size_t dropped_ = 0;
+  /// The middles of the blocks.
+  std::set<std::uintptr_t> earlier_;
+  std::set<std::uintptr_t> latest_;
 };
 
 /// While one lives, no file or socket gets the number of a closed standard stream, and with it what is

@@ -7,6 +7,20 @@
 #include "optim/optimizer_state.h"
 
 namespace fulmen::detail {
+namespace {
+
+/// The number of each parameter's group, by its label.
+std::map<std::string, std::size_t> groups_by_label(const Value::List& groups,
+                                                   const std::vector<std::string>& labels) {
+  std::map<std::string, std::size_t> found;
+  for (std::size_t number = 0, place = 0; number < groups.size(); ++number) {
+    const std::size_t end = std::min(place + groups[number].at("params").as_list().size(), labels.size());
+    while (place < end) found.emplace(labels[place++], number);
+  }
+  return found;
+}
+
+}  // namespace
 
 std::vector<std::string> parameter_labels(const torch::optim::Optimizer& optimizer,
                                           const torch::nn::Module& model) {
@@ -37,7 +51,12 @@ OptimizerMatch match_optimizer(const ScheduledOptimizer& entry, const std::vecto
   OptimizerMatch match{.state = saved, .skipped = {}};
   Value::List groups = save_param_groups(entry).as_list();
   const Value::List& saved_groups = saved.at("param_groups").as_list();
-  match.same_groups = groups.size() == saved_groups.size();
+  const auto before = groups_by_label(saved_groups, saved_labels);
+  const auto stays = [&](const auto& now) {
+    return !before.contains(now.first) || before.at(now.first) == now.second;
+  };
+  match.same_groups =
+      groups.size() == saved_groups.size() && std::ranges::all_of(groups_by_label(groups, labels), stays);
   for (std::size_t i = 0; match.same_groups && i < groups.size(); ++i) {
     Value positions = std::exchange(groups[i], saved_groups[i]).at("params");
     groups[i]["params"] = std::move(positions);
@@ -57,8 +76,7 @@ OptimizerMatch match_optimizer(const ScheduledOptimizer& entry, const std::vecto
 
   std::vector<std::string> parts;
   if (!dropped.empty()) parts.push_back("the state of " + join(dropped));
-  if (!match.same_groups)
-    parts.emplace_back("its options and its scheduler, as it has another number of groups");
+  if (!match.same_groups) parts.emplace_back("its options and its scheduler, as its groups have changed");
   match.skipped = join(parts);
   return match;
 }

@@ -2,6 +2,7 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
+#include "core/resources.h"
 #include "parallel/parallelism.h"
 
 namespace fulmen::detail {
@@ -50,6 +51,13 @@ class Replicated final : public Parallelism {
   void begin_pass() override {
     for (Bucket& bucket : buckets_) bucket.filled = 0;
     started_ = 0;
+    releases_.begin_round();
+    for (Slot& slot : slots_) {
+      if (slot.view.use_count() == 1 || slot.parameter.grad().is_same(slot.view)) continue;
+      // The user has kept a gradient past `zero_grad`, and it must keep its values.
+      const at::Tensor kept = std::exchange(slot.view, slot.view.variable_data());
+      kept.set_data(kept.clone());
+    }
   }
 
   bool take_gradient(std::size_t index) override {
@@ -62,7 +70,8 @@ class Replicated final : public Parallelism {
     }
     const torch::NoGradGuard no_grad;
     at::mul_out(slot.view, gradient.is_sparse() ? gradient.to_dense() : gradient, share_);
-    gradient = slot.view;  // At once, or the rank would hold all gradients twice.
+    releases_.drop(gradient);  // At once, or the rank would hold all gradients twice.
+    gradient = slot.view;
     return true;
   }
 
@@ -108,6 +117,7 @@ class Replicated final : public Parallelism {
   Group& group_;
   /// One over the number of ranks. Given a plain number, `mul_out` would go by way of a copy.
   at::Tensor share_ = at::native::wrapped_scalar_tensor(1.0 / group_.size());
+  PageReleaser releases_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;

@@ -81,8 +81,13 @@ class ShardedOptimizer final : public Parallelism {
     for (Slot& slot : slots_) {
       slot = {.parameter = slot.parameter, .mean = slot.mean};
       at::Tensor& gradient = slot.parameter.mutable_grad();
-      if (is_sharded(gradient)) slot.earlier = piece_of(std::exchange(gradient, {}), slot.parameter, group_);
+      if (is_sharded(gradient)) {
+        slot.earlier = piece_of(std::exchange(gradient, {}), slot.parameter, group_);
+      } else if (slot.mean.use_count() > 1) {  // The user has kept a gradient past `zero_grad`.
+        slot.mean = torch::empty_like(slot.mean);
+      }
     }
+    releases_.begin_round();
     started_ = finished_ = 0;
   }
 

@@ -92,17 +92,21 @@ Pass run_pass(const TensorFunction& function, ThreadModes modes) {
   return pass;
 }
 
-/// The sum and the norm of each output that can be read without waiting for a device.
-std::vector<std::pair<double, double>> summary_of(const variable_list& outputs) {
+/// Some values from all over each output that can be read without waiting for a device.
+variable_list samples_of(const variable_list& outputs) {
+  constexpr std::int64_t most = 256;
+  constexpr std::int64_t prime = 2'147'483'647;
   const torch::NoGradGuard no_grad;
-  std::vector<std::pair<double, double>> summary;
+  variable_list samples;
   for (const at::Tensor& output : outputs) {
-    const bool readable = output.is_cpu() && output.is_floating_point() && output.layout() == at::kStrided;
-    const at::Tensor values =
-        readable ? output.to(at::promote_types(output.scalar_type(), at::kFloat)) : at::zeros({});
-    summary.emplace_back(values.sum().item<double>(), values.norm().item<double>());
+    if (!output.is_cpu() || !output.is_floating_point() || output.layout() != at::kStrided ||
+        output.numel() == 0)
+      continue;
+    const at::Tensor places =
+        at::arange(std::min(most, output.numel())).mul_(prime).remainder_(output.numel());
+    samples.push_back(output.take(places).to(at::kDouble));
   }
-  return summary;
+  return samples;
 }
 
 /// Ends the second call's graph, and keeps what arrives.
@@ -137,14 +141,11 @@ class RecomputeBackward final : public AutogradNode {
         throw Error(
             "recompute: the function changes an input in place, so it cannot run again; clone the input");
       }
-      watch(input);
     }
     for (const Edge* exit : pass.exits) {
-      if (!places_.try_emplace(*exit, num_outputs()).second) continue;
-      add_next_edge(*exit);
-      if (const auto* leaf = dynamic_cast<AccumulateGrad*>(exit->function.get())) watch(leaf->variable);
+      if (places_.try_emplace(*exit, num_outputs()).second) add_next_edge(*exit);
     }
-    if (!pass.roots.empty()) summary_ = summary_of(pass.outputs);
+    if (!pass.roots.empty()) samples_ = samples_of(pass.outputs);
     return std::move(pass.outputs);
   }
 
@@ -152,7 +153,7 @@ class RecomputeBackward final : public AutogradNode {
     function_ = nullptr;
     effects_ = {};
     places_.clear();
-    watched_.clear();
+    samples_.clear();
   }
 
  private:
@@ -163,8 +164,7 @@ class RecomputeBackward final : public AutogradNode {
       throw Error(
           "recompute has no second derivative, which create_graph asks for; call the function directly");
     }
-    if (std::ranges::any_of(watched_,
-                            [](const auto& entry) { return entry.first._version() != entry.second; })) {
+    if (effects_.has_stale_reads()) {
       throw Error(
           "recompute: an input or a weight was changed in place before the backward pass; clone it first");
     }
@@ -191,18 +191,13 @@ class RecomputeBackward final : public AutogradNode {
     return std::move(sink->gradients);
   }
 
-  void watch(const at::Tensor& tensor) {
-    if (!tensor.is_inference() && !effects_.has_changed(tensor))
-      watched_.emplace_back(tensor, tensor._version());
-  }
-
   void expect_as_before(const Pass& pass) const {
     // Kernels that add in no fixed order differ in their rounding.
-    const auto close = [](const auto& first, const auto& second) {
-      return !(std::abs(first.first - second.first) + std::abs(first.second - second.second) >
-               0.01 * first.second);
+    const auto close = [](const at::Tensor& first, const at::Tensor& second) {
+      return first.sizes() == second.sizes() &&
+             !(first.dist(second).item<double>() > 0.01 * first.norm().item<double>());
     };
-    if (pass.roots.size() != num_inputs() || !std::ranges::equal(summary_, summary_of(pass.outputs), close) ||
+    if (pass.roots.size() != num_inputs() || !std::ranges::equal(samples_, samples_of(pass.outputs), close) ||
         !std::ranges::all_of(pass.exits, [&](const Edge* exit) { return places_.contains(*exit); })) {
       throw Error(
           "recompute: the function did something else the second time; pass it what changes as an input, and "
@@ -215,9 +210,7 @@ class RecomputeBackward final : public AutogradNode {
   SideEffects effects_;
   /// Among `next_edges`.
   std::unordered_map<Edge, std::uint32_t> places_;
-  /// Each with its version.
-  std::vector<std::pair<at::Tensor, std::int64_t>> watched_;
-  std::vector<std::pair<double, double>> summary_;
+  variable_list samples_;
 };
 
 }  // namespace
@@ -226,11 +219,15 @@ std::vector<at::Tensor> run_for_recompute(TensorFunction function, const std::ve
   if (!at::GradMode::is_enabled()) return function();
   const auto node = make_node<RecomputeBackward>();
   variable_list outputs = node->start(std::move(function), inputs);
+  variable_list others = inputs;
   for (at::Tensor& output : outputs) {
     if (!output.requires_grad()) continue;
-    // Autograd would not know that it shares its memory with something from outside.
-    const auto shares = [&](const at::Tensor& other) { return output.is_alias_of(other); };
-    const bool is_borrowed = output.is_leaf() || std::ranges::any_of(inputs, shares);
+    // Autograd would not know that it shares its memory with another output, or with something from outside.
+    const auto shares = [&](const at::Tensor& other) {
+      return output.has_storage() && other.has_storage() && output.is_alias_of(other);
+    };
+    const bool is_borrowed = output.is_leaf() || std::ranges::any_of(others, shares);
+    others.push_back(output);
     output = is_borrowed ? output.detach().clone() : output.variable_data();
     torch::autograd::set_history(output, node);
   }

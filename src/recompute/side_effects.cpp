@@ -54,6 +54,7 @@ void SideEffects::record(const std::function<void()>& work) {
   note_device(at::kCPU);
   const c10::impl::IncludeDispatchKeyGuard observed(observer_key);
   work();
+  for (const Write& write : writes_) reads_.erase(write.storage._unsafe_get_target());
 }
 
 void SideEffects::observe(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -81,9 +82,20 @@ void SideEffects::note_arguments(const c10::FunctionSchema& schema, c10::ArrayRe
     if (arguments[i].isDevice()) note_device(arguments[i].toDevice());
     for_each_tensor_in(arguments[i], [&](const at::Tensor& tensor) {
       note_device(tensor.device());
-      if (is_written(schema.arguments()[i])) note_write(tensor);
+      is_written(schema.arguments()[i]) ? note_write(tensor) : note_read(tensor);
     });
   }
+}
+
+void SideEffects::note_read(const at::Tensor& tensor) {
+  if (storage_of(tensor) == nullptr || own_storages_.contains(storage_of(tensor)) || tensor.is_inference())
+    return;
+  reads_.try_emplace(storage_of(tensor), tensor.unsafeGetTensorImpl()->version_counter(), tensor._version());
+}
+
+bool SideEffects::has_stale_reads() const {
+  return std::ranges::any_of(
+      reads_, [](const auto& read) { return read.second.first.current_version() != read.second.second; });
 }
 
 void SideEffects::note_write(const at::Tensor& tensor) {

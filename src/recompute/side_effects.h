@@ -17,6 +17,8 @@ class SideEffects {
   /// Runs `work`, and notes what it changes with the state from before.
   void record(const std::function<void()>& work);
   bool has_changed(const at::Tensor& tensor) const;
+  /// Whether a tensor from outside that the work has only read, such as a weight, has been written to since.
+  bool has_stale_reads() const;
 
   /// Runs `work` from that state, and then brings back the present one.
   void rewound(const std::function<void()>& work) const;
@@ -37,6 +39,7 @@ class SideEffects {
   /// The dispatcher's fallback while it records.
   static void observe(const c10::OperatorHandle& op, torch::jit::Stack* stack);
   void note_arguments(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
+  void note_read(const at::Tensor& tensor);
   void note_write(const at::Tensor& tensor);
   void note_device(const at::Device& device);
   void note_generator(const at::Generator& generator);
@@ -44,6 +47,8 @@ class SideEffects {
   /// Each with its state from before. A tensor may come several times, with the earliest first.
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
   std::vector<Write> writes_;
+  /// By storage: the counter of writes, and where it stood.
+  std::map<const void*, std::pair<c10::VariableVersion, std::uint32_t>> reads_;
 
   // While it records.
   SideEffects* outer_ = nullptr;

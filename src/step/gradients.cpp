@@ -70,6 +70,21 @@ void keep_own_gradients(const std::vector<at::Tensor>& parameters, const Group& 
   }
 }
 
+void average_frozen_gradients(Group& group, std::vector<at::Tensor> parameters) {
+  std::erase_if(parameters, [](const at::Tensor& parameter) { return parameter.requires_grad(); });
+  if (parameters.empty()) return;
+  Offer offer;
+  for (const at::Tensor& parameter : parameters) offer.numbers.push_back(parameter.grad().defined() ? 1 : 0);
+  const Totals holders =
+      group.exchange(concat("the gradients of ", parameters.size(), " frozen parameters"), std::move(offer));
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (holders.sums[i] == 0) continue;
+    at::Tensor& gradient = parameters[i].mutable_grad();
+    gradient = gradient.defined() ? gradient.to_dense() : torch::zeros_like(parameters[i]);
+    group.all_reduce(gradient, Reduce::mean);
+  }
+}
+
 bool gradients_are_finite(Group& group, const std::vector<at::Tensor>& parameters) {
   const bool finite = GradScaler::usable(gradient_values(group, parameters));
   return has_sharded_gradient(parameters) ? !on_any_rank(group, "the search for overflow", !finite) : finite;

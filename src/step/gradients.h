@@ -25,4 +25,7 @@ bool gradients_are_finite(Group& group, const std::vector<at::Tensor>& parameter
 void clip_gradients(Group& group, const std::vector<at::Tensor>& parameters, double limit,
                     ClipAlgorithm algorithm);
 
+/// Collective. For parameters that were frozen after a pass that left each rank a gradient of its own.
+void average_frozen_gradients(Group& group, std::vector<at::Tensor> parameters);
+
 }  // namespace fulmen::detail

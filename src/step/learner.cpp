@@ -146,6 +146,10 @@ GradientSync::Outcome Learner::backward(const at::Tensor& loss, double factor, c
     if (!syncs) return;
     const Profiler::Part part(profiler_, "communication");
     outcome = sync_.finish(weight);
+    if (model_.automatic_optimization && accumulation_.pending() > 0 &&
+        parallelism_->keeps_whole_gradients()) {
+      average_frozen_gradients(group_, parameters_of(optimizers_));
+    }
   };
   scaler_ ? scaler_->scaled(with_model_parameters(), compute) : compute(1);
   synced_ = options.sync;

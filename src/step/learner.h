@@ -136,7 +136,7 @@ class Learner {
   std::int64_t weights_version() const;
 
   /// Makes `state` fit the optimizer at `index`. Returns whether its scheduler's state does too.
-  bool fit_loosely(std::size_t index, Value& state, const LoadedCheckpoint& saved);
+  bool match_by_name(std::size_t index, Value& state, const LoadedCheckpoint& saved);
 
   bool is_due(const ScheduledOptimizer& entry, Interval interval) const;
   void step_schedulers(Interval interval);

@@ -134,7 +134,7 @@ void Learner::restore_optimizers(const LoadedCheckpoint& saved) {
     Value state = optimizers[i];
     if (const Value* at_cut = saved.resume().find("param_groups"))
       state["param_groups"] = at_cut->as_list().at(i);
-    const bool scheduler_fits = model_.strict_loading || fit_loosely(i, state, saved);
+    const bool scheduler_fits = match_by_name(i, state, saved);
     if (!state.is_none()) {
       load_with_repeats(*entry.optimizer, given_groups_[i], state,
                         std::bind_front(&Parallelism::place, parallelism_.get()));
@@ -148,7 +148,7 @@ void Learner::restore_optimizers(const LoadedCheckpoint& saved) {
     from_value(*scaler, *scaler_);
 }
 
-bool Learner::fit_loosely(std::size_t index, Value& state, const LoadedCheckpoint& saved) {
+bool Learner::match_by_name(std::size_t index, Value& state, const LoadedCheckpoint& saved) {
   const ScheduledOptimizer& entry = *std::next(optimizers_.begin(), static_cast<std::ptrdiff_t>(index));
   const std::vector<std::string> labels = parameter_labels(*entry.optimizer, model_);
   std::vector<std::string> saved_labels;
@@ -157,6 +157,10 @@ bool Learner::fit_loosely(std::size_t index, Value& state, const LoadedCheckpoin
   } else if (has_same_groups(*entry.optimizer, state)) {  // An older file, or Lightning's.
     saved_labels = labels;
   }
+  // A strict resume goes by position, as a hook may have renamed the weights, unless they have only changed
+  // places.
+  if (model_.strict_loading && (labels == saved_labels || !std::ranges::is_permutation(labels, saved_labels)))
+    return true;
   parameters_changed_ = parameters_changed_ || labels != saved_labels;
   OptimizerMatch match = match_optimizer(entry, labels, state, saved_labels);
   if (!match.skipped.empty())

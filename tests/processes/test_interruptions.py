@@ -38,7 +38,7 @@ def test_sixty_four_sharded_ranks_resume_after_a_kill():
 
     whole = start("whole").succeed(300)
     killed = start("parts", model__fault="{hook: on_after_backward, kind: kill, rank: 41, step: 5}")
-    assert killed.finish(300) == 1 and "rank 41 was killed by signal 9" in killed.err
+    assert killed.finish(300) == 1 and "rank 41 was killed by SIGKILL" in killed.err
     resumed = start("parts").succeed(300)
     assert [step for _, step in resumed.lines("TRAINING")] == ["4"] * 64
     assert resumed.weights() == whole.weights() and run_state("parts") == run_state("whole")

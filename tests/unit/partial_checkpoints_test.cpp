@@ -125,6 +125,54 @@ TEST_F(PartialCheckpoints, ALooseResumeGoesByNameAndSaysWhatItSkips) {
   EXPECT_EQ(said("the state of gone [2], head [3]"), 2);
 }
 
+TEST_F(PartialCheckpoints, StateFollowsParametersThatChangePlaces) {
+  const auto fit = [](const std::vector<std::string>& order, bool in_groups, const fs::path& from) {
+    Net model;
+    const torch::Tensor a = model.register_parameter("a", torch::ones({8}));
+    const torch::Tensor b = model.register_parameter("b", torch::zeros({8}));
+    model.between = [=](const torch::Tensor& x) { return (x * a) + b; };
+    model.optimizers = [&](Context&) {
+      const auto named = model.named_parameters();
+      if (!in_groups) return Optimizers(torch::optim::Adam({named[order[0]], named[order[1]]}, 0.1));
+      std::vector<torch::optim::OptimizerParamGroup> groups;
+      groups.reserve(order.size());
+      for (const std::string& name : order) {
+        groups.emplace_back(std::vector{named[name]},
+                            std::make_unique<torch::optim::AdamOptions>(name == "a" ? 0.1 : 1e-4));
+      }
+      return Optimizers(torch::optim::Adam(groups));
+    };
+    fit_and_save(model, {}, from);
+    return flat_weights(model);
+  };
+  for (const bool in_groups : {false, true}) {
+    const torch::Tensor unbroken = fit({"a", "b"}, in_groups, {});
+    EXPECT_TRUE(fit({"b", "a"}, in_groups, "third.ckpt").equal(unbroken));
+    EXPECT_EQ(said("as its groups have changed"), in_groups ? 1 : 0);
+  }
+}
+
+TEST_F(PartialCheckpoints, AChangedModelIsFrozenAsTheProgramSays) {
+  Net trained;
+  fit_and_save(trained, {});
+  Net changed;
+  changed.strict_loading = false;
+  changed.register_parameter("head", torch::ones({1}));
+  changed.fc1->weight.requires_grad_(false);
+  fit_and_save(changed, {}, "third.ckpt");
+  EXPECT_TRUE(changed.fc1->weight.equal(read_state_dict("third.ckpt")["fc1.weight"]));
+  EXPECT_EQ(said("whether to freeze fc1.weight; the resume follows the program"), 1);
+}
+
+TEST_F(PartialCheckpoints, TrainingWhatEarlierFilesLackIsNamed) {
+  OnABase model;
+  fit_and_save(model, {.save_frozen_weights = false}, {}, [&](Context& ctx) {
+    if (ctx.global_step() == 1) ctx.save_checkpoint("first.ckpt");
+    model.base.requires_grad_();
+  });
+  EXPECT_EQ(said("earlier checkpoints leave out base, tied, which is now trained"), 1);
+}
+
 TEST_F(PartialCheckpoints, ManualOptimizationSavesGradientsOnce) {
   const auto fit = [](OnABase& model, int ranks, const fs::path& from) {
     model.base.requires_grad_();

@@ -102,6 +102,34 @@ TEST_F(Recompute, TakesAndGivesMoreThanOneTensor) {
   EXPECT_ERROR("backward through the graph a second time", product.sum().backward());
 }
 
+TEST_F(Recompute, TakesSparseInputsAndGivesViewsOfOneTensor) {
+  const auto gradient = [](bool recomputed) {
+    const torch::Tensor x = torch::tensor({{1., -2.}, {-3., 4.}}).requires_grad_();
+    const auto function = [](const torch::Tensor& links, const torch::Tensor& nodes) {
+      const torch::Tensor hidden = links.mm(nodes);
+      return std::pair(hidden, hidden[0]);
+    };
+    const torch::Tensor links = torch::eye(2).to_sparse();
+    const auto [hidden, row] = recomputed ? recompute(function, links, x) : function(links, x);
+    EXPECT_EQ(hidden.is_alias_of(row), !recomputed);
+    (hidden.square().sum() + row.sum()).backward();
+    return x.grad();
+  };
+  EXPECT_TRUE(gradient(true).equal(gradient(false)));
+}
+
+TEST_F(Recompute, SeesAChangeBehindANormAndOneInAFrozenWeight) {
+  const torch::Tensor weight = torch::randn({8, 64}).requires_grad_();
+  torch::Tensor frozen = torch::randn({64});
+  const auto block = [&] { return torch::layer_norm(weight * frozen, {64}); };
+  const torch::Tensor first = recompute(block).square().sum();
+  frozen.add_(1e-6);
+  EXPECT_ERROR("changed in place", first.backward());
+  const torch::Tensor second = recompute(block).square().sum();
+  frozen = torch::randn({64});
+  EXPECT_ERROR("something else the second time", second.backward());
+}
+
 TEST_F(Recompute, RefusesWhatItCannotRepeat) {
   const torch::Tensor weight = torch::ones({3}).requires_grad_();
   double factor = 1;

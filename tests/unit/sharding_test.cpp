@@ -133,6 +133,8 @@ TEST_F(Sharding, AHookChangesGradientsInPlaceAndReadsThemWhole) {
   const Hook edit = [](Context& ctx) {
     const torch::Tensor weight = ctx.model().named_parameters()["turned"];
     weight.grad().mul_(torch::arange(8)).add_(weight.detach(), 0.1).clamp_(-0.05, 0.05);
+    torch::nn::utils::clip_grad_value_(ctx.model().parameters(), 0.04);
+    weight.grad().detach().mul_(2);
     ctx.log("norm", ctx.unsharded(weight.grad()).matmul(torch::arange(8, torch::kDouble)).norm());
   };
   const auto [weights, norm] = fit(quiet({.max_epochs = 1, .precision = Precision::fp64}), edit);
@@ -164,6 +166,37 @@ TEST_F(Sharding, ManualPassesWithAndWithoutSyncAddUp) {
   EXPECT_ERROR("use ctx.backward",
                fit(2, [](Context& ctx) { ctx.model().parameters()[0].square().backward(); }));
   EXPECT_ERROR("step with ctx.step", fit(2, [](Context& ctx) { ctx.optimizers()[0].step(nullptr); }));
+}
+
+TEST_F(Sharding, AGradientThatIsKeptKeepsItsValues) {
+  for (const Shard shard : {Shard::none, Shard::optimizer}) {
+    Adder model;
+    model.automatic_optimization = false;
+    model.step = [&](const torch::Tensor& x, Context& ctx) {
+      ctx.backward(model.loss(x));
+      const torch::Tensor first = model.w.grad();
+      ctx.optimizers()[0].zero_grad();
+      ctx.backward(model.loss(10 * x));
+      model.w.grad().add_(first);
+      ctx.step(ctx.optimizers()[0]);
+      return torch::Tensor();
+    };
+    Trainer(sharded({.devices = 2, .max_epochs = 1}, shard)).fit(model, numbers({1, 3}, {.batch_size = 1}));
+    EXPECT_EQ(model.value(), 22);
+  }
+}
+
+TEST_F(Sharding, AParameterThatIsFrozenWithinAGroupOfBatchesIsSteppedAlike) {
+  const auto fit = [](int ranks, Shard shard) {
+    Net model;
+    Trainer trainer(sharded({.accumulate_grad_batches = 2, .devices = ranks, .max_epochs = 1}, shard));
+    trainer.add<LambdaCallback>(
+        {.on_train_batch_end = [&](Context&) { model.fc1->weight.requires_grad_(false); }});
+    trainer.fit(model, loader_of(16, {.batch_size = 4 / ranks}));
+    return flat_weights(model);
+  };
+  for (const Shard shard : {Shard::none, Shard::optimizer})
+    EXPECT_TRUE(fit(2, shard).allclose(fit(1, shard), 0, 1e-6));
 }
 
 TEST_F(Sharding, AReplacedParameterKeepsItsRowsOfState) {
@@ -235,7 +268,11 @@ TEST_F(Sharding, RefusesWhatNeedsWholeTensors) {
     EXPECT_ERROR("cannot shard LBFGS",
                  Trainer(sharded({.devices = ranks, .max_epochs = 1})).fit(model, loader_of(8)));
   }
-  model.optimizers = nullptr;
+  model.optimizers = [&](Context&) { return Optimizers(optim::Adam(model.parameters())); };
+  Trainer saver(sharded({.devices = 2, .max_epochs = 1}));
+  saver.add<LambdaCallback>(
+      {.on_train_batch_end = [](Context& ctx) { torch::save(ctx.optimizers()[0], "adam.pt"); }});
+  EXPECT_ERROR("a rank has only its share", saver.fit(model, loader_of(8)));
   model.register_parameter("gaps", torch::ones({6}).slice(0, 0, 6, 2));
   EXPECT_ERROR("a view with gaps",
                Trainer(sharded({.devices = 2, .max_epochs = 1})).fit(model, loader_of(8)));
