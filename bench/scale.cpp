@@ -23,11 +23,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using fulmen::Context;
 
-constexpr std::size_t pairs = 5;
 constexpr std::int64_t warm_up = 3;
 
 /// `measure(true)` is the subject, and `measure(false)` what it is compared with.
-void print_row(std::string_view what, const std::function<double(bool)>& measure) {
+void print_row(std::string_view what, std::size_t pairs, const std::function<double(bool)>& measure) {
   std::array<std::vector<double>, 3> columns;
   auto& [subject, plain, ratios] = columns;
   for (std::size_t pair = 0; pair < pairs; ++pair) {
@@ -37,7 +36,7 @@ void print_row(std::string_view what, const std::function<double(bool)>& measure
   }
   for (std::vector<double>& column : columns) std::ranges::sort(column);
   std::cout << "| " << what << " | " << subject[pairs / 2] << " | " << plain[pairs / 2] << " | **"
-            << ratios[pairs / 2] << "×** (" << ratios.front() << '-' << ratios.back() << ") |\n"
+            << ratios[pairs / 2] << "×** (" << ratios[pairs / 4] << '-' << ratios[pairs * 3 / 4] << ") |\n"
             << std::flush;
 }
 
@@ -136,7 +135,7 @@ torch::data::Example<> passages() {
 
 double gpt_step_ms(bool recompute) {
   gpt::Gpt model(12, recompute);
-  return per_step(model, passages(), {.max_steps = warm_up + 60}, wall_ms);
+  return per_step(model, passages(), {.max_steps = warm_up + 10}, wall_ms);
 }
 
 /// Follows the bytes in the tensors that it has allocated.
@@ -176,18 +175,19 @@ double gpt_step_megabytes(bool recompute) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const auto row = [wanted = argc > 1 ? argv[1] : ""](std::string_view what, double (*measure)(bool)) {
-    if (what.find(wanted) != std::string_view::npos) print_row(what, measure);
+  const auto row = [wanted = argc > 1 ? argv[1] : ""](std::string_view what, std::size_t pairs,
+                                                      double (*measure)(bool)) {
+    if (what.find(wanted) != std::string_view::npos) print_row(what, pairs, measure);
   };
   fulmen::set_message_level(fulmen::MessageLevel::warning);
   at::set_num_threads(1);
   std::cout << std::fixed << std::setprecision(2) << "| | With | Without | Ratio |\n|---|---|---|---|\n";
-  row("`recompute`, MB in a pass", gpt_step_megabytes);
-  row("`recompute`, ms a step", gpt_step_ms);
-  row("Sharding through shared memory, ms a step", large_step_ms);
+  row("`recompute`, MB in a pass", 1, gpt_step_megabytes);
+  row("`recompute`, ms a step", 41, gpt_step_ms);
+  row("Sharding through shared memory, ms a step", 5, large_step_ms);
   setenv("FULMEN_TRANSPORT", "gloo", 1);
-  row("Sharding through Gloo, ms a step", large_step_ms);
-  row("A step around an all-reduce on 32 ranks, ms of CPU", small_step_cpu_ms);
+  row("Sharding through Gloo, ms a step", 5, large_step_ms);
+  row("A step around an all-reduce on 32 ranks, ms of CPU", 5, small_step_cpu_ms);
   std::cout << '\n';
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

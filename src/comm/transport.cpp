@@ -169,7 +169,7 @@ void Transport::start(BucketCollective collective, const at::Tensor& bucket) {
   at::Tensor own = staged[0][place_.rank];
   if (on_gloo_ && rows.is_cpu()) {
     // Gloo's own is an all-reduce of a copy: twice the traffic, and sums whose order depends on their place.
-    at::Tensor received = at::empty_like(rows);
+    at::Tensor received = receiving_memory(rows);
     std::vector<std::int64_t> even;
     const auto add_up = [own, parts = received.view(staged[0].sizes())] {
       for (std::int64_t rank = 1; rank < parts.size(0); ++rank) {
@@ -180,6 +180,14 @@ void Transport::start(BucketCollective collective, const at::Tensor& bucket) {
     return;
   }
   buckets_.push_back({backend->_reduce_scatter_base(own, rows), bucket, staged[0]});
+}
+
+at::Tensor Transport::receiving_memory(const at::Tensor& like) {
+  // Blocks that came and went would leave holes in the heap.
+  auto block =
+      std::ranges::find(receiving_, 1, [](const at::Tensor& bytes) { return bytes.storage().use_count(); });
+  if (block == receiving_.end()) block = receiving_.insert(block, at::empty({0}, at::kByte));
+  return block->resize_({static_cast<std::int64_t>(like.nbytes())}).view(like.scalar_type());
 }
 
 void Transport::finish_oldest() {

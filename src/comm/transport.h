@@ -62,6 +62,8 @@ class Transport {
   const ProcessGroup& group_for(const at::Tensor& staged) const {
     return staged.is_cpu() ? host_ : on_device_;
   }
+  /// A flat tensor for Gloo to receive into, which is free again once all views of it are gone.
+  at::Tensor receiving_memory(const at::Tensor& like);
   void wait(const Pending& pending);
 
   const Placement& place_;
@@ -78,6 +80,7 @@ class Transport {
   std::optional<at::Device> device_;
   ProcessGroup on_device_;
   std::list<Pending> buckets_;
+  std::vector<at::Tensor> receiving_;
 };
 
 }  // namespace fulmen::detail

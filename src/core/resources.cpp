@@ -5,8 +5,6 @@
 #include <cerrno>
 #include <fcntl.h>
 #include <malloc.h>
-#include <memory>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <system_error>
 #include <unistd.h>
@@ -82,25 +80,6 @@ void reserve_descriptors(int count, std::string_view purpose) {
 
 void return_freed_memory() {
   malloc_trim(0);
-}
-
-void PageReleaser::drop(at::Tensor& tensor) {
-  constexpr std::size_t large = 1U << 20U;
-  if (!tensor.is_cpu() || !tensor.has_storage()) return tensor.reset();
-  const c10::Storage storage = std::exchange(tensor, {}).storage();
-  // Memory with no allocator is someone else's, as with `from_blob`.
-  if (storage.use_count() > 1 || storage.nbytes() < large || storage.allocator() == nullptr) return;
-  const auto page = static_cast<std::size_t>(getpagesize());
-  void* start = storage.mutable_data();
-  std::size_t length = storage.nbytes();
-  const auto first = reinterpret_cast<std::uintptr_t>(start);
-  const auto overlaps = [&](const std::set<std::uintptr_t>& middles) {
-    return middles.lower_bound(first) != middles.lower_bound(first + length);
-  };
-  const bool is_reused = overlaps(earlier_) || overlaps(latest_);
-  latest_.insert(first + (length / 2));
-  if (!is_reused && std::align(page, page, start, length) != nullptr)
-    madvise(start, length / page * page, MADV_DONTNEED);
 }
 
 StandardStreamGuard::StandardStreamGuard() {

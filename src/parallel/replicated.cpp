@@ -2,7 +2,7 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
-#include "core/resources.h"
+#include "parallel/block_recycler.h"
 #include "parallel/parallelism.h"
 
 namespace fulmen::detail {
@@ -51,7 +51,7 @@ class Replicated final : public Parallelism {
   void begin_pass() override {
     for (Bucket& bucket : buckets_) bucket.filled = 0;
     started_ = 0;
-    releases_.begin_round();
+    recycler_.start();
     for (Slot& slot : slots_) {
       if (slot.view.use_count() == 1 || slot.parameter.grad().is_same(slot.view)) continue;
       // The user has kept a gradient past `zero_grad`, and it must keep its values.
@@ -70,7 +70,8 @@ class Replicated final : public Parallelism {
     }
     const torch::NoGradGuard no_grad;
     at::mul_out(slot.view, gradient.is_sparse() ? gradient.to_dense() : gradient, share_);
-    releases_.drop(gradient);  // At once, or the rank would hold all gradients twice.
+    if (!gradient.is_same(slot.view))
+      recycler_.recycle(gradient);  // At once, or the rank would hold all gradients twice.
     gradient = slot.view;
     return true;
   }
@@ -83,6 +84,7 @@ class Replicated final : public Parallelism {
   }
 
   void finish_pass(const std::vector<bool>& used) override {
+    recycler_.stop();
     for (; started_ > 0; --started_) group_.finish_oldest();
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       if (used[i]) slots_[i].parameter.mutable_grad() = slots_[i].view;
@@ -117,7 +119,7 @@ class Replicated final : public Parallelism {
   Group& group_;
   /// One over the number of ranks. Given a plain number, `mul_out` would go by way of a copy.
   at::Tensor share_ = at::native::wrapped_scalar_tensor(1.0 / group_.size());
-  PageReleaser releases_;
+  BlockRecycler recycler_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;

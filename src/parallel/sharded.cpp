@@ -8,9 +8,9 @@
 #include "comm/sharded_tensor.h"
 #include "comm/values.h"
 #include "core/binary.h"
-#include "core/resources.h"
 #include "core/text.h"
 #include "optim/optimizer_state.h"
+#include "parallel/block_recycler.h"
 #include "parallel/parallelism.h"
 #include "parallel/shard_buckets.h"
 #include "parallel/weight_gather.h"
@@ -87,7 +87,7 @@ class ShardedOptimizer final : public Parallelism {
         slot.mean = torch::empty_like(slot.mean);
       }
     }
-    releases_.begin_round();
+    recycler_.start();
     started_ = finished_ = 0;
   }
 
@@ -118,6 +118,7 @@ class ShardedOptimizer final : public Parallelism {
   }
 
   void finish_pass(const std::vector<bool>& used) override {
+    recycler_.stop();
     while (finished_ < started_) finish_bucket();
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       const at::Tensor& parameter = slots_[i].parameter;
@@ -185,7 +186,7 @@ class ShardedOptimizer final : public Parallelism {
       for_each_block(segment, slot.own, rows,
                      [&](const at::Tensor& from, at::Tensor to) { at::mul_out(to, from, share_); });
       if (segment.column + segment.width == piece_length(slot.own.numel(), group_.size()))
-        releases_.drop(slot.own);
+        recycler_.recycle(slot.own);
     }
     group_.start(BucketCollective::reduce_scatter, rows);
   }
@@ -229,7 +230,7 @@ class ShardedOptimizer final : public Parallelism {
   Group& group_;
   at::Tensor share_ = at::native::wrapped_scalar_tensor(1.0 / group_.size());
   BucketMemory memory_{group_.size()};
-  PageReleaser releases_;
+  BlockRecycler recycler_;
   std::vector<Slot> slots_;
   std::vector<ShardBucket> buckets_;
   std::size_t started_ = 0;

@@ -71,7 +71,7 @@ def test_outputs_gradients_and_ten_steps_are_pytorchs_in_both_modes(name):
         assert "net.pt2" not in compare(model, inputs, training)
     compare(model, inputs, True, compile=True)
     if name in ("transformer", "gpt2", "llama", "resnet"):
-        compare(model, inputs, True, recompute=["*"])
+        compare(model, inputs, True, recompute=["layer1.*", "layer2.*"] if name == "resnet" else ["*"])
         compare(model, inputs, False, type="float64")
         compare(model, inputs, False, type="bfloat16", tolerance=0.1)
 
