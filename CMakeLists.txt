@@ -8,7 +8,7 @@ project(
 include(cmake/libtorch.cmake)
 find_package(Threads REQUIRED)
 if(PROJECT_IS_TOP_LEVEL)
-  find_package(CURL 7.61 QUIET)
+  find_package(CURL 7.66 QUIET)
 endif()
 include(cmake/readers.cmake)
 

@@ -12,6 +12,7 @@ LEVELS = [
     "core",
     "formats",
     "launch",
+    "transport",
     "comm",
     "data devices optim",
     "graph parallel",

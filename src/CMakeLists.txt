@@ -16,12 +16,12 @@ function(add_part target alias)
 endfunction()
 
 add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices exported formats graph launch
-         loggers metrics optim parallel recompute tuner)
+         loggers metrics optim parallel recompute transport tuner)
 target_sources(fulmen PRIVATE defaults.cpp)
 target_compile_features(fulmen PUBLIC cxx_std_20)
 target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_include_directories(fulmen SYSTEM PRIVATE comm/stand_ins)
+target_include_directories(fulmen SYSTEM PRIVATE transport/stand_ins)
 target_link_libraries(fulmen PUBLIC fulmen::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:fulmen_json>)
 
 # It is called only on a processor that has these instructions. Without optimization, it would export code that uses them.
@@ -44,8 +44,9 @@ else()
 endif()
 
 if(FULMEN_BUILD_MLFLOW)
-  find_package(CURL 7.61 REQUIRED)
+  find_package(CURL 7.66 REQUIRED)
   add_part(fulmen_mlflow mlflow mlflow)
+  target_compile_definitions(fulmen_mlflow PRIVATE CURL_DISABLE_DEPRECATION) # Older releases lack what takes an option's place.
   target_link_libraries(fulmen_mlflow PUBLIC fulmen PRIVATE CURL::libcurl $<BUILD_INTERFACE:fulmen_json>)
 endif()
 

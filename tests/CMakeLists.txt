@@ -3,7 +3,7 @@ fulmen_compile(test_subjects)
 target_link_libraries(test_subjects PUBLIC fulmen::fulmen)
 target_include_directories(test_subjects PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
-if(FULMEN_BUILD_CHECKS)
+if(FULMEN_BUILD_CHECKS OR FULMEN_BUILD_TESTS)
   add_subdirectory(devices)
 endif()
 if(NOT FULMEN_BUILD_TESTS)
@@ -55,7 +55,7 @@ endif()
 
 # Tests that start, signal and kill whole programs.
 fulmen_add_program(scenario processes/scenario.cpp)
-target_link_libraries(scenario PRIVATE fulmen::cli)
+target_link_libraries(scenario PRIVATE fulmen::cli device_rigs)
 function(add_module prefix name transport)
   add_test(NAME ${prefix}.${name} COMMAND Python::Interpreter -m pytest -q
                                           ${CMAKE_CURRENT_SOURCE_DIR}/processes/test_${name}.py)
@@ -69,6 +69,7 @@ foreach(name faults interruptions ranks surroundings)
 endforeach()
 set_tests_properties(gloo.ranks PROPERTIES COST 1000) # The longest starts first.
 add_module(processes command auto)
+add_module(processes launchers auto)
 add_module(processes examples auto)
 add_module(processes programs auto)
 

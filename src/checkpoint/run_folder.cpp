@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr std::string_view version_prefix = "version_";
+constexpr std::string_view lock_name = ".lock";
 
 /// The entries of a folder, or none if it cannot be read.
 fs::directory_iterator entries_of(const fs::path& folder) {
@@ -66,14 +67,15 @@ void finish_interrupted_save(const fs::path& folder) {
 
 RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
   create_folder(path_);
-  lock_ = Descriptor(open((path_ / ".lock").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+  lock_ = Descriptor(open((path_ / lock_name).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
   if (!lock_) throw_errno(concat("write to the run folder ", path_));
   // The ranks of a job that was just killed may need a moment to go.
   const auto deadline = std::chrono::steady_clock::now() + 2s;
   while (!try_lock(lock_)) {
     if (std::chrono::steady_clock::now() > deadline) {
       throw Error("another job is writing to the run folder ", path_,
-                  "; wait for it, or choose another run_name");
+                  "; wait for it, or choose another run_name; if its machine has died, delete ",
+                  path_ / lock_name);
     }
     std::this_thread::sleep_for(20ms);
   }
@@ -95,6 +97,11 @@ RunFolder RunFolder::create_free(const fs::path& root, const std::string& name) 
   fs::path path = root / name;
   for (int number = 2; !claim(path); ++number) path = root / concat(name, '-', number);
   return RunFolder(path);
+}
+
+void RunFolder::break_lock(const fs::path& folder) {
+  std::error_code ignored;
+  fs::remove(folder / lock_name, ignored);
 }
 
 bool RunFolder::has_index(const fs::path& folder) {

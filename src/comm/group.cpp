@@ -7,10 +7,10 @@
 
 #include <fulmen/distributed/job.h>
 
-#include "comm/rendezvous.h"
-#include "comm/tree.h"
 #include "core/binary.h"
 #include "core/text.h"
+#include "transport/rendezvous.h"
+#include "transport/tree.h"
 
 namespace fulmen::detail {
 namespace {
@@ -82,6 +82,7 @@ Group::Group(Placement place, const JobSettings& settings, Connections job, Supe
   if (size() == 1) return;
   watchdog_ = std::make_unique<Watchdog>(place_, settings, std::move(job.sockets), supervisor, [this] {
     if (transport_) transport_->abort_device();
+    return damage();
   });
   transport_ = std::make_unique<Transport>(place_, job, settings, *watchdog_, host);
 }
@@ -95,23 +96,26 @@ Totals Group::meet(std::string_view name, Offer offer, const std::optional<std::
   watchdog_->enter(name, offer.policy,
                    failure ? std::optional(concat("rank ", rank(), ' ', *failure)) : std::nullopt);
 
-  // The number of failures, the two fingerprints, and the offer's numbers.
+  // The number of failures, the three fingerprints, and the offer's numbers.
   const Fingerprint called = fingerprint(name);
   const Fingerprint claimed = fingerprint(offer.claim);
-  constexpr std::size_t header = 1 + (2 * std::tuple_size_v<Fingerprint>);
+  const Fingerprint buckets = fingerprint(std::to_string(transport_->open_buckets()));
+  constexpr std::size_t header = 1 + (3 * std::tuple_size_v<Fingerprint>);
   const std::size_t length = std::max(header + offer.numbers.size(), packet_numbers);
   const at::Tensor message = torch::empty({static_cast<std::int64_t>(length)}, torch::kDouble);
   const std::span numbers(message.data_ptr<double>(), length);
   std::ranges::fill(numbers, 0);
   numbers[0] = failure ? 1 : 0;
-  std::ranges::copy(offer.numbers,
-                    std::ranges::copy(claimed, std::ranges::copy(called, &numbers[1]).out).out);
+  auto place = numbers.begin() + 1;
+  for (const Fingerprint& part : {called, claimed, buckets}) place = std::ranges::copy(part, place).out;
+  std::ranges::copy(offer.numbers, place);
 
   transport_->all_reduce(length == packet_numbers ? message : message.slice(0, 0, packet_numbers),
                          Reduce::sum);
   if (numbers[0] > 0 || !all_alike(called, numbers.subspan(1), size())) {
     throw_mismatch(failure ? failure_mark + *failure : std::string(name));
   }
+  transport_->set_in_order(all_alike(buckets, numbers.subspan(header - buckets.size()), size()));
   constexpr std::int64_t round = tree_bytes / sizeof(double);
   for (std::int64_t first = packet_numbers; first < message.numel(); first += round) {
     transport_->all_reduce(message.slice(0, first, first + round), Reduce::sum);
@@ -130,12 +134,20 @@ void Group::throw_mismatch(std::string_view call) {
   const std::string cause = mismatch_text(calls);
   supervisor_->on_failure(cause, /*announces=*/rank() == 0);
   transport_->abandon_buckets();
-  transport_->all_reduce(torch::zeros({1}, torch::kDouble), Reduce::sum);
-  throw JobError(cause);
+  throw JobError(cause, damage());
+}
+
+std::string Group::damage() const {
+  return has_cut_off_a_sum() ? "; that has cut off a sum on the device, so the weights may be spoilt" : "";
 }
 
 void Group::connect_device(const at::Device& device, const MakeBackend& make) {
-  if (transport_) transport_->connect_device(device, make);
+  if (!transport_) return;
+  const double is_new = transport_->is_connected(device) ? 0 : 1;
+  if (exchange(concat("the connection of the ranks' devices (", device.type(), ')'), {.numbers = {is_new}})
+          .sums[0] == 0)
+    return;
+  transport_->connect_device(device, make);
 }
 
 void Group::all_reduce(const at::Tensor& tensor, Reduce reduce) {

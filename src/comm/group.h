@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "comm/transport.h"
+#include "transport/transport.h"
 
 namespace fulmen::detail {
 
@@ -40,7 +40,11 @@ class Group {
   int rank() const { return place_.rank; }
   int size() const { return place_.world_size; }
 
-  /// Gives tensors on `device` a backend of their own. Where `make` gives none, they go by way of the CPU.
+  /// The cores that this rank can count on, given what the others on its machine may use.
+  double core_share() const { return transport_ ? transport_->core_share() : 1; }
+
+  /// Collective. Gives tensors on `device` a backend of their own. Where `make` gives none, they go by way of
+  /// the CPU.
   void connect_device(const at::Device& device, const MakeBackend& make);
 
   /// Opens a collective, and adds up the ranks' numbers. A number's sum does not depend on its place.
@@ -68,6 +72,9 @@ class Group {
   /// Whether the ranks can still run collectives.
   bool healthy() const { return !watchdog_ || !watchdog_->failed(); }
 
+  /// Whether the failure of this call has ended a sum on the device that later work there has used.
+  bool has_cut_off_a_sum() const { return transport_ && transport_->has_cut_off_a_sum(); }
+
   /// See `Watchdog`.
   void set_in_call(bool in_call);
   void leave();
@@ -76,6 +83,8 @@ class Group {
   /// With a `failure`, it is an announcement.
   Totals meet(std::string_view name, Offer offer, const std::optional<std::string>& failure);
   [[noreturn]] void throw_mismatch(std::string_view call);
+  /// What an error must say besides its cause.
+  std::string damage() const;
 
   Placement place_;
   // These are null in a group of one.

@@ -3,12 +3,12 @@
 #include <csignal>
 #include <sys/mman.h>
 
-#include "comm/rendezvous.h"
 #include "core/messages.h"
 #include "core/resources.h"
 #include "launch/children.h"
 #include "launch/fork.h"
 #include "launch/rerun.h"
+#include "transport/rendezvous.h"
 
 namespace fulmen::detail {
 namespace {

@@ -27,4 +27,13 @@ std::optional<int> number_variable(const char* name) {
   throw Error("the environment variable ", name, " is ", std::quoted(*text), "; it must be a whole number");
 }
 
+DefaultVariable::DefaultVariable(const char* name, const std::string& value)
+    : name_(name), is_ours_(!value.empty() && std::getenv(name) == nullptr) {
+  if (is_ours_) setenv(name, value.c_str(), /*replace=*/0);
+}
+
+DefaultVariable::~DefaultVariable() {
+  if (is_ours_) unsetenv(name_);
+}
+
 }  // namespace fulmen::detail

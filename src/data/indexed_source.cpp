@@ -133,7 +133,7 @@ class IndexedReader final : public Reader {
     const std::int64_t all = source_.length(pass).value_or(0);
     batches_.start(
         [own = std::make_shared<IndexedPass>(source_, pass)](std::int64_t step) { return own->batch(step); },
-        std::min(all, pass.limit.value_or(all)) - pass.from.batches);
+        std::min(all, pass.limit.value_or(all)) - pass.from.batches, pass.device);
   }
 
   std::optional<RankBatch> next() override { return batches_.next(); }

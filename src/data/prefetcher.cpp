@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include <c10/core/DeviceGuard.h>
+
 namespace fulmen::detail {
 
 Prefetcher::Prefetcher(std::int64_t workers, std::int64_t depth) : depth_(depth) {
@@ -9,8 +11,9 @@ Prefetcher::Prefetcher(std::int64_t workers, std::int64_t depth) : depth_(depth)
     workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
 }
 
-void Prefetcher::start(Make make, std::optional<std::int64_t> count) {
+void Prefetcher::start(Make make, std::optional<std::int64_t> count, const at::Device& device) {
   cancel();
+  device_ = device;
   make_ = std::move(make);
   count_ = count;
   ordered_ = 0;
@@ -41,8 +44,11 @@ void Prefetcher::work(const std::stop_token& stop) {
 void Prefetcher::top_up() {
   const std::scoped_lock lock(mutex_);
   while (std::ssize(results_) < depth_ && (!count_ || ordered_ < *count_)) {
-    results_.push_back(
-        tasks_.emplace_back([this, number = ordered_++] { return make_(number); }).get_future());
+    const auto make = [this, number = ordered_++] {
+      const c10::DeviceGuard own(device_);
+      return make_(number);
+    };
+    results_.push_back(tasks_.emplace_back(make).get_future());
     wake_.notify_one();
   }
 }

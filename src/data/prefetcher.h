@@ -22,7 +22,8 @@ class Prefetcher {
   Prefetcher(std::int64_t workers, std::int64_t depth);
 
   /// Drops what is left of the previous sequence. `count` is the length of the new one, if it has one.
-  void start(Make make, std::optional<std::int64_t> count);
+  /// Workers call `make` with `device` as their current one.
+  void start(Make make, std::optional<std::int64_t> count, const at::Device& device);
 
   /// An exception from `make` is thrown here, at its place in the sequence.
   std::optional<RankBatch> next();
@@ -35,6 +36,7 @@ class Prefetcher {
   std::int64_t depth_;
   Make make_;
   std::optional<std::int64_t> count_;
+  at::Device device_ = at::kCPU;
   std::int64_t ordered_ = 0;
   std::deque<std::future<std::optional<RankBatch>>> results_;
 

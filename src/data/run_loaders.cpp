@@ -69,6 +69,7 @@ std::optional<std::int64_t> OpenLoader::length(std::int64_t epoch, const DataPos
 }
 
 Pass OpenLoader::own_part(Pass pass) const {
+  pass.device = every_pass_.device;
   pass.limit = lower_limit(pass.limit, every_pass_.limit);
   pass.rank = every_pass_.rank;
   pass.shuffle = every_pass_.shuffle;
@@ -120,7 +121,8 @@ OpenLoader RunLoaders::open_one(const SourcePtr& source, const Limit& limit) {
                           " loader is a range_loader, which cannot be sharded: each rank goes through "
                           "all of its own range; use dataset_loader, or give each rank its own part"));
   }
-  Pass pass{.rank = group_.rank(),
+  Pass pass{.device = device_,
+            .rank = group_.rank(),
             .shuffle = limit.training && !options_.overfit_batches,
             .world_size = group_.size()};
   std::optional<std::int64_t> length = source->length(pass);

@@ -12,7 +12,8 @@ namespace fulmen::detail {
 /// A loader in use, with the limit that the options put on it.
 class OpenLoader {
  public:
-  /// `every_pass` has what all passes share: the limit, the rank, the world size and whether to shuffle.
+  /// `every_pass` has what all passes share: the device, the limit, the rank, the world size and whether to
+  /// shuffle.
   OpenLoader(SourcePtr source, Pass every_pass)
       : source_(std::move(source)), every_pass_(std::move(every_pass)), reader_(source_->open()) {}
 
@@ -35,9 +36,14 @@ class OpenLoader {
 /// The loaders of a run, and the places in the training data at which it validates.
 class RunLoaders {
  public:
-  RunLoaders(const TrainerOptions& options, Stage stage, Group& group, const Progress& progress,
-             Profiler& profiler)
-      : options_(options), stage_(stage), group_(group), progress_(progress), profiler_(profiler) {}
+  RunLoaders(const TrainerOptions& options, Stage stage, Group& group, at::Device device,
+             const Progress& progress, Profiler& profiler)
+      : options_(options),
+        stage_(stage),
+        group_(group),
+        device_(device),
+        progress_(progress),
+        profiler_(profiler) {}
 
   /// Checks the loaders against the options and across ranks. `training` may be null. Collective.
   void open(const SourcePtr& training, const std::vector<SourcePtr>& evaluation);
@@ -75,6 +81,7 @@ class RunLoaders {
   const TrainerOptions& options_;
   Stage stage_;
   Group& group_;
+  at::Device device_;
   const Progress& progress_;
   Profiler& profiler_;
   std::optional<OpenLoader> training_;

@@ -43,7 +43,7 @@ class StreamReader final : public Reader {
       return RankBatch{.batch = *batch, .samples = batch->guess_size()};
     };
     batches_.start(std::move(make),
-                   pass.limit ? std::optional(*pass.limit - pass.from.batches) : std::nullopt);
+                   pass.limit ? std::optional(*pass.limit - pass.from.batches) : std::nullopt, pass.device);
   }
 
   std::optional<RankBatch> next() override { return batches_.next(); }

@@ -6,14 +6,13 @@
 #include <unistd.h>
 
 #include <ATen/Context.h>
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <fulmen/devices/accelerator.h>
 
 #include "core/text.h"
 #include "devices/nccl.h"
+#include "devices/streamed_accelerator.h"
 
 namespace fulmen {
 namespace {
@@ -54,9 +53,9 @@ bool libtorch_ships_cuda() {
              std::filesystem::path(library.dli_fname).replace_filename("libtorch_cuda.so"), ignored);
 }
 
-class Cuda final : public Accelerator {
+class Cuda final : public detail::StreamedAccelerator {
  public:
-  Cuda() : Accelerator(at::kCUDA) {}
+  Cuda() : StreamedAccelerator(at::kCUDA) {}
 
   std::optional<std::string> why_unavailable() const override {
     if (auto_device_count() > 0) return std::nullopt;
@@ -69,28 +68,10 @@ class Cuda final : public Accelerator {
     return "this LibTorch is built for the CPU only; build against a CUDA one";
   }
 
-  // The host runs ahead of the GPU, so a copy on a stream of its own overlaps the previous step.
-  at::Tensor transfer(const at::Tensor& tensor, const at::Device& device) override {
-    if (!tensor.is_cpu() || tensor.layout() != at::kStrided) return tensor.to(device);
-    const c10::impl::VirtualGuardImpl streams(at::kCUDA);
-    const c10::Stream compute = streams.getStream(device);
-    if (!copies_ || copies_->device() != device) copies_ = streams.getStreamFromGlobalPool(device);
-    const c10::StreamGuard on_copies(*copies_);
-    at::Tensor moved = tensor.pin_memory().to(device, /*non_blocking=*/true);
-    c10::Event copied(at::kCUDA);
-    copied.record(*copies_);
-    copied.block(compute);
-    moved.record_stream(compute);
-    return moved;
-  }
-
   c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                                        int world_size) override {
     return detail::make_nccl(store, rank, world_size);
   }
-
- private:
-  std::optional<c10::Stream> copies_;
 };
 
 /// A device type whose vendor ships its runtime as a Python package only.

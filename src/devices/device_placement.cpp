@@ -1,5 +1,8 @@
 #include "devices/device_placement.h"
 
+#include <unordered_set>
+
+#include <ATen/CPUGeneratorImpl.h>
 #include <torch/utils.h>
 
 #include "core/messages.h"
@@ -47,6 +50,7 @@ DevicePlacement::~DevicePlacement() {
   try {
     const torch::NoGradGuard no_grad;
     for (const auto& [tensor, original_device] : moved_) replace_data(tensor, tensor.to(original_device));
+    if (moved_whole_ != nullptr) moved_whole_->to(moved_.front().second);
   } catch (...) {
     report(MessageLevel::warning, "the model stays on its device: " + describe(std::current_exception()));
   }
@@ -65,17 +69,35 @@ void DevicePlacement::move_module(torch::nn::Module& module, Precision precision
   type_ = storage_type(precision);
   channels_last_ = channels_last;
   const torch::NoGradGuard no_grad;
+  bool changed = false;
+  std::unordered_set<at::Device> origins;
+  std::unordered_set<const void*> seen;
   for (const auto& tensors : {module.parameters(), module.buffers()}) {
     for (const at::Tensor& tensor : tensors) {
+      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+      origins.insert(tensor.device());
       const at::Device original_device = tensor.device();
-      replace_data(tensor, converted(tensor.to(device_)));
+      const at::Tensor data = converted(tensor.to(device_));
+      changed = changed || !data.is_same(tensor);
+      replace_data(tensor, data);
       if (original_device != device_) moved_.emplace_back(tensor, original_device);
     }
   }
+  if (!changed || (device_.is_cpu() && moved_.empty())) return;
+  // It has nothing left to move, but modules override it: a recurrent layer gathers its weights for cuDNN
+  // there.
+  module.to(device_);
+  if (origins.size() == 1 && !moved_.empty()) moved_whole_ = &module;
 }
 
 void DevicePlacement::move_input(at::Tensor& tensor) const {
   tensor = converted(tensor.device() == device_ ? tensor : accelerator_->transfer(tensor, device_));
+}
+
+std::vector<at::Generator> DevicePlacement::generators() const {
+  std::vector<at::Generator> all = {at::detail::getDefaultCPUGenerator()};
+  if (const auto generator = accelerator_->generator(device_)) all.push_back(*generator);
+  return all;
 }
 
 Value DevicePlacement::save_generators() const {

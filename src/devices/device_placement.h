@@ -27,7 +27,9 @@ class DevicePlacement {
   /// Converts a tensor of a batch in the same way.
   void move_input(at::Tensor& tensor) const;
 
-  /// The states of the CPU's generator and the device's.
+  /// The CPU's generator, and the device's if it has one.
+  std::vector<at::Generator> generators() const;
+  /// Their states.
   Value save_generators() const;
   void load_generators(const Value& saved) const;
   void seed_generators(std::uint64_t seed) const;
@@ -41,6 +43,8 @@ class DevicePlacement {
   std::optional<at::ScalarType> type_;
   bool channels_last_ = false;
   std::vector<std::pair<at::Tensor, at::Device>> moved_;
+  /// The module, if all of it has come from one device.
+  torch::nn::Module* moved_whole_ = nullptr;
 };
 
 }  // namespace fulmen::detail

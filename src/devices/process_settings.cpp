@@ -7,7 +7,8 @@
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include "core/environment.h"
-#include "launch/placement.h"
+#include "launch/advice.h"
+#include "launch/signals.h"
 #include "launch/slurm.h"
 
 namespace fulmen::detail {
@@ -28,14 +29,10 @@ ProcessSettings::ProcessSettings(const TrainerOptions& options, Group& group) {
   group.set_in_call(true);
   undo_.emplace_back([&group] { group.set_in_call(false); });
 
-  const int ranks_here = group.place().local_size;
-  if (options.manage_threads && ranks_here > 1 && !variable("OMP_NUM_THREADS")) {
+  if (options.manage_threads && group.place().local_size > 1 && !variable("OMP_NUM_THREADS")) {
     const int threads = at::get_num_threads();
     undo_.emplace_back([threads] { at::set_num_threads(threads); });
-    // SLURM may have given each task cores of its own already.
-    const int share =
-        number_variable("SLURM_CPUS_PER_TASK") && slurm_step() ? usable_cores() : usable_cores() / ranks_here;
-    at::set_num_threads(std::clamp(share, 1, threads));
+    at::set_num_threads(std::clamp(static_cast<int>(group.core_share()), 1, threads));
   }
   if (options.detect_anomaly) {
     using torch::autograd::AnomalyMode;
@@ -64,6 +61,7 @@ ProcessSettings::~ProcessSettings() {
 
 std::vector<int> signals_to_catch(const TrainerOptions& options) {
   if (!options.handle_signals) return {};
+  if (under_srun_torchrun()) SignalCatcher::expect_repeats();  // From SLURM, and again from the agent.
   if (options.requeue_signal != 0 && slurm_job()) return {SIGINT, SIGTERM, options.requeue_signal};
   return {SIGINT, SIGTERM};
 }

@@ -3,6 +3,7 @@
 #include <random>
 #include <unistd.h>
 
+#include "launch/kubeflow.h"
 #include "launch/launchers.h"
 #include "launch/rerun.h"
 #include "launch/slurm.h"
@@ -110,6 +111,23 @@ JobPlan start_node(const JobRequest& request, int nodes) {
   return plan;
 }
 
+JobPlan start_pod(JobRequest request, const Pods& pods) {
+  const int devices = request.devices.value_or(pods.ranks.value_or(1));
+  if (devices != pods.ranks.value_or(devices) || request.num_nodes.value_or(pods.count) != pods.count) {
+    throw Error("Trainer: the options ask for devices = ", devices,
+                " and num_nodes = ", request.num_nodes.value_or(pods.count), ", but PET_NPROC_PER_NODE is ",
+                variable("PET_NPROC_PER_NODE").value_or("not set"), " and PET_NNODES is ", pods.count,
+                "; leave both options unset, or change the job");
+  }
+  request.devices = devices;
+  Placement place{.world_size = pods.count, .node_rank = pods.own, .num_nodes = pods.count};
+  locate_rank_zero(place, "");
+  expect_address(place);
+  JobPlan plan = start_ranks(request, place, "");
+  plan.note = concat("found Kubeflow (PET_NNODES is set): ", shape_text(plan.place));
+  return plan;
+}
+
 }  // namespace
 
 JobPlan plan_job(const JobRequest& request) {
@@ -118,6 +136,8 @@ JobPlan plan_job(const JobRequest& request) {
   JobPlan plan;
   if (launch && launch->place.world_size > 1) {
     plan = attach(request, *launch);
+  } else if (const std::optional<Pods> pods = request.rendezvous ? std::nullopt : detect_pods()) {
+    plan = start_pod(request, *pods);
   } else if (request.num_nodes > 1) {
     plan = start_node(request, request.num_nodes.value_or(1));
   } else {

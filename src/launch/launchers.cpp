@@ -5,6 +5,7 @@
 
 #include "core/files.h"
 #include "core/random.h"
+#include "launch/kubeflow.h"
 #include "launch/rerun.h"
 #include "launch/slurm.h"
 
@@ -34,12 +35,12 @@ Launch place_rank(const char* launcher, const char* detected_by, int rank, int w
 }
 
 std::optional<Launch> plain_variables() {
-  if (!variable("RANK") || !variable("WORLD_SIZE")) return std::nullopt;
+  if (!variable("RANK") || !variable("WORLD_SIZE") || detect_pods()) return std::nullopt;
   const std::optional<std::string> run = variable("TORCHELASTIC_RUN_ID");
   Launch launch = place_rank(run ? "torchrun" : "ranks in the environment",
                              run ? "TORCHELASTIC_RUN_ID" : "RANK", required("RANK", "WORLD_SIZE"),
                              required("WORLD_SIZE", "RANK"), number_variable("LOCAL_RANK"),
-                             number_variable("LOCAL_WORLD_SIZE"), variable("MASTER_ADDR").value_or(""));
+                             number_variable("LOCAL_WORLD_SIZE"), master_address().value_or(""));
   Placement& place = launch.place;
   place.node_rank =
       number_variable("GROUP_RANK").value_or(number_variable("NODE_RANK").value_or(place.node_rank));
@@ -47,6 +48,12 @@ std::optional<Launch> plain_variables() {
     place.num_nodes = number_variable("GROUP_WORLD_SIZE").value_or(place.num_nodes);
     place.agent_store = variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
     place.token = "torchrun-" + *run;
+    // With --virtual-local-rank, every rank is told that it is the first, and sees one device.
+    const std::optional<std::string> visible = variable("CUDA_VISIBLE_DEVICES");
+    if (place.local_rank == 0 && visible && visible->find(',') == std::string::npos &&
+        place.num_nodes * place.local_size == place.world_size) {
+      place.local_rank = place.rank % place.local_size;
+    }
   }
   locate_rank_zero(place, "");
   return launch;
@@ -122,9 +129,10 @@ void check_port(std::string_view owner, std::string_view name, std::int64_t port
 }  // namespace
 
 void locate_rank_zero(Placement& place, const std::string& first_host) {
-  place.address = variable("MASTER_ADDR").value_or(place.one_machine() ? "127.0.0.1" : first_host);
-  if (const std::optional<int> port = number_variable("MASTER_PORT")) {
-    check_port("the environment", "MASTER_PORT", *port);
+  place.address = master_address().value_or(place.one_machine() ? "127.0.0.1" : first_host);
+  const char* port_variable = variable("MASTER_PORT") ? "MASTER_PORT" : "PET_MASTER_PORT";
+  if (const std::optional<int> port = number_variable(port_variable)) {
+    check_port("the environment", port_variable, *port);
     place.ports = {*port};
     return;
   }
@@ -154,10 +162,14 @@ std::string Attempt::text() const {
   return concat(job, ' ', requeues, '-', process, agent < 0 ? "" : concat('@', agent), '\n');
 }
 
-bool Attempt::follows(const std::filesystem::path& file) const {
-  Attempt earlier;
+Attempt Attempt::read(const std::filesystem::path& file) {
+  Attempt attempt;
   std::ifstream line(file);
-  ((line >> earlier.job >> earlier.requeues).ignore() >> earlier.process).ignore() >> earlier.agent;
+  ((line >> attempt.job >> attempt.requeues).ignore() >> attempt.process).ignore() >> attempt.agent;
+  return attempt;
+}
+
+bool Attempt::follows(const Attempt& earlier) const {
   if (earlier.job != job || (requeues == 0 && agent < 0)) return false;
   // torchrun's count of restarts leaves out those that other nodes caused, but each has new processes.
   return earlier.requeues != requeues || (earlier.agent == agent && earlier.process != process);

@@ -35,7 +35,4 @@ Placement sibling(Placement first, int local_rank);
 /// "rank 3" or "ranks 1, 2".
 std::string ranks_text(const std::vector<int>& ranks);
 
-/// The cores that this process may use, within its container's quota.
-int usable_cores();
-
 }  // namespace fulmen::detail

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <mutex>
 #include <random>
+#include <set>
 #include <span>
 #include <thread>
 
@@ -13,6 +14,7 @@
 #include "core/environment.h"
 #include "core/text.h"
 #include "mlflow/client.h"
+#include "mlflow/keys.h"
 
 namespace fulmen {
 namespace {
@@ -31,20 +33,6 @@ std::int64_t milliseconds_now() {
   return std::chrono::duration_cast<std::chrono::milliseconds>(
              std::chrono::system_clock::now().time_since_epoch())
       .count();
-}
-
-/// MLflow also refuses what would not be a plain relative path.
-std::string escaped_key(const std::string& name) {
-  std::string key;
-  for (std::size_t i = 0; i < name.size(); ++i) {
-    const auto c = static_cast<unsigned char>(name[i]);
-    const bool starts_part = key.empty() || key.back() == '/';
-    const bool separates = (c == '/' && i + 1 < name.size()) || c == '.';
-    const bool fine =
-        std::isalnum(c) != 0 || c >= 0x80 || c == '_' || c == '-' || c == ' ' || (separates && !starts_part);
-    key += fine ? std::string(1, name[i]) : concat('_', std::hex, std::uppercase, static_cast<int>(c), '_');
-  }
-  return key;
 }
 
 Json json_number(double value) {
@@ -73,6 +61,7 @@ class MLFlowLogger::Uploader {
 
   void add_param(Json param) {
     const std::scoped_lock lock(mutex_);
+    all_params_.push_back(param);
     params_.push_back(std::move(param));
   }
 
@@ -113,7 +102,8 @@ class MLFlowLogger::Uploader {
         closed_ = true;
         return;
       }
-      if (!delivered && status == nullptr && !std::exchange(warned_, true)) {
+      if (!std::exchange(run_is_gone_, false) && !delivered && status == nullptr &&
+          !std::exchange(warned_, true)) {
         rank_zero_warn(concat("MLFlowLogger: cannot deliver (", problem_,
                               "); training goes on, and so do the attempts"));
       }
@@ -149,13 +139,22 @@ class MLFlowLogger::Uploader {
                                     "/experiment_id")
                             : id_in(named, "/experiment/experiment_id");
     if (experiment.empty()) return false;
-    const auto found =
-        client_.post("runs/search", {{"experiment_ids", Json::array({experiment})},
-                                     {"filter", concat("tags.fulmen_key = '", run_key_, "'")}});
+    if (named.ok() && id_in(named, "/experiment/lifecycle_stage") == "deleted") {
+      problem_ = concat("the experiment ", std::quoted(options_.experiment_name),
+                        " is deleted; restore it, or choose another experiment_name");
+      return false;
+    }
+    const auto search = [&](const char* among) {
+      return client_.post("runs/search", {{"experiment_ids", Json::array({experiment})},
+                                          {"filter", concat("tags.fulmen_key = '", run_key_, "'")},
+                                          {"run_view_type", among}});
+    };
+    const auto found = search("ACTIVE_ONLY");
     run_id_ = id_in(found, "/runs/0/info/run_id");
     if (!run_id_.empty()) {
       update_run({{"status", "RUNNING"}});
     } else if (found.ok()) {
+      if (!id_in(search("DELETED_ONLY"), "/runs/0/info/run_id").empty()) warn_of_deletion();
       const Json run = {{"experiment_id", experiment},
                         {"run_name", options_.run_name},
                         {"start_time", milliseconds_now()},
@@ -165,13 +164,45 @@ class MLFlowLogger::Uploader {
     return !run_id_.empty();
   }
 
-  /// Returns false if it is worth trying again. What the server refuses is narrowed down and dropped.
+  void warn_of_deletion() {
+    if (std::exchange(warned_of_deletion_, true)) return;
+    rank_zero_warn(
+        "MLFlowLogger: the run was deleted on the server, so the values from here on go to a new one");
+  }
+
+  /// If someone has deleted the run, makes `find_run` start another.
+  bool notice_deletion() {
+    const auto run = client_.get("runs/get", "run_id", run_id_);
+    if (run.status != 404 && (!run.ok() || id_in(run, "/run/info/lifecycle_stage") != "deleted"))
+      return false;
+    warn_of_deletion();
+    run_id_.clear();
+    const std::scoped_lock lock(mutex_);
+    params_ = all_params_;
+    return run_is_gone_ = true;
+  }
+
+  detail::MlflowClient::Reply post_batch(const char* kind, std::span<const Json> items) {
+    std::vector<Json> batch(items.begin(), items.end());
+    for (Json& item : batch) {
+      if (const std::string key = item.at("key"); refused_keys_.contains(key))
+        item["key"] = detail::plainest_key(key);
+    }
+    return client_.post("runs/log-batch", {{"run_id", run_id_}, {kind, batch}});
+  }
+
+  /// Returns false if it is worth trying again. What the server refuses is narrowed down, and then spelt anew
+  /// or dropped.
   bool send(const char* kind, std::span<const Json> items) {
-    const auto reply = client_.post("runs/log-batch",
-                                    {{"run_id", run_id_}, {kind, std::vector(items.begin(), items.end())}});
-    if (succeeded(reply) || reply.status != 400) return reply.ok();
+    const auto reply = post_batch(kind, items);
+    if (succeeded(reply) || (reply.status != 400 && reply.status != 404)) return reply.ok();
+    if (notice_deletion() || reply.status == 404) return false;
     if (items.size() > 1) {
       return send(kind, items.first(items.size() / 2)) && send(kind, items.subspan(items.size() / 2));
+    }
+    if (const std::string key = items.front().at("key");
+        detail::plainest_key(key) != key && refused_keys_.insert(key).second) {
+      return send(kind, items);
     }
     ++lost_;
     return true;
@@ -204,13 +235,17 @@ class MLFlowLogger::Uploader {
   std::condition_variable wake_;
   std::deque<Json> metrics_;
   std::deque<Json> params_;
+  std::deque<Json> all_params_;
   const char* status_ = nullptr;
 
   // The thread's own, until it has ended.
   detail::MlflowClient client_;
   std::string run_id_;
   std::string problem_ = "the queue was full, or time ran out";
+  std::set<std::string> refused_keys_;
+  bool run_is_gone_ = false;
   bool warned_ = false;
+  bool warned_of_deletion_ = false;
   bool closed_ = false;
   std::jthread thread_;
 };
@@ -244,13 +279,13 @@ void MLFlowLogger::open(const LogTarget& target) {
 void MLFlowLogger::log_hyperparams(const Value& hyperparameters) {
   for (const auto& [name, value] : detail::flatten(hyperparameters)) {
     uploader_->add_param(
-        {{"key", escaped_key(name)}, {"value", detail::plain_text(value).substr(0, longest_param)}});
+        {{"key", detail::mlflow_key(name)}, {"value", detail::plain_text(value).substr(0, longest_param)}});
   }
 }
 
 void MLFlowLogger::log_metrics(const Metrics& metrics, std::int64_t step) {
   for (const auto& [name, value] : metrics) {
-    uploader_->add_metric({{"key", escaped_key(name)},
+    uploader_->add_metric({{"key", detail::mlflow_key(name)},
                            {"value", json_number(value)},
                            {"timestamp", milliseconds_now()},
                            {"step", step}});

@@ -1,20 +1,19 @@
 #include "step/step_rewind.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <fulmen/core/messages.h>
 
 #include "comm/values.h"
-#include "core/random.h"
 
 namespace fulmen::detail {
 
 void StepRewind::mark() {
   batch_start_.reset();
+  std::vector<at::Generator> copies;
+  std::ranges::transform(generators_, std::back_inserter(copies), &at::Generator::clone);
   (learner_.accumulation().pending() == 0 ? group_start_ : batch_start_) =
       Mark{.progress = progress_,
            .counts = learner_.accumulation().mark(),
-           .generator = at::detail::getDefaultCPUGenerator().clone(),
+           .generators = std::move(copies),
            .metrics = metrics_.mark_epoch()};
 }
 
@@ -50,7 +49,10 @@ void StepRewind::rewind(bool automatic_optimization) {
     if (!mark || mark->progress.total_batches != target) continue;
     progress_ = mark->progress;
     learner_.accumulation().rewind(mark->counts);
-    set_global_random_state(mark->generator.get_state());
+    for (std::size_t i = 0; i < generators_.size(); ++i) {
+      const std::scoped_lock lock(generators_[i].mutex());
+      generators_[i].set_state(mark->generators[i].get_state());
+    }
     metrics_.rewind_epoch(mark->metrics);
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "devices/device_placement.h"
 #include "metrics/metric_log.h"
 #include "step/learner.h"
 
@@ -9,8 +10,13 @@ namespace fulmen::detail {
 /// nothing out.
 class StepRewind {
  public:
-  StepRewind(Group& group, Progress& progress, Learner& learner, MetricLog& metrics)
-      : group_(group), progress_(progress), learner_(learner), metrics_(metrics) {}
+  StepRewind(Group& group, const DevicePlacement& placement, Progress& progress, Learner& learner,
+             MetricLog& metrics)
+      : group_(group),
+        generators_(placement.generators()),
+        progress_(progress),
+        learner_(learner),
+        metrics_(metrics) {}
 
   /// Call before each training batch.
   void mark();
@@ -21,11 +27,12 @@ class StepRewind {
   struct Mark {
     Progress progress;
     Accumulation::Counts counts;
-    at::Generator generator;
+    std::vector<at::Generator> generators;
     EpochMetrics::Mark metrics;
   };
 
   Group& group_;
+  std::vector<at::Generator> generators_;
   Progress& progress_;
   Learner& learner_;
   MetricLog& metrics_;

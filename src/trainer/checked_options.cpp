@@ -7,6 +7,7 @@
 #include "core/files.h"
 #include "core/text.h"
 #include "launch/fork.h"
+#include "launch/kubeflow.h"
 #include "launch/launchers.h"
 
 namespace fulmen::detail {
@@ -75,6 +76,7 @@ TrainerOptions resolve_options(TrainerOptions options) {
   if (options.network_interface.empty()) {
     options.network_interface = variable("GLOO_SOCKET_IFNAME").value_or("");
   }
+  std::erase(options.network_interface, ' ');
   if (options.gradient_clip_val == 0) options.gradient_clip_val.reset();
   if (options.max_steps.value_or(0) == -1) options.max_steps.reset();
   if (options.min_steps && !options.min_epochs) options.min_epochs = 1;
@@ -102,9 +104,10 @@ JobRequest job_request(const TrainerOptions& options) {
                      .num_nodes = options.num_nodes,
                      .rendezvous = options.rendezvous,
                      .strategy = options.strategy};
-  if (request.devices != -1) return request;
+  const std::optional<Pods> pods = options.rendezvous ? std::nullopt : detect_pods();
+  if (request.devices.value_or(pods ? -1 : 1) != -1) return request;
   const auto count = [&] { return options.accelerator.resolve()->auto_device_count(); };
-  if (options.rendezvous || detect_launch()) {
+  if (options.rendezvous || detect_launch() || (pods && pods->ranks)) {
     request.devices.reset();
   } else {
     // Counting starts a GPU's driver, which would not survive the forks of ddp_spawn.

@@ -2,8 +2,8 @@
 
 #include <fulmen/trainer/options.h>
 
-#include "comm/watchdog.h"
 #include "launch/job_plan.h"
+#include "transport/watchdog.h"
 
 namespace fulmen::detail {
 

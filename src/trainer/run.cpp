@@ -125,10 +125,10 @@ FitResult Run::close() {
     if (options.profiler && stage == Stage::fit) rank_zero_info(profiler.report(progress.total_batches));
     checkpointer.close();
     if (interrupted && stop.signal() == options.requeue_signal && slurm_job()) slurm_requeue();
-    return Value::List{to_value(profiler.seconds()), global_random_state()};
+    return Value::List{to_value(profiler.seconds()), placement.save_generators()};
   });
   // So that what the program draws next is the same on every rank.
-  set_global_random_state(shared.as_list()[1].as_tensor());
+  placement.load_generators(shared.as_list()[1]);
 
   return {.best = best,
           .current_epoch = progress.epoch,

@@ -41,13 +41,13 @@ struct Run : Call {
 
   Context context{*this};
   HookDispatch hooks{participants, context, profiler, activity};
-  RunLoaders loaders{options, stage, group, progress, profiler};
+  RunLoaders loaders{options, stage, group, placement.device(), progress, profiler};
   LoggerSet loggers{participants.loggers()};
   MetricLog metrics{stage, group, progress, loggers, profiler};
   ModelState model_state{participants.model(), stage};
   WeightSwap weight_swap{participants.model()};
   Learner learner;
-  StepRewind step_rewind{group, progress, learner, metrics};
+  StepRewind step_rewind{group, placement, progress, learner, metrics};
   StopRule stop{options, progress, learner.accumulation()};
   Checkpointer checkpointer{options, stage, group};
 

@@ -22,6 +22,11 @@ void restoring(const LoadedCheckpoint& saved, const char* what, const Work& work
 
 std::filesystem::path Run::save_checkpoint(const std::filesystem::path& path, const SaveOptions& how) {
   if (phase.checkpoint != nullptr) throw Error("save_checkpoint cannot be called from ", activity.name());
+  if (group.has_cut_off_a_sum()) {
+    throw Error(
+        "cannot save: the device had yet to add up gradients that the weights depend on; resume from the "
+        "last checkpoint");
+  }
   const Profiler::Part part(profiler, "checkpoints");
   if (phase.exception) step_rewind.rewind(participants.model().automatic_optimization);
   std::filesystem::path name = checkpointer.request(path, how);

@@ -4,6 +4,7 @@
 #include "comm/job.h"
 #include "core/messages.h"
 #include "core/random.h"
+#include "launch/advice.h"
 #include "launch/signals.h"
 #include "trainer/checked_options.h"
 #include "trainer/eval_loop.h"
@@ -65,6 +66,7 @@ TrainerState::TrainerState(TrainerOptions given)
       standard_loggers(default_loggers(options)) {
   if (plan.start == JobPlan::Start::attach) set_process_rank(plan.place.rank);
   if (!plan.note.empty() && plan.place.rank == 0) rank_zero_info(plan.note);
+  if (plan.place.rank == 0) advise_on_launch(options.handle_signals ? options.requeue_signal : 0);
   if (plan.start != JobPlan::Start::fork) options.accelerator.resolve();  // To fail early.
 }
 

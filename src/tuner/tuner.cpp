@@ -34,7 +34,10 @@ void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
   const MessageLevel level = set_message_level(MessageLevel::warning);
   set_message_level(std::max(level, MessageLevel::warning));
   std::vector<std::pair<at::Tensor, at::Tensor>> unowned;
+  std::optional<at::Generator> on_device;
+  at::Tensor its_state;
   const auto restore = [&] {
+    if (on_device) on_device->set_state(its_state);
     for (const auto& [tensor, before] : unowned) tensor.set_data(before);
     set_message_level(level);
     model.zero_grad();
@@ -45,6 +48,10 @@ void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
   };
   try {
     Trainer trainer(std::move(options));
+    trainer.add<LambdaCallback>({.setup = [&](Context& ctx) {
+      on_device = ctx.accelerator().generator(ctx.device());
+      if (on_device) its_state = on_device->get_state();
+    }});
     trainer.add<LambdaCallback>({.on_fit_start = [&](Context& ctx) {
       for (const at::Tensor& tensor : unowned_parameters(ctx.optimizers(), model)) {
         unowned.emplace_back(tensor, tensor.detach().clone());

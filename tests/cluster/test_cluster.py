@@ -1,5 +1,6 @@
 """The same program under real srun, torchrun and mpirun, on the two nodes of slurm-testbed."""
 
+import os
 import re
 import subprocess
 import sys
@@ -35,6 +36,10 @@ def local(tmp_path_factory):
 
 def outcome(text):
     return reported(text, "WEIGHTS"), reported(text, "RESULT")
+
+
+def log():
+    return Path("log").read_text() if Path("log").exists() else ""
 
 
 def test_srun_with_a_disk_for_each_node(on_head, local):
@@ -110,6 +115,84 @@ def test_mpirun(on_head, local):
     assert outcome(job.out) == local["auto"] and "found Open MPI" in job.err
 
 
+@pytest.mark.parametrize("binding", ["hwthread", "none"])
+def test_mpiruns_binding_is_named(on_head, binding):
+    assert len(os.sched_getaffinity(0)) > 1
+    mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", binding, "-n", 1]
+    job = on_head("env", "-u", "OMP_NUM_THREADS", *mpirun, SCENARIO).succeed()
+    assert ("mpirun has bound each rank to 1 core" in job.err) == (binding != "none")
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_kubeflows_pods_on_two_hosts(on_head, local, older):
+    def pod(number):
+        env = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "PET_NODE_RANK": number}
+        env |= {"PET_MASTER_ADDR": "node1", "PET_MASTER_PORT": 29411}
+        if older:
+            env = {
+                "RANK": number,
+                "WORLD_SIZE": 2,
+                "MASTER_ADDR": ["localhost", "node1"][number],
+                "MASTER_PORT": 29412,
+            }
+            env |= {"KUBERNETES_SERVICE_HOST": "unused", "HOSTNAME": ["job-master-0", "job-worker-0"][number]}
+        start = [
+            "srun",
+            "--ntasks=1",
+            f"--nodelist=node{number + 1}",
+            "env",
+            *(f"{k}={v}" for k, v in env.items()),
+        ]
+        return on_head(
+            *start, SCENARIO, *flags(trainer__timeout=30, trainer__devices=2, trainer__num_nodes=2)
+        )
+
+    jobs = [pod(0), pod(1)]
+    assert outcome("".join(job.succeed().out for job in jobs)) == local["gloo"]
+
+
+def test_torchruns_virtual_local_rank(on_head):
+    job = on_head(*TORCHRUN, "--nproc-per-node=3", "--virtual-local-rank", SCENARIO, "fit").succeed()
+    assert [line[:3] for line in job.lines("PLACE")] == [[str(rank), str(rank), "0"] for rank in range(3)]
+    assert job.lines("PREPARED") == [["0"]]
+
+
+def srun_torchrun(*more):
+    torchrun = [
+        *TORCHRUN,
+        "--nnodes=2",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=node1:29401",
+        *more,
+    ]
+    return ["srun", "--nodes=2", "--ntasks-per-node=1", *torchrun, str(SCENARIO), "--model.pause=0.5"]
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_a_signal_that_reaches_torchrun_and_its_ranks_leaves_a_checkpoint(on_head, name):
+    job = on_head(*srun_torchrun(), "--trainer.max_epochs=100")
+    job.await_lines("TRAINING", 4)
+    on_head("scancel", f"--signal={name}", "--state=RUNNING").succeed()
+    assert job.finish(60) != 0 and list(Path("runs").glob("*/checkpoints/interrupted.ckpt")), job.err
+    assert "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1" in job.err
+
+
+def test_torchrun_is_requeued_with_the_documented_flag(on_head, local):
+    flag = re.search(r"--signals-to-handle=[\w,]+", (ROOT / "docs/clusters.md").read_text())[0]
+    sbatch = ["sbatch", "--parsable", "--output=log", "--open-mode=append", "--requeue", "--nodes=2"]
+    job = on_head(*sbatch, "--wrap", " ".join(srun_torchrun(flag))).succeed().out.strip()
+    wait_until(lambda: len(reported(log(), "TRAINING")) == 4)
+    on_head("scancel", "--signal=USR1", job).succeed()
+    wait_until(lambda: reported(log(), "RESULT"), 240)
+    assert (
+        log().count("resuming from") == 1
+        and "interrupted.ckpt" in log()
+        and "would kill torchrun" not in log()
+    )
+    assert outcome(log())[1] == local["gloo"][1]
+
+
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_torchrun(on_head, local, nodes, restart):
@@ -143,9 +226,6 @@ def test_the_documented_script_is_requeued_once(on_head, local, array):
         "sbatch", "--parsable", "--output=log", *(["--array=3"] if array else []), "train.sbatch", slow
     )
     job = submit.succeed().out.strip() + ("_3" if array else "")
-
-    def log():
-        return Path("log").read_text() if Path("log").exists() else ""
 
     if not array:
         wait_until(lambda: len(reported(log(), "TRAINING")) == 4)

@@ -7,7 +7,9 @@
 // The accelerators that the checks run on, and a count of waits for them.
 namespace fulmen::testing {
 
-/// The built-in accelerator, or for "pretend" one with copies that do not block and a collective backend.
+void load_pretend_backend();
+
+/// The built-in accelerator, or for "pretend" one that is like CUDA's.
 AcceleratorChoice rig_for(const std::string& name);
 
 /// Puts every rank on the first device, with no collective backend.

@@ -9,6 +9,8 @@
 
 #include <fulmen/cli/cli.h>
 
+#include "devices/rigs.h"
+
 namespace {
 
 using fulmen::Context;
@@ -111,6 +113,9 @@ class Subject : public fulmen::Model<> {
     const bool guilty = ctx.rank() == fault.rank;
     if (hook == "prepare_data") say(concat("PREPARED ", ctx.node_rank()));
     if (hook == "setup" && ctx.stage() == fulmen::Stage::fit) say(concat("PID ", ctx.rank(), ' ', getpid()));
+    if (hook == "setup")
+      say(concat("PLACE ", ctx.rank(), ' ', ctx.local_rank(), ' ', ctx.node_rank(), ' ',
+                 at::get_num_threads()));
     if (hook == "setup" && fault.kind == "structure" && guilty) register_parameter("extra", torch::ones({2}));
     if (hook == "setup" && fault.kind == "unused") register_parameter("extra", torch::ones({2}));
     if (hook == "on_train_start") say(concat("TRAINING ", ctx.rank(), ' ', ctx.global_step()));
@@ -194,8 +199,28 @@ void step_beside_a_plain_loop(fulmen::Trainer& trainer, Subject& model) {
   stepper.finish();
 }
 
+/// The `words` are the strategy, the number of ranks, and the fault's hook, kind, rank and step.
+int fit_on_pretend_devices(const std::vector<std::string>& words) {
+  fulmen::testing::load_pretend_backend();
+  fulmen::Trainer trainer(
+      {.accelerator = fulmen::testing::rig_for("pretend"),
+       .devices = std::stoi(words.at(1)),
+       .enable_model_summary = false,
+       .enable_progress_bar = false,
+       .max_epochs = 3,
+       .strategy = words.at(0) == "ddp" ? fulmen::Strategy::ddp : fulmen::Strategy::ddp_spawn});
+  Subject model({.fault = {.hook = words.at(2),
+                           .kind = words.at(3),
+                           .rank = std::stoi(words.at(4)),
+                           .step = std::stoi(words.at(5))}});
+  Samples data({});
+  trainer.fit(model, data);
+  return 0;
+}
+
 /// Programs that use a Trainer in ways that no command line does.
 int run_special(std::string_view name, const std::vector<std::string>& arguments) {
+  if (name == "pretend") return fit_on_pretend_devices(arguments);
   fulmen::TrainerOptions options{.accelerator = "cpu",
                                  .devices = 2,
                                  .enable_model_summary = false,

@@ -26,13 +26,12 @@ def expect_failure(job, cause):
     assert cause in said[0], job.err
 
 
-def check_fault(strategy, devices, kind, rank, hook, step):
-    job = scenario(
-        "fit",
-        model__fault=f"{{hook: {hook}, kind: {kind}, rank: {rank}, step: {step}}}",
-        trainer__devices=devices,
-        trainer__strategy=strategy,
-    )
+def check_fault(strategy, devices, kind, rank, hook, step, accelerator="cpu"):
+    if accelerator == "pretend":
+        job = scenario("special", "pretend", strategy, devices, hook, kind, rank, step)
+    else:
+        fault = f"{{hook: {hook}, kind: {kind}, rank: {rank}, step: {step}}}"
+        job = scenario("fit", model__fault=fault, trainer__devices=devices, trainer__strategy=strategy)
     job.await_lines("FAULT")
     cause = CAUSES[kind].format(rank=rank, hook=hook)
     if (strategy, rank) == ("ddp", 0) and kind in ("abort", "kill"):
@@ -48,14 +47,15 @@ def test_each_fault(strategy, kind, rank):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FULMEN_FAULT_ROUNDS", 20))))
-def test_random_fault(seed):
+@pytest.mark.parametrize("accelerator", ["cpu", "pretend"])
+def test_random_fault(seed, accelerator):
     pick = random.Random(seed).choice
     devices = pick([2, 3])
     hook = pick(HOOKS)
     # Collectives throw in these two, which other tests cover.
     kind = pick(list(CAUSES)[:4] if hook in ("validation_step", "on_save_checkpoint") else list(CAUSES))
     step = 0 if hook in HOOKS[:3] else pick(range(6))
-    check_fault(pick(STRATEGIES), devices, kind, pick(range(devices)), hook, step)
+    check_fault(pick(STRATEGIES), devices, kind, pick(range(devices)), hook, step, accelerator)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

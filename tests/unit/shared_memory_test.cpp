@@ -1,5 +1,5 @@
 // No public call reaches a subgroup, so this test takes the backend itself.
-#include "comm/shared_memory.h"
+#include "transport/shared_memory.h"
 
 #include <future>
 
@@ -17,7 +17,9 @@ at::Tensor reduce_scatter(const c10::intrusive_ptr<c10d::Store>& store, int rank
   const auto size = static_cast<int>(parts.size(0));
   at::Tensor rows = parts * (rank + 1);
   at::Tensor own = torch::empty_like(parts[rank]);
-  detail::make_shared_memory(*store, rank, size, [] {})->_reduce_scatter_base(own, rows)->wait();
+  detail::make_shared_memory(*store, rank, size, /*spins=*/true, [] {})
+      ->_reduce_scatter_base(own, rows)
+      ->wait();
   return own;
 }
 

@@ -1,10 +1,10 @@
 // No public call gives a job another backend, so this test builds the run itself.
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
-#include "comm/rendezvous.h"
 #include "support/support.h"
 #include "trainer/fit_loop.h"
 #include "trainer/trainer_state.h"
+#include "transport/rendezvous.h"
 
 namespace fulmen::testing {
 namespace {

@@ -26,6 +26,8 @@ struct DataPosition {
 
 /// One rank's way through the data, once.
 struct Pass {
+  /// Worker threads make it their current one.
+  at::Device device = at::kCPU;
   std::int64_t epoch = 0;
   DataPosition from = {};
   /// The pass ends when its position has this many batches.

@@ -85,7 +85,8 @@ struct TrainerOptions {
   /// These hold back a stop request, and nothing else. `min_steps` alone makes `min_epochs` 1.
   std::optional<Count> min_epochs = std::nullopt;
   std::optional<Count> min_steps = std::nullopt;
-  /// The interface for traffic between nodes, such as "ib0". By default, the one that leads to rank 0.
+  /// The interface for traffic between nodes, such as "ib0", or several, as in "ib0,ib1". By default, the one
+  /// that leads to rank 0.
   std::string network_interface = {};
   /// The machines in the job. Left unset, it is 1, or what a launcher has started.
   std::optional<Count> num_nodes = std::nullopt;

@@ -1,4 +1,4 @@
-#include "comm/shared_memory.h"
+#include "transport/shared_memory.h"
 
 #include <array>
 #include <atomic>
@@ -17,9 +17,8 @@
 
 #include <fulmen/core/error.h>
 
-#include "comm/tree.h"
 #include "core/files.h"
-#include "launch/placement.h"
+#include "transport/tree.h"
 
 namespace fulmen::detail {
 namespace {
@@ -75,8 +74,11 @@ class SharedMemory final : public c10d::Backend {
   using Work = c10::intrusive_ptr<c10d::Work>;
 
  public:
-  SharedMemory(int rank, int size, std::shared_ptr<Header> memory, std::function<void()> poll)
-      : c10d::Backend(rank, size), memory_(std::move(memory)), poll_(std::move(poll)) {}
+  SharedMemory(int rank, int size, std::shared_ptr<Header> memory, bool spins, std::function<void()> poll)
+      : c10d::Backend(rank, size),
+        memory_(std::move(memory)),
+        poll_(std::move(poll)),
+        spin_(spins ? 2ms : 0ms) {}
 
   // NOLINTNEXTLINE(*-const-return-type)
   const std::string getBackendName() const override { return "shared memory"; }
@@ -226,7 +228,7 @@ class SharedMemory final : public c10d::Backend {
 
   std::shared_ptr<Header> memory_;
   std::function<void()> poll_;
-  std::chrono::milliseconds spin_ = size_ <= usable_cores() ? 2ms : 0ms;
+  std::chrono::milliseconds spin_;
   std::uint32_t goal_ = 0;
   int set_ = 0;
   std::array<int, 2> turns_{};
@@ -256,7 +258,7 @@ std::shared_ptr<Header> attach_memory(const std::string& label, const std::strin
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_shared_memory(c10d::Store& store, int rank, int size,
+c10::intrusive_ptr<c10d::Backend> make_shared_memory(c10d::Store& store, int rank, int size, bool spins,
                                                      std::function<void()> poll) {
   const std::size_t bytes = sizeof(Header) + (2 * slot_size * static_cast<std::size_t>(size));
   Descriptor file;
@@ -270,7 +272,8 @@ c10::intrusive_ptr<c10d::Backend> make_shared_memory(c10d::Store& store, int ran
   store.set(concat("mapped/", rank), memory ? "yes" : "no");
   bool all = true;
   for (int other = 0; other < size; ++other) all = store.get_to_str(concat("mapped/", other)) == "yes" && all;
-  return all ? c10::make_intrusive<SharedMemory>(rank, size, std::move(memory), std::move(poll)) : nullptr;
+  return all ? c10::make_intrusive<SharedMemory>(rank, size, std::move(memory), spins, std::move(poll))
+             : nullptr;
 }
 
 }  // namespace fulmen::detail

@@ -1,4 +1,4 @@
-#include "comm/watchdog.h"
+#include "transport/watchdog.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -21,7 +21,7 @@ constexpr auto silent_after = 1500ms;
 constexpr auto grace_period = 3s;
 
 Watchdog::Watchdog(Placement place, const JobSettings& settings, std::vector<LineSocket> sockets,
-                   Supervisor& supervisor, std::function<void()> before_throw)
+                   Supervisor& supervisor, std::function<std::string()> before_throw)
     : place_(std::move(place)),
       supervisor_(supervisor),
       before_throw_(std::move(before_throw)),
@@ -29,6 +29,17 @@ Watchdog::Watchdog(Placement place, const JobSettings& settings, std::vector<Lin
       sockets_(std::move(sockets)),
       peers_(sockets_.size()),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+
+Watchdog::BlindWait::BlindWait(Watchdog& watchdog, std::string name)
+    : watchdog_(watchdog), name_(std::move(name)), limit_(watchdog.timeout_) {
+  const std::scoped_lock lock(watchdog_.mutex_);
+  watchdog_.blind_waits_.push_back(this);
+}
+
+Watchdog::BlindWait::~BlindWait() {
+  const std::scoped_lock lock(watchdog_.mutex_);
+  watchdog_.blind_waits_.remove(this);
+}
 
 void Watchdog::watch(const std::stop_token& stop) {
   for (auto next_heartbeat = Clock::now(); !stop.stop_requested(); wait_readable(sockets_, 100)) {
@@ -42,6 +53,7 @@ void Watchdog::watch(const std::stop_token& stop) {
     if (const auto death = supervisor_.find_death()) fail_job(*death);
     if (Clock::now() >= next_heartbeat) {
       send_heartbeat();
+      age_blind_waits(heartbeat_interval);  // So time in which this process was suspended does not count.
       next_heartbeat = Clock::now() + heartbeat_interval;
     }
     if (cause_ && in_call_ && !cleaned_up_ && Clock::now() - failed_at_ > grace_period) {
@@ -114,6 +126,23 @@ bool Watchdog::rank_zero_silent() const {
   return place_.rank != 0 && sockets_.front().open() && Clock::now() - peers_.front().heard > silent_after;
 }
 
+Watchdog::Stragglers Watchdog::stragglers() const {
+  if (!rank_zero_silent()) return stragglers_;
+  return {.names = "rank 0 (stopped or cut off)",
+          .any_silent = true,
+          .reporter = reports_rank_zero_ ? place_.rank : -1};
+}
+
+void Watchdog::age_blind_waits(Clock::duration time) {
+  for (BlindWait* wait : blind_waits_) {
+    const Stragglers late = stragglers();
+    const Clock::duration waited = std::exchange(wait->waited_, wait->waited_ + time);
+    if (waited <= wait->limit_ + (late.reporter == place_.rank ? 0s : 1s)) continue;
+    fail_job(concat("rank ", place_.rank, " has waited ", seconds_text(waited), " in ", wait->name_,
+                    late.any_silent ? " for " + late.names : "", ", which is past the timeout"));
+  }
+}
+
 void Watchdog::record_failure(const std::string& cause, bool announces) {
   cause_ = cause;
   failed_at_ = Clock::now();
@@ -147,8 +176,7 @@ void Watchdog::throw_if_failed() {
   if (!cause_) return;
   clean_up();
   lock.unlock();  // The cause never changes, and the heartbeats must go on.
-  before_throw_();
-  throw JobError(*cause_);
+  throw JobError(*cause_, before_throw_());
 }
 
 void Watchdog::set_in_call(bool in_call) {
@@ -166,10 +194,7 @@ void Watchdog::enter(std::string_view name, WaitPolicy policy, std::optional<std
 void Watchdog::poll() {
   throw_if_failed();
   std::unique_lock lock(mutex_);
-  const Stragglers late = rank_zero_silent() ? Stragglers{.names = "rank 0 (stopped or cut off)",
-                                                          .any_silent = true,
-                                                          .reporter = reports_rank_zero_ ? place_.rank : -1}
-                                             : stragglers_;
+  const Stragglers late = stragglers();
   lock.unlock();
   const auto now = Clock::now();
   // Time in which this process was suspended does not count.

@@ -1,4 +1,4 @@
-#include "comm/rendezvous.h"
+#include "transport/rendezvous.h"
 
 #include <sstream>
 #include <thread>
@@ -59,7 +59,7 @@ void identify(const Placement& place, LineSocket& socket, std::vector<LineSocket
 void accept_ranks(const Placement& place, const Descriptor& listener, std::vector<LineSocket>& ranks,
                   milliseconds timeout, const std::function<void()>& check) {
   const std::string hint =
-      place.one_machine() || !is_loopback(place.address)
+      (place.one_machine() && place.token != Placement().token) || !is_loopback(place.address)
           ? ""
           : concat("; MASTER_ADDR is ", place.address, " here, so other machines cannot reach rank 0");
   std::vector<LineSocket> unidentified;

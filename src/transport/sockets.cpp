@@ -1,4 +1,4 @@
-#include "comm/sockets.h"
+#include "transport/sockets.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "comm/tree.h"
+#include "transport/tree.h"
 
 #include <c10/core/thread_pool.h>
 #include <torch/types.h>

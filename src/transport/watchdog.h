@@ -3,13 +3,14 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <list>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <thread>
 
-#include "comm/sockets.h"
 #include "launch/placement.h"
+#include "transport/sockets.h"
 
 namespace fulmen::detail {
 
@@ -39,9 +40,26 @@ enum class WaitPolicy : std::uint8_t {
 /// rank 0 apart from the collectives, so it works whatever the training threads are doing.
 class Watchdog {
  public:
-  /// `before_throw` runs on the thread that is about to get a `JobError`.
+  /// `before_throw` runs on the thread that is about to get a `JobError`, and gives what to add to its text.
   Watchdog(Placement place, const JobSettings& settings, std::vector<LineSocket> sockets,
-           Supervisor& supervisor, std::function<void()> before_throw);
+           Supervisor& supervisor, std::function<std::string()> before_throw);
+
+  /// Marks a wait, on any thread, that cannot poll. If it lasts past the timeout, the job ends.
+  class BlindWait {
+   public:
+    BlindWait(Watchdog& watchdog, std::string name);
+    BlindWait(const BlindWait&) = delete;
+    BlindWait& operator=(const BlindWait&) = delete;
+    ~BlindWait();
+
+   private:
+    friend Watchdog;
+
+    Watchdog& watchdog_;
+    std::string name_;
+    std::chrono::milliseconds limit_;
+    std::chrono::steady_clock::duration waited_{};
+  };
 
   /// During a Trainer call, a rank that does not pick up a failure within seconds is ended.
   void set_in_call(bool in_call);
@@ -84,6 +102,8 @@ class Watchdog {
   void report_death(int rank);
   void send_heartbeat();
   bool rank_zero_silent() const;
+  Stragglers stragglers() const;
+  void age_blind_waits(Clock::duration time);
   void record_failure(const std::string& cause, bool announces);
   void clean_up();
 
@@ -95,7 +115,7 @@ class Watchdog {
   /// Nobody can pass on news of rank 0, so one rank on each machine reports it.
   const bool reports_rank_zero_ = place_.rank == 1 || place_.local_rank == 0;
   Supervisor& supervisor_;
-  const std::function<void()> before_throw_;
+  const std::function<std::string()> before_throw_;
   const std::chrono::milliseconds& timeout_;
   Wait wait_;
   /// The collectives that this rank has entered.
@@ -107,6 +127,7 @@ class Watchdog {
   /// The ranks that have left, with the collectives that they had entered.
   std::map<int, std::int64_t> left_;
   Stragglers stragglers_;
+  std::list<BlindWait*> blind_waits_;
   std::optional<std::string> cause_;
   Clock::time_point failed_at_;
   bool in_call_ = true;

@@ -4,8 +4,8 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "comm/sockets.h"
 #include "launch/placement.h"
+#include "transport/sockets.h"
 
 namespace fulmen::detail {
 
