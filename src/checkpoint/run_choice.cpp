@@ -69,7 +69,7 @@ std::optional<fs::path> earlier_attempt(const TrainerOptions& options, const Att
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(options.default_root_dir, ignored)) {
     const bool named_right = options.run_name.empty() || entry.path().filename() == options.run_name;
-    if (attempt.follows(Attempt::read(entry.path() / attempt_file)) && named_right) {
+    if (attempt.follows(entry.path() / attempt_file) && named_right) {
       found.emplace_back(entry.path().native().size(), entry.path());
     }
   }
@@ -112,9 +112,6 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
   const bool named_by_job = attempt && !attempt->run_name.empty() && options.run_name.empty();
   std::optional<fs::path> own = attempt ? earlier_attempt(options, *attempt) : std::nullopt;
   const bool restarted = own.has_value();
-  // SLURM has ended that attempt, or given its node up. NFS can keep the lock of a dead node for good.
-  if (attempt && own && Attempt::read(*own / attempt_file).requeues < attempt->requeues)
-    RunFolder::break_lock(*own);
   if (!own && ckpt_path == "last" && !named_by_job) own = named_or_newest(options);
 
   if (own && fs::exists(*own)) {

@@ -4,11 +4,16 @@
 #include <charconv>
 #include <chrono>
 #include <fcntl.h>
+#include <fstream>
 #include <ranges>
 #include <set>
 #include <thread>
+#include <unistd.h>
 
 #include <fulmen/core/error.h>
+
+#include "core/environment.h"
+#include "launch/slurm.h"
 
 namespace fulmen::detail {
 namespace {
@@ -63,10 +68,21 @@ void finish_interrupted_save(const fs::path& folder) {
   write_index(folder, entries);
 }
 
+/// SLURM has ended that attempt, or given its node up, and NFS can keep the lock of a dead node for good.
+void break_lock_of_earlier_attempt(const fs::path& lock, const std::string& job, int requeues) {
+  std::string holder;
+  int its_requeues = 0;
+  if (std::ifstream(lock) >> holder >> its_requeues && holder == job && its_requeues < requeues)
+    fs::remove(lock);
+}
+
 }  // namespace
 
 RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
   create_folder(path_);
+  const std::optional<std::string> job = slurm_job();
+  const int requeues = number_variable("SLURM_RESTART_COUNT").value_or(0);
+  if (job && requeues > 0) break_lock_of_earlier_attempt(path_ / lock_name, *job, requeues);
   lock_ = Descriptor(open((path_ / lock_name).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
   if (!lock_) throw_errno(concat("write to the run folder ", path_));
   // The ranks of a job that was just killed may need a moment to go.
@@ -79,6 +95,9 @@ RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
     }
     std::this_thread::sleep_for(20ms);
   }
+  // If this fails, the lock is only harder to break.
+  if (ftruncate(lock_.get(), 0) == 0 && job && write_all(lock_, concat(*job, ' ', requeues, '\n')))
+    fsync(lock_.get());
   finish_interrupted_save(path_);
   AtomicFile::remove_abandoned(path_);
   AtomicFile::remove_abandoned(path_ / "checkpoints");
@@ -97,11 +116,6 @@ RunFolder RunFolder::create_free(const fs::path& root, const std::string& name) 
   fs::path path = root / name;
   for (int number = 2; !claim(path); ++number) path = root / concat(name, '-', number);
   return RunFolder(path);
-}
-
-void RunFolder::break_lock(const fs::path& folder) {
-  std::error_code ignored;
-  fs::remove(folder / lock_name, ignored);
 }
 
 bool RunFolder::has_index(const fs::path& folder) {

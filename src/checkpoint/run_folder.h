@@ -19,9 +19,6 @@ class RunFolder {
   /// `name` under `root`, or else the first that is free of "name-2", "name-3" and so on.
   static RunFolder create_free(const std::filesystem::path& root, const std::string& name);
 
-  /// Frees a folder from a job that is known to be over.
-  static void break_lock(const std::filesystem::path& folder);
-
   /// Whether a fit has used the folder.
   static bool has_index(const std::filesystem::path& folder);
   /// The folder under `root` in which a fit last started or saved.

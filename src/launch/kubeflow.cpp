@@ -43,7 +43,9 @@ std::optional<Pods> detect_pods() {
   const int count = pod_count(*nodes);
   // The older operator sets these too, as the pod's number and the number of all ranks. They serve if a pod
   // is one rank.
-  if (variable("RANK") && number_variable("WORLD_SIZE") == count) return std::nullopt;
+  if (variable("RANK") && number_variable("WORLD_SIZE") == count &&
+      variable("PET_NPROC_PER_NODE").value_or("1") == "1")
+    return std::nullopt;
   const std::optional<int> own = number_variable("PET_NODE_RANK");
   if (!own && count > 1) {
     throw Error("PET_NNODES is ", count,
@@ -57,12 +59,12 @@ std::optional<Pods> detect_pods() {
 
 std::optional<std::string> master_address() {
   const std::optional<std::string> address =
-      variable("MASTER_ADDR") ? variable("MASTER_ADDR") : variable("PET_MASTER_ADDR");
+      variable(variable("PET_MASTER_ADDR") && detect_pods() ? "PET_MASTER_ADDR" : "MASTER_ADDR");
   // The older operator tells its first pod "localhost", although the others are on other machines.
   const std::string pod = variable("HOSTNAME").value_or("");
   const bool is_first_pod =
       variable("KUBERNETES_SERVICE_HOST") && pod.ends_with("-master-0") && !variable("LOCAL_RANK");
-  return is_first_pod && address == "localhost" ? pod : address;
+  return is_first_pod && address == "localhost" ? "0.0.0.0" : address;
 }
 
 }  // namespace fulmen::detail

@@ -130,7 +130,8 @@ void check_port(std::string_view owner, std::string_view name, std::int64_t port
 
 void locate_rank_zero(Placement& place, const std::string& first_host) {
   place.address = master_address().value_or(place.one_machine() ? "127.0.0.1" : first_host);
-  const char* port_variable = variable("MASTER_PORT") ? "MASTER_PORT" : "PET_MASTER_PORT";
+  const char* port_variable =
+      variable("PET_MASTER_PORT") && detect_pods() ? "PET_MASTER_PORT" : "MASTER_PORT";
   if (const std::optional<int> port = number_variable(port_variable)) {
     check_port("the environment", port_variable, *port);
     place.ports = {*port};
@@ -162,14 +163,10 @@ std::string Attempt::text() const {
   return concat(job, ' ', requeues, '-', process, agent < 0 ? "" : concat('@', agent), '\n');
 }
 
-Attempt Attempt::read(const std::filesystem::path& file) {
-  Attempt attempt;
+bool Attempt::follows(const std::filesystem::path& file) const {
+  Attempt earlier;
   std::ifstream line(file);
-  ((line >> attempt.job >> attempt.requeues).ignore() >> attempt.process).ignore() >> attempt.agent;
-  return attempt;
-}
-
-bool Attempt::follows(const Attempt& earlier) const {
+  ((line >> earlier.job >> earlier.requeues).ignore() >> earlier.process).ignore() >> earlier.agent;
   if (earlier.job != job || (requeues == 0 && agent < 0)) return false;
   // torchrun's count of restarts leaves out those that other nodes caused, but each has new processes.
   return earlier.requeues != requeues || (earlier.agent == agent && earlier.process != process);

@@ -37,10 +37,8 @@ struct Attempt {
 
   /// The line that a run folder keeps: "JOB REQUEUES-PROCESS", and "@AGENT" if there is one.
   std::string text() const;
-  /// From a file with that line. Its job is empty if there is none.
-  static Attempt read(const std::filesystem::path& file);
-  /// Whether this is a restart of `earlier`, and not the same command run again.
-  bool follows(const Attempt& earlier) const;
+  /// Whether this is a restart of the attempt whose line is in `file`, and not the same command run again.
+  bool follows(const std::filesystem::path& file) const;
 };
 /// Empty unless the launcher is one that restarts jobs.
 std::optional<Attempt> detect_attempt();

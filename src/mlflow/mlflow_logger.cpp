@@ -173,8 +173,9 @@ class MLFlowLogger::Uploader {
   /// If someone has deleted the run, makes `find_run` start another.
   bool notice_deletion() {
     const auto run = client_.get("runs/get", "run_id", run_id_);
-    if (run.status != 404 && (!run.ok() || id_in(run, "/run/info/lifecycle_stage") != "deleted"))
-      return false;
+    const bool is_purged =
+        run.body.is_object() && run.body.value("error_code", Json()) == "RESOURCE_DOES_NOT_EXIST";
+    if (!is_purged && (!run.ok() || id_in(run, "/run/info/lifecycle_stage") != "deleted")) return false;
     warn_of_deletion();
     run_id_.clear();
     const std::scoped_lock lock(mutex_);

@@ -31,7 +31,7 @@ class RecyclingAllocator final : public c10::Allocator {
     const std::scoped_lock lock(mutex_);
     // Autograd holds a gradient for a moment after its hook, and the user may hold it for longer.
     const auto found = std::ranges::find_if(
-        spare_, [&](const c10::Storage& block) { return block.nbytes() == size && block.unique(); });
+        spare_, [&](const c10::Storage& block) { return block.nbytes() == size && is_free(block); });
     if (found == spare_.end()) return usual.load()->allocate(size);
     c10::DataPtr memory = found->set_data_ptr({});
     spare_.erase(found);
@@ -56,10 +56,10 @@ class RecyclingAllocator final : public c10::Allocator {
     std::size_t total = 0;
     for (const c10::Storage& block : spare_) total += block.nbytes();
     for (; !spare_.empty() && total >= bytes; spare_.pop_front()) {
-      void* start = spare_.front().mutable_data();
+      void* start = is_free(spare_.front()) ? spare_.front().mutable_data() : nullptr;
       std::size_t length = spare_.front().nbytes();
       total -= length;
-      if (spare_.front().unique() && std::align(page, page, start, length) != nullptr)
+      if (start != nullptr && std::align(page, page, start, length) != nullptr)
         madvise(start, length / page * page, MADV_DONTNEED);
     }
   }
@@ -67,6 +67,11 @@ class RecyclingAllocator final : public c10::Allocator {
   std::atomic<c10::Allocator*> usual = nullptr;
 
  private:
+  /// A lazy clone shares the memory through a deleter of its own.
+  bool is_free(const c10::Storage& block) const {
+    return block.unique() && block.data_ptr().get_deleter() == raw_deleter();
+  }
+
   std::mutex mutex_;
   std::list<c10::Storage> spare_;
 };

@@ -33,6 +33,13 @@ void DeviceLink::await(c10d::Work& work, std::int64_t number) {
   latest_.swap(event);
 }
 
+void DeviceLink::abort() {
+  // Never destroyed: NCCL's backend would join a thread that, after an error, sleeps for a minute.
+  c10::raw::intrusive_ptr::incref(backend_.get());
+  const Watchdog::BlindWait aborting(watchdog_, concat("the abort of the collectives on ", device_));
+  backend_->abort();
+}
+
 bool DeviceLink::is_through() const {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<c10::Event> event = latest_;

@@ -30,7 +30,7 @@ class DeviceLink {
   bool is_through() const;
 
   /// Ends the open collectives, and leaves anything in their tensors.
-  void abort() { backend_->abort(); }
+  void abort();
 
  private:
   std::shared_ptr<c10::Event> record() const;

@@ -129,6 +129,7 @@ void Transport::connect_device(const at::Device& device, const MakeBackend& make
   const std::string interfaces = place_.on_loopback() ? "lo" : network_interface_;
   const DefaultVariable sockets("NCCL_SOCKET_IFNAME", interfaces.empty() ? "" : '=' + interfaces);
   const DefaultVariable at_once("NCCL_RUNTIME_CONNECT", "0");
+  const DefaultVariable no_exit("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0");  // A failure is Fulmen's to name.
   const Watchdog::BlindWait connecting(watchdog_,
                                        concat("the connection of ", device, " to the other ranks"));
   if (const Backend backend = make_backend("device", make)) {
@@ -171,8 +172,12 @@ at::Tensor Transport::stage(const at::Tensor& tensor, bool usable) const {
 Transport::Pending Transport::launch(const Backend& host, const at::Tensor& tensor, const at::Tensor& staged,
                                      const Collective& collective) {
   if (staged.is_cpu()) return {.work = collective(*host), .tensor = tensor, .staged = staged};
-  return {
-      .work = device_->start(collective), .tensor = tensor, .staged = staged, .number = device_->started()};
+  try {
+    return {
+        .work = device_->start(collective), .tensor = tensor, .staged = staged, .number = device_->started()};
+  } catch (const c10::DistError&) {
+    watchdog_.throw_cause_of(describe(std::current_exception()));
+  }
 }
 
 void Transport::all_reduce(const at::Tensor& tensor, Reduce reduce) {
@@ -288,7 +293,11 @@ std::int64_t Transport::least_of_ranks(std::int64_t number) {
 
 void Transport::wait(const Pending& pending) {
   if (!pending.staged.is_cpu()) {
-    device_->await(*pending.work, pending.number);
+    try {
+      device_->await(*pending.work, pending.number);
+    } catch (const c10::DistError&) {
+      watchdog_.throw_cause_of(describe(std::current_exception()));
+    }
   } else if (!on_gloo_) {
     pending.work->wait();  // Shared memory polls the watchdog.
   } else {

@@ -5,6 +5,8 @@
 #include <sstream>
 #include <unistd.h>
 
+#include <c10/util/ScopeExit.h>
+
 #include <fulmen/distributed/job.h>
 
 #include "core/messages.h"
@@ -19,6 +21,7 @@ using namespace std::chrono_literals;
 constexpr auto heartbeat_interval = 400ms;
 constexpr auto silent_after = 1500ms;
 constexpr auto grace_period = 3s;
+constexpr auto longest_abort = 10s;
 
 Watchdog::Watchdog(Placement place, const JobSettings& settings, std::vector<LineSocket> sockets,
                    Supervisor& supervisor, std::function<std::string()> before_throw)
@@ -56,7 +59,8 @@ void Watchdog::watch(const std::stop_token& stop) {
       age_blind_waits(heartbeat_interval);  // So time in which this process was suspended does not count.
       next_heartbeat = Clock::now() + heartbeat_interval;
     }
-    if (cause_ && in_call_ && !cleaned_up_ && Clock::now() - failed_at_ > grace_period) {
+    const bool is_unheeded = cause_ && in_call_ && !cleaned_up_ && Clock::now() - failed_at_ > grace_period;
+    if (is_unheeded || Clock::now() > must_throw_by_) {
       clean_up();
       std::fflush(stdout);  // Not all streams: a thread that waits for input holds the lock on one.
       _exit(1);
@@ -175,7 +179,12 @@ void Watchdog::throw_if_failed() {
   }
   if (!cause_) return;
   clean_up();
+  must_throw_by_ = Clock::now() + longest_abort;
   lock.unlock();  // The cause never changes, and the heartbeats must go on.
+  const auto disarm = c10::make_scope_exit([&] {
+    lock.lock();
+    must_throw_by_ = Clock::time_point::max();
+  });
   throw JobError(*cause_, before_throw_());
 }
 

@@ -130,6 +130,8 @@ class Watchdog {
   std::list<BlindWait*> blind_waits_;
   std::optional<std::string> cause_;
   Clock::time_point failed_at_;
+  /// While `before_throw` runs, which a device can hold up for ever.
+  Clock::time_point must_throw_by_ = Clock::time_point::max();
   bool in_call_ = true;
   bool must_announce_ = false;
   bool cleaned_up_ = false;

@@ -29,6 +29,26 @@ def test_kubeflows_pods_are_one_job(strategy, older):
     assert "found Kubeflow (PET_NNODES is set): 4 ranks on 2 nodes" in jobs[0].err
 
 
+def test_kubeflows_address_outranks_one_from_the_image():
+    image = {"MASTER_ADDR": "localhost", "MASTER_PORT": 0}
+    jobs = [scenario("fit", env=env | image) for env in pods(2, 1)]
+    assert jobs[0].succeed().weights() == jobs[1].succeed().weights()
+
+
+def test_the_older_operators_world_size_does_not_count_ranks_that_have_no_number():
+    envs = [env | {"RANK": pod, "WORLD_SIZE": 2} for pod, env in enumerate(pods(2, "auto"))]
+    jobs = [scenario("fit", env=env, trainer__devices=2) for env in envs]
+    assert [len(job.succeed().lines("WEIGHTS")) for job in jobs] == [2, 2]
+
+
+def test_a_requeued_job_leaves_the_lock_of_another():
+    settings = {"ckpt_path": "last", "trainer__run_name": "mine"}
+    scenario(env={"SLURM_JOB_ID": 9}, trainer__max_epochs=1, **settings).succeed()
+    scenario(model__pause="1h", **settings).await_lines("TRAINING")
+    again = scenario(env={"SLURM_JOB_ID": 9, "SLURM_RESTART_COUNT": 1}, trainer__max_epochs=1, **settings)
+    assert again.finish() == 1 and "another job is writing" in again.err
+
+
 @pytest.mark.parametrize(("settings", "ranks"), [({}, 2), ({"trainer__devices": 2}, 4)])
 def test_auto_leaves_a_pods_ranks_to_the_options(settings, ranks):
     jobs = [scenario("fit", env=env, **settings) for env in pods("2:2", "auto")]
