@@ -80,7 +80,7 @@ void KeptBack::put_back(Value& value, ChooseTensors choose) {
   choose(value, [&](at::Tensor& tensor) {
     if (tensor.dim() == 0) return;
     tensor = make_unscattered(tensor.sizes().slice(1), tensor.scalar_type(),
-                              wholes_.empty() ? at::Tensor() : std::move(wholes_.at(next++)));
+                              wholes_.empty() ? at::Tensor() : std::exchange(wholes_.at(next++), {}));
   });
 }
 

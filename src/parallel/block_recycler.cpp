@@ -96,8 +96,9 @@ void BlockRecycler::stop() {
 }
 
 void BlockRecycler::recycle(at::Tensor& tensor) {
-  if (!tensor.has_storage()) return tensor.reset();
-  const c10::Storage storage = std::exchange(tensor, {}).storage();
+  const at::Tensor given = std::exchange(tensor, {});
+  if (!given.has_storage()) return;
+  const c10::Storage& storage = given.storage();
   RecyclingAllocator& recycling = RecyclingAllocator::instance();
   const std::size_t size = storage.nbytes();
   if (storage.allocator() != &recycling || size < least_block_bytes || size > most_block_bytes) return;

@@ -70,6 +70,7 @@ class ShardedOptimizer final : public Parallelism {
         broadcast_value(group_, concat("the order of ", parameters.size(), " gradients"),
                         to_value(backward_order(parameters, loss))));
     std::vector<at::Tensor> ordered;
+    ordered.reserve(order.size());
     for (const std::size_t index : order) ordered.push_back(parameters[index]);
     buckets_ = cut_buckets(ordered, group_.size());
     for (ShardBucket& bucket : buckets_) {

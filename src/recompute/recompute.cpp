@@ -118,12 +118,14 @@ struct GradientSink final : AutogradNode {
                          /*is_nested=*/false, like.grad_dtype());
     }
   }
+  variable_list gradients;
+
+ protected:
   // NOLINTNEXTLINE(*-rvalue-reference-param-not-moved)
   variable_list apply(variable_list&& given) override {
     gradients = std::move(given);
     return {};
   }
-  variable_list gradients;
 };
 
 class RecomputeBackward final : public AutogradNode {
@@ -156,7 +158,7 @@ class RecomputeBackward final : public AutogradNode {
     samples_.clear();
   }
 
- private:
+ protected:
   // NOLINTNEXTLINE(*-rvalue-reference-param-not-moved)
   variable_list apply(variable_list&& gradients) override {
     TORCH_CHECK(function_, torch::autograd::ERR_BACKWARD_TWICE);
@@ -191,6 +193,7 @@ class RecomputeBackward final : public AutogradNode {
     return std::move(sink->gradients);
   }
 
+ private:
   void expect_as_before(const Pass& pass) const {
     // Kernels that add in no fixed order differ in their rounding.
     const auto close = [](const at::Tensor& first, const at::Tensor& second) {

@@ -218,7 +218,8 @@ void Transport::start(BucketCollective collective, const at::Tensor& bucket) {
     buckets_.push_back(launch(host_buckets_, bucket, staged[0], call));
   };
   if (collective == BucketCollective::all_reduce) {
-    return begin([&](c10d::Backend& backend) { return backend.allreduce(staged); });
+    begin([&](c10d::Backend& backend) { return backend.allreduce(staged); });
+    return;
   }
   const bool by_gloo = on_gloo_ && staged[0].is_cpu();
   if (collective == BucketCollective::all_gather && by_gloo && staged[0][0].nbytes() >= long_row_bytes) {
@@ -235,12 +236,14 @@ void Transport::start(BucketCollective collective, const at::Tensor& bucket) {
   if (collective == BucketCollective::all_gather) {
     std::vector<std::vector<at::Tensor>> all = {staged[0].unbind()};
     std::vector<at::Tensor> input = {all[0][place_.rank]};
-    return begin([&](c10d::Backend& backend) { return backend.allgather(all, input); });
+    begin([&](c10d::Backend& backend) { return backend.allgather(all, input); });
+    return;
   }
   at::Tensor rows = staged[0].view({-1});
   at::Tensor own = staged[0][place_.rank];
   if (!by_gloo) {
-    return begin([&](c10d::Backend& backend) { return backend._reduce_scatter_base(own, rows); });
+    begin([&](c10d::Backend& backend) { return backend._reduce_scatter_base(own, rows); });
+    return;
   }
   // Gloo's own is an all-reduce of a copy: twice the traffic, and sums whose order depends on their place.
   at::Tensor received = receiving_memory(rows);

@@ -125,7 +125,7 @@ TEST_F(Sharding, AHookChangesGradientsInPlaceAndReadsThemWhole) {
     Uneven model;
     Trainer trainer(std::move(options));
     trainer.add<LambdaCallback>({.on_before_optimizer_step = hook});
-    const int ranks = trainer.options().devices.count().value_or(1);
+    const std::int64_t ranks = trainer.options().devices.count().value_or(1);
     const FitResult result = trainer.fit(model, loader_of(24, {.batch_size = 12 / ranks}));
     EXPECT_FALSE(ranks > 1 && model.fc2->weight.grad().defined());
     return std::pair(flat_weights(model), result.metrics.at("norm"));
