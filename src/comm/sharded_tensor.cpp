@@ -20,7 +20,8 @@ constexpr std::string_view needs_the_whole =
 struct ShardedImpl final : c10::TensorImpl {
   ShardedImpl(at::IntArrayRef sizes, at::IntArrayRef strides, const at::TensorOptions& options)
       : c10::TensorImpl(c10::DispatchKeySet(sharded_key), options.dtype(), options.device()) {
-    release_storage_and_set_meta_custom_data_ptr_error_msg_(concat("this call", needs_the_whole));
+    static const std::string refusal = concat("this call", needs_the_whole);
+    release_storage_and_set_meta_custom_data_ptr_error_msg_(refusal);
     set_sizes_and_strides(sizes, strides);
   }
 

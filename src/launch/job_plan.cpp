@@ -88,6 +88,16 @@ JobPlan attach(const JobRequest& request, const Launch& launch) {
           .note = concat(note, ": ", shape_text(place))};
 }
 
+/// For a process that a launcher has started once on each node. `found` says how that is known.
+JobPlan start_ranks_of_node(const JobRequest& request, int node, int nodes, std::string_view found) {
+  Placement place{.world_size = nodes, .node_rank = node, .num_nodes = nodes};
+  locate_rank_zero(place, "");
+  expect_address(place);
+  JobPlan plan = start_ranks(request, place, "");
+  plan.note = concat("found ", found, ": ", shape_text(plan.place));
+  return plan;
+}
+
 JobPlan start_node(const JobRequest& request, int nodes) {
   std::optional<int> node = number_variable("NODE_RANK");
   if (!node) node = number_variable("GROUP_RANK");
@@ -103,12 +113,7 @@ JobPlan start_node(const JobRequest& request, int nodes) {
   }
   OptionCheck("the environment")
       .that(*node >= 0 && *node < nodes, "NODE_RANK", *node, concat("from 0 to ", nodes - 1));
-  Placement place{.world_size = nodes, .node_rank = *node, .num_nodes = nodes};
-  locate_rank_zero(place, "");
-  expect_address(place);
-  JobPlan plan = start_ranks(request, place, "");
-  plan.note = concat("found one launch for each node (NODE_RANK is set): ", shape_text(plan.place));
-  return plan;
+  return start_ranks_of_node(request, *node, nodes, "one launch for each node (NODE_RANK is set)");
 }
 
 JobPlan start_pod(JobRequest request, const Pods& pods) {
@@ -120,12 +125,7 @@ JobPlan start_pod(JobRequest request, const Pods& pods) {
                 "; leave both options unset, or change the job");
   }
   request.devices = devices;
-  Placement place{.world_size = pods.count, .node_rank = pods.own, .num_nodes = pods.count};
-  locate_rank_zero(place, "");
-  expect_address(place);
-  JobPlan plan = start_ranks(request, place, "");
-  plan.note = concat("found Kubeflow (PET_NNODES is set): ", shape_text(plan.place));
-  return plan;
+  return start_ranks_of_node(request, pods.own, pods.count, "Kubeflow (PET_NNODES is set)");
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include "core/environment.h"
 #include "core/text.h"
 #include "launch/cores.h"
-#include "launch/placement.h"
 
 namespace fulmen::detail {
 namespace {

@@ -10,24 +10,23 @@ DeviceLink::DeviceLink(at::Device device, c10::intrusive_ptr<c10d::Backend> back
   try {
     record()->query();
   } catch (const c10::Error&) {  // LibTorch offers no way to ask whether a device type has events.
-    has_events_ = false;
     return;
   }
   thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
 DeviceLink::Work DeviceLink::start(const std::function<Work(c10d::Backend&)>& collective) {
-  const Watchdog::BlindWait connecting(watchdog_, concat("the start of a collective on ", device_));
+  const Watchdog::BlindWait connecting(watchdog_, "the start of " + name_);
   Work work = collective(*backend_);
   ++started_;
   return work;
 }
 
 void DeviceLink::await(c10d::Work& work, std::int64_t number) {
-  const Watchdog::BlindWait waiting(watchdog_, concat("a collective on ", device_));
+  const Watchdog::BlindWait waiting(watchdog_, name_);
   work.wait();
   awaited_ = std::max(awaited_, number);
-  if (!has_events_) return;
+  if (!thread_.joinable()) return;
   std::shared_ptr<c10::Event> event = record();
   const std::scoped_lock lock(mutex_);
   latest_.swap(event);
@@ -72,7 +71,7 @@ void DeviceLink::watch(const std::stop_token& stop) {
     if (!watched) watched = latest_;
     if (!watched) continue;
     lock.unlock();
-    if (!waiting) waiting.emplace(watchdog_, concat("a collective on ", device_));
+    if (!waiting) waiting.emplace(watchdog_, name_);
     const bool passed = has_passed(*watched);
     if (passed) waiting.reset();
     lock.lock();

@@ -40,13 +40,15 @@ class DeviceLink {
   const at::Device device_;
   const c10::intrusive_ptr<c10d::Backend> backend_;
   Watchdog& watchdog_;
-  bool has_events_ = true;
+  /// What its waits are called in an error.
+  const std::string name_ = concat("a collective on ", device_);
   std::int64_t started_ = 0;
   std::int64_t awaited_ = 0;
 
   mutable std::mutex mutex_;
   /// Follows the latest wait. It is null once the device is known to have passed it.
   std::shared_ptr<c10::Event> latest_;
+  /// It runs only if the device has events.
   std::jthread thread_;
 };
 

@@ -113,9 +113,7 @@ class Subject : public fulmen::Model<> {
     const bool guilty = ctx.rank() == fault.rank;
     if (hook == "prepare_data") say(concat("PREPARED ", ctx.node_rank()));
     if (hook == "setup" && ctx.stage() == fulmen::Stage::fit) say(concat("PID ", ctx.rank(), ' ', getpid()));
-    if (hook == "setup")
-      say(concat("PLACE ", ctx.rank(), ' ', ctx.local_rank(), ' ', ctx.node_rank(), ' ',
-                 at::get_num_threads()));
+    if (hook == "setup") say(concat("PLACE ", ctx.rank(), ' ', ctx.local_rank(), ' ', ctx.node_rank()));
     if (hook == "setup" && fault.kind == "structure" && guilty) register_parameter("extra", torch::ones({2}));
     if (hook == "setup" && fault.kind == "unused") register_parameter("extra", torch::ones({2}));
     if (hook == "on_train_start") say(concat("TRAINING ", ctx.rank(), ' ', ctx.global_step()));
