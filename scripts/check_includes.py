@@ -27,9 +27,16 @@ LEVEL = {folder: level for level, folders in enumerate(LEVELS) for folder in fol
 # Public headers keep their paths when their sources move.
 PUBLIC_LEVEL = LEVEL | {"distributed": LEVEL["comm"]}
 # These use the public API, as a user's code would, and the helpers in core.
-CLIENTS = {"arrow", "callbacks", "cli", "images", "loggers", "mlflow", "tuner"}
-# The public API cannot put a model back as it was before a trial.
-EXCEPTIONS = {"tuner": {"checkpoint/module_state.h", "formats/pickler.h", "optim/parameters.h"}}
+CLIENTS = {"arrow", "c", "callbacks", "cli", "config", "images", "loggers", "mlflow", "solver", "tuner"}
+# What they may include besides: whole folders, or single files.
+EXCEPTIONS = {
+    "c": ("config/", "solver/"),
+    # The public API does not say which kind of model a file holds, or which of its tensors sets its type.
+    "config": ("cli/", "exported/archive.h", "exported/retarget.h"),
+    "solver": ("cli/", "config/"),
+    # The public API cannot put a model back as it was before a trial.
+    "tuner": ("checkpoint/module_state.h", "formats/pickler.h", "optim/parameters.h"),
+}
 HIDDEN = re.compile(r'"|<(CLI/|arrow/|caffe2/|curl/|nlohmann/|parquet/|yaml-cpp/|torch/csrc/distributed/)')
 MOST_SOURCES = 12
 
@@ -45,7 +52,7 @@ def points_down(folder: str, target: str, level: dict[str, int]) -> bool:
 def source_may_include(folder: str, include: str) -> bool:
     if include.startswith("<fulmen/"):
         return folder != "core" or include.startswith("<fulmen/core/")
-    if include.startswith("<") or include.strip('"') in EXCEPTIONS.get(folder, ()):
+    if include.startswith("<") or include.strip('"').startswith(EXCEPTIONS.get(folder, ())):
         return True
     target = include[1:].partition("/")[0]
     return target in (folder, "core") if folder in CLIENTS else points_down(folder, target, LEVEL)

@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 HEADERS = ROOT / "include/fulmen"
 PAGE = ROOT / "docs/options.md"
-STRUCT = re.compile(r"^struct ((?!Lambda)\w*Options|Rendezvous) \{\n(.*?)^\};", re.M | re.S)
+STRUCT = re.compile(r"^struct ((?!Lambda)\w*Options|Communicator|Rendezvous) \{\n(.*?)^\};", re.M | re.S)
 FIELD = re.compile(r"((?: *///.*\n)*) *([^/;]+?) (\w+) =\s([^;]+);")
 INTRO = """# Options
 

@@ -83,6 +83,14 @@ ensure_libraries() {
   echo "${wanted[*]}" >"$prefix/.fulmen-libraries"
 }
 
+# ensure_debian PACKAGE...: installs those of the system's packages that are missing, which needs root.
+ensure_debian() {
+  dpkg --status "$@" >/dev/null 2>&1 && return
+  ((EUID == 0)) || fail "this needs Debian's packages $*; install them, or run it as root"
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
 # package_folder PYTHON NAME: prints the folder of that interpreter's package, without importing it.
 package_folder() {
   "$1" -c 'import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).submodule_search_locations[0])' "$2" 2>/dev/null

@@ -34,8 +34,10 @@ add_suite(reference)
 add_suite(unit)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_suite(combinations)
+add_suite(c_api)
+target_link_libraries(c_api_tests PRIVATE fulmen::c fulmen::cli)
 # A file's unit follows from its folder and its first letter, so a new file never brings two others together.
-set_target_properties(reference_tests combinations_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(c_api_tests combinations_tests reference_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(letters a-l m-q r s-z)
   file(GLOB sources unit/[${letters}]*.cpp)
@@ -80,8 +82,15 @@ add_subdirectory(docs)
 fulmen_add_program(convert interop/convert.cpp)
 fulmen_add_program(exported_steps exported/steps.cpp)
 
+# For scripts/test-solvers, whose programs have the system's compilers and MPI.
+add_library(solver_helpers SHARED solvers/helpers.cpp)
+fulmen_compile(solver_helpers)
+set_target_properties(solver_helpers PROPERTIES DEFINE_SYMBOL "")
+target_link_libraries(solver_helpers PRIVATE fulmen::cli)
+
 # For scripts/lint: each public header by itself, without the precompiled one.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/*.h)
+list(FILTER headers EXCLUDE REGEX "/mpi\\.h$") # scripts/test-solvers compiles these, with MPI.
 add_library(headers_alone OBJECT EXCLUDE_FROM_ALL)
 foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT alone/${header}.cpp CONTENT "#include <${header}>\n")

@@ -1,7 +1,8 @@
 #pragma once
 
 // All of Fulmen, and LibTorch. The optional targets have headers of their own: fulmen/arrow/table.h,
-// fulmen/cli/cli.h, fulmen/images/images.h and fulmen/loggers/mlflow_logger.h.
+// fulmen/c/fulmen.h, fulmen/cli/cli.h, fulmen/images/images.h and fulmen/loggers/mlflow_logger.h. So has MPI:
+// fulmen/distributed/mpi.h.
 
 #include <torch/torch.h>
 
@@ -18,6 +19,7 @@
 #include <fulmen/callbacks/prediction_writer.h>
 #include <fulmen/callbacks/progress_bar.h>
 #include <fulmen/callbacks/pruning.h>
+#include <fulmen/callbacks/replay_buffer.h>
 #include <fulmen/callbacks/weight_averaging.h>
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>

@@ -1,69 +1,18 @@
 #include <iostream>
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <fulmen/cli/cli.h>
 
 #include "cli/arguments.h"
+#include "cli/config.h"
 #include "cli/config_file.h"
-#include "cli/sections.h"
-#include "core/files.h"
 #include "core/text.h"
 
 namespace fulmen::detail {
 namespace {
 
-/// Everything that files and flags can set.
-struct Config {
-  explicit Config(const Program& program)
-      : members{bind_option("seed", seed),
-                bind_option("ckpt_path", run.ckpt_path),
-                bind_trainer(trainer),
-                program.model,
-                program.data,
-                bind_components("callbacks", callback_kinds(), callbacks),
-                bind_components("loggers", logger_kinds(), loggers)} {
-    members.insert(members.end() - 2, program.more_sections.begin(), program.more_sections.end());
-  }
-
-  void set(const Value& given) const { apply_options(members, parse_map(given), ""); }
-  std::string text() const { return yaml_text(show_members(members)); }
-
-  std::optional<std::int64_t> seed;
-  RunOptions run;
-  TrainerOptions trainer;
-  std::vector<Component> callbacks;
-  std::vector<Component> loggers;
-  std::vector<Binding> members;
-};
-
-class SaveConfig : public Callback {
- public:
-  SaveConfig(std::string text, bool seed_is_random)
-      : text_(std::move(text)), seed_is_random_(seed_is_random) {}
-
-  void on_train_start(Context& ctx) override {
-    if (seed_is_random_ && ctx.global_step() > 0) {
-      rank_zero_warn(
-          "this resume has no --seed, so data that the program draws at random differs from before; set one, "
-          "or pass the run's config.yaml");
-    }
-    const bool has_folder = ctx.log_dir() != normal_path(ctx.options().default_root_dir);
-    if (!ctx.is_global_zero() || !has_folder) return;
-    const std::filesystem::path path = ctx.log_dir() / "config.yaml";
-    if (contents_of(path) == text_) return;
-    set_aside(path);
-    write_file(path, text_);
-  }
-
- private:
-  std::string text_;
-  bool seed_is_random_;
-};
-
 std::string help_footer(const Config& config) {
   std::string text = "\nSETTINGS, with their defaults:\n";
-  for (const auto& [name, value] : flatten(show_members(config.members))) {
+  for (const auto& [name, value] : flatten(config.values())) {
     text += concat("  --", name, '=', yaml_text(value));
   }
   for (const auto& [section, kinds] :
@@ -96,20 +45,14 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
     std::cout << *arguments.help;
     return {};
   }
-  for (const std::string& file : arguments.configs) {
-    try {
-      config.set(read_config(parse_path(file)));
-    } catch (const Error& error) {
-      throw Error("in the config ", std::quoted(file), ": ", error.what());
-    }
-  }
+  for (const std::string& file : arguments.configs) config.read(file);
   for (const auto& [name, value] : arguments.settings) apply_flag(config, name, value);
 
   std::vector<Stage> commands = options.default_commands;
   if (!arguments.command.empty()) {
     commands = {static_cast<Stage>(find_name(arguments.command, {"fit", "validate", "test", "predict"}, ""))};
   }
-  const std::string text = config.text();  // A section whose options depend on each other checks them here.
+  const std::string text = yaml_text(config.values());
   if (arguments.print_config) {
     std::cout << text;
     return {};
@@ -127,15 +70,8 @@ std::vector<Stage> configure(Config& config, int argc, const char* const* argv, 
 
 void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
                   const Program& program, const cli::Options& options) {
-  // The saved config must name the seed, also one that was left to chance.
-  const bool seed_is_random = !config.seed;
-  if (!config.seed) {
-    config.seed =
-        trainer.broadcast(static_cast<std::int64_t>(at::detail::getDefaultCPUGenerator().current_seed()));
-  }
-  const auto seed = static_cast<std::uint64_t>(*config.seed);
+  const std::uint64_t seed = config.settle_seed(trainer, /*draws_data=*/true);
   trainer.options().strategy == Strategy::ddp_spawn ? seed_cpu(seed) : seed_everything(seed);
-  trainer.add<SaveConfig>(config.text(), seed_is_random);
   program.build();
   if (options.configure) options.configure(trainer);
 
@@ -156,13 +92,12 @@ void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& co
 int run_cli(int argc, const char* const* argv, const Program& program, const cli::Options& options) {
   int status = 2;
   try {
-    Config config(program);
+    std::vector<Binding> sections = {program.model, program.data};
+    std::ranges::copy(program.more_sections, std::back_inserter(sections));
+    Config config(sections);
     const std::vector<Stage> commands = configure(config, argc, argv, options);
     if (commands.empty()) return 0;
-    Trainer trainer(config.trainer);
-    for (const auto* components : {&config.callbacks, &config.loggers}) {
-      for (const Component& component : *components) component.add(trainer);
-    }
+    Trainer trainer = config.make_trainer();
     status = 1;
     run_commands(trainer, config, commands, program, options);
     return 0;

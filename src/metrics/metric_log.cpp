@@ -89,8 +89,22 @@ void MetricLog::fix_loss_weight() {
 }
 
 std::vector<double> MetricLog::reduce_step(const at::Device& device, std::vector<double> passengers) {
+  passengers.push_back(between_steps_.empty() ? 0 : 1);
   step_ = step_reducer_.reduce(step_, device, passengers);
+  if (std::vector<double> none; passengers.back() > 0) {
+    between_steps_ = loop_reducer_.reduce(between_steps_, at::kCPU, none);
+  }
+  passengers.pop_back();
   return passengers;
+}
+
+void MetricLog::close_step() {
+  if (!between_steps_.empty()) {
+    Accumulators row;
+    latest_.update(std::exchange(between_steps_, {}), progress_.total_batches, row);
+    write_row(row);
+  }
+  latest_.update(std::exchange(step_, {}), progress_.total_batches, step_row_);
 }
 
 Accumulators MetricLog::reduce(EpochMetrics& epoch, Accumulators& row) {
@@ -159,6 +173,7 @@ void MetricLog::save(Snapshot& state) const {
   state.resume["unsaved_outputs"] = to_value(saved.lost);
   state.resume["outputs_are_read_later"] = outputs_are_read_later_;
   state.rank["step_metrics"] = step_.save();
+  if (!between_steps_.empty()) state.rank["loop_metrics"] = between_steps_.save();
 }
 
 void MetricLog::restore(const LoadedCheckpoint& saved) {
@@ -174,7 +189,10 @@ void MetricLog::restore(const LoadedCheckpoint& saved) {
     from_value(resume.at("outputs_are_read_later"), outputs_are_read_later_);
   }
   step_ = {};
-  for (const Value& rank : saved.inherited_ranks()) step_.merge(rank.at("step_metrics"));
+  for (const Value& rank : saved.inherited_ranks()) {
+    step_.merge(rank.at("step_metrics"));
+    if (const Value* logged = rank.find("loop_metrics")) between_steps_.merge(*logged);
+  }
 }
 
 }  // namespace fulmen::detail

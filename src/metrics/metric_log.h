@@ -31,6 +31,10 @@ class MetricLog {
 
   void log(const LogSite& site, const std::string& name, const Number& value, const LogOptions& options);
   void log_metric(const LogSite& site, const std::string& name, Metric metric, const LogOptions& options);
+  /// `Stepper::log`. It is reduced and closed with the next step.
+  void log_between_steps(const std::string& name, double value) {
+    between_steps_.open(name, {}).add(value, 1);
+  }
   CollectedRows& collected() { return evaluation_.collected; }
 
   const LatestMetrics& latest() const { return latest_; }
@@ -52,7 +56,7 @@ class MetricLog {
   void clear_step_row() { step_row_ = {}; }
   /// `passengers` travel along, to save an exchange of their own. It returns their sums.
   std::vector<double> reduce_step(const at::Device& device, std::vector<double> passengers);
-  void close_step() { latest_.update(std::exchange(step_, {}), progress_.total_batches, step_row_); }
+  void close_step();
   void discard_step() { step_ = {}; }
   void write_step_row() { write_row(step_row_); }
 
@@ -110,6 +114,7 @@ class MetricLog {
   const LoggerSet& loggers_;
   Profiler& profiler_;
   MetricReducer step_reducer_{group_, "the exchange between steps"};
+  MetricReducer loop_reducer_{group_, "the reduction of what the loop has logged"};
   MetricReducer epoch_reducer_{group_, "the reduction of logged values"};
 
   double weight_ = 1;
@@ -118,6 +123,7 @@ class MetricLog {
 
   // Logged on this rank, and not yet reduced.
   Accumulators step_;
+  Accumulators between_steps_;
   EpochMetrics training_;
   Evaluation evaluation_;
 

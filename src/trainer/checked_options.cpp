@@ -104,10 +104,11 @@ JobRequest job_request(const TrainerOptions& options) {
                      .num_nodes = options.num_nodes,
                      .rendezvous = options.rendezvous,
                      .strategy = options.strategy};
-  const std::optional<Pods> pods = options.rendezvous ? std::nullopt : detect_pods();
+  const bool has_ranks = options.rendezvous || options.communicator;
+  const std::optional<Pods> pods = has_ranks ? std::nullopt : detect_pods();
   if (request.devices.value_or(pods ? -1 : 1) != -1) return request;
   const auto count = [&] { return options.accelerator.resolve()->auto_device_count(); };
-  if (options.rendezvous || detect_launch() || (pods && pods->ranks)) {
+  if (has_ranks || detect_launch() || (pods && pods->ranks)) {
     request.devices.reset();
   } else {
     // Counting starts a GPU's driver, which would not survive the forks of ddp_spawn.

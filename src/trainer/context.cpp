@@ -38,7 +38,7 @@ detail::LogSite log_site(Run& run) {
 /// Throws where nothing may be logged. Returns false where it does not count: in a stand-in, and in a rerun.
 bool may_log(const Run& run, const std::string& name, const LogOptions& options) {
   if (name.empty()) throw Error("log: the name is empty");
-  if (run.phase.scope == Scope::none || run.stage == Stage::predict) {
+  if (run.phase.scope == Scope::none || run.context.stage() == Stage::predict) {
     throw Error("log: ", std::quoted(name), " cannot be logged from ", run.activity.name(),
                 "; log from a step, or from the batch and epoch hooks of training, validation or testing");
   }
@@ -141,6 +141,11 @@ void Context::collect(const std::string& name, const at::Tensor& rows) {
                 "; collect in validation, test or predict steps");
   }
   if (!rows.defined()) throw Error("collect: ", std::quoted(name), " is an undefined tensor");
+  if (Outputs* prediction = run_.phase.prediction) {
+    const at::Tensor own = torch::atleast_1d(rows.detach());
+    (*prediction)[name] = prediction->contains(name) ? torch::cat({prediction->at(name), own}) : own.clone();
+    return;
+  }
   const detail::LogSite site = log_site(run_);
   run_.metrics.collected().add(name + site.suffix, site.batch, rows);
 }
@@ -188,6 +193,7 @@ void Context::set_loss_weight(double weight) {
   detail::OptionCheck("set_loss_weight")
       .that(weight >= 0 && std::isfinite(weight), "the weight", weight, "a finite number, 0 or more");
   if (is_run_again(run_)) return;  // A step that is run again keeps its weight.
+  if (run_.phase.prediction != nullptr) return;
   if (!run_.phase.in_batch() || run_.metrics.loss_weight_is_fixed()) {
     throw Error("set_loss_weight cannot be called from ", run_.activity.name(), "; call it in the step");
   }
@@ -212,7 +218,7 @@ double Context::loss_weight() const {
 // Where the run stands
 
 Stage Context::stage() const {
-  return run_.stage;
+  return run_.phase.prediction != nullptr ? Stage::predict : run_.stage;
 }
 
 bool Context::sanity_checking() const {
@@ -237,6 +243,7 @@ std::int64_t Context::dataloader_idx() const {
 
 std::optional<std::int64_t> Context::num_batches() const {
   if (!run_.phase.evaluating) return run_.loaders.epoch_length();
+  if (run_.phase.prediction != nullptr) return 1;
   const auto length = run_.loaders.evaluation().at(static_cast<std::size_t>(dataloader_idx())).length();
   const std::int64_t most = options().num_sanity_val_steps;
   return sanity_checking() && most >= 0 ? std::min(length.value_or(most), most) : length;
@@ -334,8 +341,8 @@ const detail::Placement& Context::place() const {
 }
 
 detail::Group& Context::group_for(std::string_view name) {
-  run_.learner.note_collective();
   begin_collective(run_, name);
+  run_.learner.note_collective();
   return run_.group;
 }
 

@@ -26,6 +26,13 @@ EvalHooks hooks_of(Stage stage) {
   return FULMEN_EVAL_HOOKS(validation);
 }
 
+void evaluation_step(Run& run, const char* name) {
+  run.hooks.call_model(name, [&] {
+    const Autocast autocast(run.options.precision, run.placement.device().type(), true);
+    ModelAccess::evaluation_step(run.participants.model(), run.context);
+  });
+}
+
 /// Of the states that the ranks are in, the first here counts.
 enum class PassState : std::uint8_t { signalled, running, finished, empty };
 
@@ -60,10 +67,7 @@ PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool in
     phase->batch = &*batch;
     run.metrics.open_loss_weight(batch->samples);
     run.hooks.call(hooks.batch_start);
-    run.hooks.call_model(hooks.step, [&] {
-      const Autocast autocast(run.options.precision, run.placement.device().type(), true);
-      ModelAccess::evaluation_step(run.participants.model(), run.context);
-    });
+    evaluation_step(run, hooks.step);
     run.metrics.fix_loss_weight();
     run.hooks.call(hooks.batch_end);
     run.placement.accelerator().end_of_step(run.placement.device());
@@ -130,6 +134,30 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   phase->scope = Scope::none;
   run.run_hook(hooks.end);
   return logged;
+}
+
+Outputs predict_batch(Run& run, const AnyBatch& batch) {
+  const auto leave =
+      c10::make_scope_exit([&, generators = run.placement.save_generators(), activity = run.activity] {
+        run.weight_swap.swap_out();
+        run.model_state.end_evaluation();
+        run.placement.load_generators(generators);
+        run.activity = activity;
+      });
+  run.model_state.begin_evaluation();
+  run.weight_swap.swap_in();
+
+  Outputs collected;
+  const RankBatch own{.batch = batch, .samples = batch.guess_size()};
+  const torch::NoGradGuard no_grad;
+  const PhaseGuard phase(run.phase, Scope::eval_batch);
+  phase->batch = &own;
+  phase->evaluating = true;
+  phase->prediction = &collected;
+  run.transfer(batch);
+  evaluation_step(run, "predict_step");
+  run.placement.accelerator().end_of_step(run.placement.device());
+  return collected;
 }
 
 void sanity_check(Run& run) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include "core/activity.h"
 #include "core/profiler.h"
 #include "trainer/participants.h"
@@ -53,9 +55,9 @@ class HookDispatch {
  private:
   template <class Code>
   void on_behalf_of(const Listener& listener, const char* name, const Code& code) {
-    const Listener* outer = std::exchange(current_, &listener);
+    const auto leave =
+        c10::make_scope_exit([this, outer = std::exchange(current_, &listener)] { current_ = outer; });
     activity_.during(name, code);
-    current_ = outer;
   }
 
   const std::vector<Listener>& listeners_;

@@ -2,6 +2,7 @@
 
 #include <exception>
 
+#include <fulmen/core/metrics.h>
 #include <fulmen/core/value.h>
 #include <fulmen/data/source.h>
 
@@ -23,6 +24,8 @@ struct Phase {
   bool rank_on_standby = false;
   Value* checkpoint = nullptr;
   std::exception_ptr exception = nullptr;
+  /// In `Stepper::predict`, where `collect` puts its rows.
+  Outputs* prediction = nullptr;
 
   bool in_batch() const { return scope == Scope::train_batch || scope == Scope::eval_batch; }
 };

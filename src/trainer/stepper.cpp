@@ -1,5 +1,6 @@
 #include <fulmen/trainer/stepper.h>
 
+#include "core/messages.h"
 #include "launch/signals.h"
 #include "trainer/eval_loop.h"
 #include "trainer/fit_loop.h"
@@ -18,10 +19,27 @@ struct StepperBase::State {
             owner.plan, owner.group()),
         catcher(detail::signals_to_catch(owner.options)) {}
 
+  void expect_running() const {
+    if (failed) throw Error("this stepper's fit has ended with an exception; make another");
+  }
+
+  /// Hold this during a call that communicates. Between such calls, a communicator's ranks are the program's
+  /// own: the death of one does not end the others, and is an error at their next call.
+  auto enter_call() {
+    if (trainer.own_job) {
+      detail::set_process_rank(run.group.rank());
+      run.group.set_in_call(true);
+    }
+    return c10::make_scope_exit([this] {
+      if (trainer.own_job) run.group.set_in_call(false);
+    });
+  }
+
   /// Runs `work`. An exception ends the fit, as it would in `Trainer::fit`.
   template <class Work>
   auto guarded(const Work& work) {
-    if (failed) throw Error("this stepper's fit has ended with an exception; make another");
+    expect_running();
+    const auto call = enter_call();
     try {
       const detail::KernelScope kernels = run.use_kernels();
       const detail::PhaseGuard training(run.phase, Scope::train_epoch);
@@ -59,6 +77,7 @@ struct StepperBase::State {
   EvalResult validate(const std::vector<detail::SourcePtr>& sources) {
     run.loaders.open(nullptr, sources);
     if (run.loaders.evaluation().empty()) return {};
+    run.sync_step();  // What the loop has logged is there for the validation's hooks.
     Metrics metrics = detail::evaluate(run).value_or(Metrics());
     run.sync_step();
     return {.metrics = std::move(metrics), .outputs = run.metrics.outputs()};
@@ -141,12 +160,28 @@ EvalResult StepperBase::validate_any(const std::vector<detail::SourcePtr>& sourc
   return state().guarded([&] { return state_->validate(sources); });
 }
 
+Outputs StepperBase::predict_any(const detail::AnyBatch& batch) {
+  state().expect_running();
+  if (state_->run.phase.scope != Scope::none) {
+    throw Error("a stepper cannot predict from ", state_->run.activity.name(), "; call it between steps");
+  }
+  const detail::KernelScope kernels = state_->run.use_kernels();
+  return detail::predict_batch(state_->run, batch);
+}
+
+void StepperBase::log(const std::string& name, double value) {
+  state().expect_running();
+  if (name.empty()) throw Error("log: the name is empty");
+  state_->run.metrics.log_between_steps(name, value);
+}
+
 void StepperBase::end_epoch() {
   state().guarded([&] { state_->end_epoch(); });
 }
 
 std::filesystem::path StepperBase::save_checkpoint(const std::filesystem::path& path,
                                                    const SaveOptions& options) {
+  const auto call = state().enter_call();
   std::filesystem::path written = context().save_checkpoint(path, options);
   state_->run.save_requested();
   return written;

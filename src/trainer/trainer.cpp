@@ -61,7 +61,10 @@ TrainerOptions options_for(Stage stage, TrainerOptions options) {
 
 TrainerState::TrainerState(TrainerOptions given)
     : options(resolve_options(std::move(given))),
-      plan(plan_job(job_request(options))),
+      own_job(options.communicator
+                  ? CommunicatorJob::join(*options.communicator, job_request(options), job_settings(options))
+                  : nullptr),
+      plan(own_job ? own_job->plan() : plan_job(job_request(options))),
       standard_callbacks(default_callbacks(options)),
       standard_loggers(default_loggers(options)) {
   if (plan.start == JobPlan::Start::attach) set_process_rank(plan.place.rank);
@@ -73,7 +76,7 @@ TrainerState::TrainerState(TrainerOptions given)
 Group& TrainerState::group() {
   if (plan.start == JobPlan::Start::alone || plan.start == JobPlan::Start::fork) return alone;
   set_process_rank(plan.place.rank);
-  return ddp_group(plan, job_settings(options));
+  return own_job ? own_job->group() : ddp_group(plan, job_settings(options));
 }
 
 Participants TrainerState::participants(ModelBase& model, Hooks* data_module) const {
@@ -95,7 +98,7 @@ void TrainerState::conclude(Stage stage, const Outcome& outcome) {
   if (is_fatal(signal)) {
     std::cout.flush();
     std::fflush(nullptr);
-    leave_ddp_group();
+    own_job ? own_job->group().leave() : leave_ddp_group();
   }
   std::raise(signal);
 }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "comm/communicator_job.h"
 #include "core/resources.h"
 #include "launch/job_plan.h"
 #include "trainer/hand_back.h"
@@ -31,6 +32,8 @@ struct TrainerState {
   void conclude(Stage stage, const Outcome& outcome);
 
   const TrainerOptions options;
+  /// Null without the `communicator` option.
+  const CommunicatorJob::Pointer own_job;
   const JobPlan plan;
   std::vector<std::shared_ptr<Callback>> callbacks;
   std::vector<std::shared_ptr<Logger>> loggers;

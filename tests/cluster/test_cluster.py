@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import ROOT, SCENARIO, Job, flags, reported, scenario, wait_until
+from jobs import BUILD, ROOT, SCENARIO, Job, flags, reported, scenario, wait_until
 
 TESTBED = Path(__file__).with_name("slurm-testbed")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
@@ -113,6 +113,26 @@ def test_a_conflict_gives_the_right_lines(on_head):
 def test_mpirun(on_head, local):
     job = on_head("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 4, SCENARIO).succeed()
     assert outcome(job.out) == local["auto"] and "found Open MPI" in job.err
+
+
+@pytest.mark.parametrize("interface", ["", "eth0", "lo", "none0"])
+def test_a_communicator_across_two_hosts_needs_no_address(on_head, interface):
+    library = [f"-L{BUILD}/src/c", f"-Wl,-rpath,{BUILD}/src/c", "-lfulmen_c"]
+    Job("mpicc", f"-I{ROOT}/include", ROOT / "tests/solvers/same_data.c", *library, "-o", "solver").succeed()
+    Path("config.yaml").write_text(
+        f"model: {{file: {ROOT}/tests/data/exported/block.pt2, loss: mse}}\nseed: 0\n"
+        f"trainer: {{accelerator: cpu, network_interface: '{interface}'}}"
+    )
+    # Each of the two groups has a rank on each host.
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 4, "./solver"]
+    job = on_head("salloc", "--nodes=2", "--ntasks-per-node=2", *mpirun)
+    if interface in ("lo", "none0"):
+        cause = "cannot reach rank 0 at 127.0.0.1" if interface == "lo" else "none0 has no address"
+        assert job.finish() != 0 and cause in job.err, job.err
+        return
+    job.succeed()
+    shown = Job(BUILD / "tools/fulmen-inspect", "--all", "c-1.ckpt").succeed().out
+    assert "world_size: 2" in shown and "global_step: 20" in shown
 
 
 @pytest.mark.parametrize("binding", ["hwthread", "none"])

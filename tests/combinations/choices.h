@@ -16,13 +16,15 @@ struct DataChoices {
   std::int64_t limit_batches = 0;
   std::string loader;
   bool noise = false;
+  /// Whether a stream's samples pass through a replay buffer.
+  bool replay = false;
   std::int64_t samples = 0;
   /// Those of a combined loader's second part.
   std::int64_t second_samples = 0;
   bool shuffle = false;
   std::int64_t val_samples = 0;
   std::int64_t workers = 0;
-  FULMEN_FIELDS(batch_size, drop_last, limit_batches, loader, noise, samples, second_samples, shuffle,
+  FULMEN_FIELDS(batch_size, drop_last, limit_batches, loader, noise, replay, samples, second_samples, shuffle,
                 val_samples, workers)
 
   bool combined() const { return loader == "max_size_cycle" || loader == "min_size"; }

@@ -57,10 +57,15 @@ Loader<Tokens> buckets(const DataChoices& data) {
 }
 
 /// Each rank takes its slice of the samples. A ragged stream ends where the others give an empty batch.
-Loader<Tokens> stream(const DataChoices& data) {
-  const auto slice = [data](const StreamPosition& at, std::int64_t end) {
+Loader<Tokens> stream(const DataChoices& data, Trainer& trainer) {
+  auto* replay = data.replay ? &trainer.add<ReplayBuffer<Tokens>>({.capacity = 5}) : nullptr;
+  const auto slice = [data, replay](const StreamPosition& at, std::int64_t end) {
     const std::int64_t first = std::min(((at.batch_idx * at.world_size) + at.rank) * data.batch_size, end);
-    const Tokens batch = rows(first, std::min(first + data.batch_size, end));
+    Tokens batch = rows(first, std::min(first + data.batch_size, end));
+    if (replay != nullptr) {
+      replay->add(batch);
+      batch = replay->sample(data.batch_size);
+    }
     return data.noise ? with_noise(batch, at.generator) : batch;
   };
   const StreamOptions options{.prefetch = data.workers};
@@ -77,8 +82,8 @@ Loader<Tokens> stream(const DataChoices& data) {
 
 }  // namespace
 
-Loader<Tokens> plain_training_data(const DataChoices& data) {
-  if (data.streams()) return stream(data);
+Loader<Tokens> plain_training_data(const DataChoices& data, Trainer& trainer) {
+  if (data.streams()) return stream(data, trainer);
   if (data.loader == "tensor") {
     const Loader<Tokens> plain = tensor_loader(rows(0, data.samples), loader_options(data));
     return data.noise ? transform_loader(plain, with_noise) : plain;

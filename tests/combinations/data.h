@@ -14,7 +14,7 @@ struct Tokens {
 };
 using TwoParts = std::tuple<Tokens, Tokens>;
 
-Loader<Tokens> plain_training_data(const DataChoices& data);
+Loader<Tokens> plain_training_data(const DataChoices& data, Trainer& trainer);
 Loader<TwoParts> combined_training_data(const DataChoices& data);
 Loader<Tokens> validation_data(const DataChoices& data);
 

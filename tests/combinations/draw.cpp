@@ -166,6 +166,8 @@ Choices draw(std::int64_t seed) {
   choices.model.recompute = dice.one_in(3);
   choices.save_frozen_weights = dice.one_in(2);
   choices.shard = dice.one_in(2);
+  choices.data.replay = choices.data.streams() && dice.one_in(2);
+  if (choices.data.replay) choices.data.workers = 0;  // A thread would run ahead of the checkpoint.
   make_acceptable(choices);
   return choices;
 }

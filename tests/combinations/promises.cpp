@@ -40,7 +40,7 @@ Choices splittable(Choices choices) {
   choices.model.batch_norm = choices.model.dropout = choices.model.overflow = false;
   if (choices.precision != "fp32" || needs_fp64(choices)) choices.precision = "fp64";
   // A stream's generator depends on the rank, and an epoch ends with the shortest stream.
-  if (choices.data.streams()) choices.data.noise = false;
+  if (choices.data.streams()) choices.data.noise = choices.data.replay = false;
   if (choices.data.loader == "ragged stream") choices.data.loader = "finite stream";
   // These loaders shuffle and drop whole batches, and a budget of tokens cuts elsewhere when it is larger.
   if (choices.data.loader == "token buckets") choices.data.loader = "buckets";

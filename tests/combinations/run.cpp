@@ -128,10 +128,10 @@ struct Watcher : LambdaCallback {
 };
 
 template <class Batch>
-Value fit_on(const Loader<Batch>& train, const Choices& choices, const LambdaCallbackOptions& watch) {
+Value fit_on(const Loader<Batch>& train, Trainer& trainer, const Choices& choices,
+             const LambdaCallbackOptions& watch) {
   seed_everything(static_cast<std::uint64_t>(choices.seed));
   DrawnModel<Batch> model(choices);
-  Trainer trainer(trainer_options(choices));
   add_callbacks(trainer, choices);
   trainer.add<Watcher<CallbackOrder::ordinary>>(watch);
   trainer.add<Watcher<CallbackOrder::checkpoint>>(watch);
@@ -147,8 +147,10 @@ Value fit_on(const Loader<Batch>& train, const Choices& choices, const LambdaCal
 }  // namespace
 
 Value fit_drawn(const Choices& choices, const LambdaCallbackOptions& watch) {
-  return choices.data.combined() ? fit_on(combined_training_data(choices.data), choices, watch)
-                                 : fit_on(plain_training_data(choices.data), choices, watch);
+  Trainer trainer(trainer_options(choices));
+  return choices.data.combined()
+             ? fit_on(combined_training_data(choices.data), trainer, choices, watch)
+             : fit_on(plain_training_data(choices.data, trainer), trainer, choices, watch);
 }
 
 }  // namespace fulmen::testing

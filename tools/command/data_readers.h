@@ -1,16 +1,13 @@
 #pragma once
 
+#include <fulmen/c/model.h>
+
 #include "command/data_options.h"
 
 // A reader for each format of the command's data.
 namespace fulmen::detail {
 
-struct ArrayBatch {
-  std::vector<at::Tensor> inputs;
-  /// Undefined in a prediction, and for a model that returns its loss.
-  at::Tensor target;
-  FULMEN_FIELDS(inputs, target)
-};
+using ArrayBatch = c::Batch;
 
 /// What the first data settles for all later data. Checkpoints hold it.
 struct DataSchema {
@@ -36,9 +33,8 @@ struct DataRequest {
   }
 
   ArrayBatch batch_of(std::vector<at::Tensor> inputs, const at::Tensor& target) const {
-    if (!target_is_input(inputs.size())) return {inputs, needs_target(inputs.size()) ? target : at::Tensor()};
-    inputs.push_back(target);
-    return {inputs, {}};
+    if (!needs_target(inputs.size())) return {std::move(inputs), {}};
+    return {std::move(inputs), {target}};
   }
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "command/data_readers.h"
-#include "command/losses.h"
+#include "config/losses.h"
 
 namespace fulmen::detail {
 

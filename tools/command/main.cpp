@@ -3,7 +3,7 @@
 #include <fulmen/cli/cli.h>
 
 #include "command/file_data.h"
-#include "command/file_model.h"
+#include "config/file_model.h"
 #include "core/files.h"
 #include "inspect.h"
 

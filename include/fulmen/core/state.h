@@ -64,6 +64,11 @@ namespace detail {
 
 /// Reaches the state that was registered per rank.
 struct RankState {
+  /// For state that must be locked, or converted, as it is saved.
+  static void add(Stateful& owner, const std::string& name, std::function<Value()> save,
+                  std::function<void(const Value&)> load) {
+    owner.add_state({.load = std::move(load), .name = name, .per_rank = true, .save = std::move(save)});
+  }
   static Value save(const Stateful& owner) { return owner.save_entries(true); }
   static void load(Stateful& owner, const Value& state) { owner.load_entries(state, true); }
 };

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -25,7 +27,19 @@ enum class Shard : std::uint8_t {
   optimizer,
 };
 
-/// Where a process stands, for a program that has ranks already, such as an MPI solver.
+/// Ranks that the program has already, and a way for them to introduce themselves. `mpi_communicator` in
+/// fulmen/distributed/mpi.h makes one.
+struct Communicator {
+  /// Collective. Puts each rank's `bytes` bytes at `own` into `all`, by rank. Only the Trainer's constructor
+  /// calls it.
+  std::function<void(const void* own, void* all, std::size_t bytes)> all_gather = {};
+  /// This process's rank, from 0.
+  Count rank = 0;
+  /// The number of ranks.
+  Count world_size = 1;
+};
+
+/// Where a process stands, for a program that has ranks already, and knows the address of the first.
 struct Rendezvous {
   /// The host of rank 0.
   std::string address = "127.0.0.1";

@@ -37,6 +37,9 @@ struct TrainerOptions {
   bool channels_last = false;
   /// Validates in every n-th epoch. If it is empty, `val_check_interval` counts batches across epochs.
   std::optional<Count> check_val_every_n_epoch = 1;
+  /// The ranks to train on, for a program that has them already: `mpi_communicator(comm)`. They all meet in
+  /// the Trainer's constructor.
+  std::optional<Communicator> communicator = std::nullopt;
   /// Makes steps on the CPU faster, with fused operators and a planned backward pass. It needs no compiler,
   /// and results differ by rounding only.
   bool compile = false;
@@ -100,7 +103,7 @@ struct TrainerOptions {
   bool profiler = false;
   /// Asks the data module for its loaders again every n epochs; 0 means never.
   Count reload_dataloaders_every_n_epochs = 0;
-  /// For a program that has ranks already.
+  /// For a program that has ranks already, and no `communicator`.
   std::optional<Rendezvous> rendezvous = std::nullopt;
   /// Under SLURM, the signal that makes the job save and requeue itself; 0 is none.
   int requeue_signal = SIGUSR1;

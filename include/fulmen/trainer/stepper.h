@@ -28,6 +28,11 @@ class StepperBase {
   const Metrics& callback_metrics() const;
   Context& context() const;
 
+  /// Logs a value of your own loop, such as a residual, without communicating. The next call that all ranks
+  /// make gives the mean of those that logged it to `callback_metrics`, and to the loggers in a row of its
+  /// own.
+  void log(const std::string& name, double value);
+
   /// Ends an epoch: its metrics, hooks and schedulers. A program that has no epochs need not call it.
   void end_epoch();
   std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& options = {});
@@ -38,6 +43,7 @@ class StepperBase {
   StepperBase(detail::TrainerState& trainer, ModelBase& model, const RunOptions& options);
   at::Tensor step_any(detail::AnyBatch batch);
   EvalResult validate_any(const std::vector<detail::SourcePtr>& sources);
+  Outputs predict_any(const detail::AnyBatch& batch);
 
  private:
   struct State;
@@ -46,7 +52,8 @@ class StepperBase {
   std::unique_ptr<State> state_;
 };
 
-/// A fit whose loop is yours. Every rank must make the same calls. The Trainer and the model must outlive it.
+/// A fit whose loop is yours. Every rank must make the same calls, apart from `log` and `predict`. The
+/// Trainer and the model must outlive it.
 template <class TrainBatch = torch::data::Example<>, class EvalBatch = TrainBatch>
 class Stepper : public StepperBase {
  public:
@@ -55,6 +62,11 @@ class Stepper : public StepperBase {
 
   /// Validates as `fit` would, so that early stopping and checkpoints act on it.
   EvalResult validate(const Loaders<EvalBatch>& loaders) { return validate_any(loaders.detail_sources()); }
+
+  /// Returns what `predict_step` collects for this batch, on the model's device. It runs in evaluation mode,
+  /// with the averaged weights if there are any, and without hooks. Any rank may call it at any time between
+  /// steps: it changes nothing of the fit, even if it throws.
+  Outputs predict(EvalBatch batch) { return predict_any(detail::AnyBatch::of(std::move(batch))); }
 
  private:
   friend class Trainer;

@@ -1,4 +1,4 @@
-#include "command/file_model.h"
+#include "config/file_model.h"
 
 #include <iomanip>
 
@@ -69,6 +69,7 @@ std::vector<at::Tensor> FileModel::outputs_for(const Batch& batch) {
   // NumPy's usual types are float64 and, on some systems, int32.
   const std::vector<ExportedModule::Input> wanted = net_->inputs();
   std::vector<at::Tensor> inputs = batch.inputs;
+  if (options_.loss == Loss::output) std::ranges::copy(batch.targets, std::back_inserter(inputs));
   for (std::size_t i = 0; i < std::min(inputs.size(), wanted.size()); ++i) {
     const at::Tensor& like = inputs[i].is_floating_point() && leader_.defined() ? leader_ : inputs[i];
     inputs[i] = with_type(inputs[i], wanted[i].type.value_or(like.scalar_type()),
@@ -84,11 +85,25 @@ std::vector<at::Tensor> FileModel::outputs_for(const Batch& batch) {
   return outputs;
 }
 
-at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
+Score FileModel::score_of(const Batch& batch) {
   if (!options_.loss)
     throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
-  const auto [loss, accuracy, weight] =
-      score(*options_.loss, outputs_for(batch).front(), batch.target, options_.class_dim);
+  const std::vector<at::Tensor> outputs = outputs_for(batch);
+  if (options_.loss == Loss::output) return score(Loss::output, outputs.front(), {}, {});
+  if (batch.targets.empty() || batch.targets.size() > outputs.size()) {
+    throw Error("there are ", batch.targets.size(), " targets for the model's ", outputs.size(),
+                outputs.size() == 1 ? " output" : " outputs", "; give one for each output that is to learn");
+  }
+  Score total = score(*options_.loss, outputs.front(), batch.targets.front(), options_.class_dim);
+  for (std::size_t i = 1; i < batch.targets.size(); ++i) {
+    total.loss = total.loss + score(*options_.loss, outputs[i], batch.targets[i], options_.class_dim).loss;
+    total.weight.reset();
+  }
+  return total;
+}
+
+at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
+  const auto [loss, accuracy, weight] = score_of(batch);
   if (weight.defined()) ctx.set_loss_weight(weight);
   ctx.log(stage + "_loss", loss, {.prog_bar = true});
   if (accuracy.defined()) ctx.log(stage + "_acc", accuracy, {.prog_bar = stage != "train"});

@@ -21,6 +21,9 @@ struct Score {
 Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
             std::optional<std::int64_t> class_dim);
 
+/// Whether two shapes differ by dimensions of size 1 at most, as [8] and [8, 1] do.
+bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b);
+
 /// `tensor` in another type, unless that would change whole numbers or drop fractions. `name` is for an
 /// error.
 at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, const std::string& name);

@@ -1,4 +1,4 @@
-#include "command/losses.h"
+#include "config/losses.h"
 
 #include "core/text.h"
 
@@ -6,13 +6,6 @@ namespace fulmen::detail {
 namespace {
 
 constexpr std::int64_t ignored_class = -100;
-
-/// Whether two shapes differ by dimensions of size 1 at most, as [8] and [8, 1] do.
-bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b) {
-  std::erase(a, 1);
-  std::erase(b, 1);
-  return a == b;
-}
 
 [[noreturn]] void refuse_shapes(const at::Tensor& output, const at::Tensor& target, std::string_view remedy) {
   throw Error("the model gives ", tensor_text(output), " for a target of ", tensor_text(target), "; ",
@@ -107,6 +100,12 @@ Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
   if (loss == Loss::bce_with_logits) return score_binary(wide, target);
   const at::Tensor wanted = shaped_like(wide, target);
   return {.loss = loss == Loss::mse ? torch::mse_loss(wide, wanted) : torch::l1_loss(wide, wanted)};
+}
+
+bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b) {
+  std::erase(a, 1);
+  std::erase(b, 1);
+  return a == b;
 }
 
 at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, const std::string& name) {

@@ -1,4 +1,4 @@
-#include "command/optimizer_config.h"
+#include "config/optimizer_config.h"
 
 #include "cli/sections.h"
 #include "core/text.h"

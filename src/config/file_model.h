@@ -1,13 +1,14 @@
 #pragma once
 
-#include "command/file_data.h"
-#include "command/losses.h"
-#include "command/optimizer_config.h"
+#include <fulmen/c/model.h>
+
+#include "config/losses.h"
+#include "config/optimizer_config.h"
 
 namespace fulmen::detail {
 
 /// The `model` section: a model from a file, and its loss. Its state has exactly the Python model's names.
-class FileModel : public Model<ArrayBatch> {
+class FileModel : public Model<c::Batch> {
  public:
   struct Options {
     /// The dimension of the logits that has the classes, where the shapes do not tell.
@@ -36,6 +37,10 @@ class FileModel : public Model<ArrayBatch> {
   void validation_step(const Batch& batch, Context& ctx) override { step("val", batch, ctx); }
   void test_step(const Batch& batch, Context& ctx) override { step("test", batch, ctx); }
   void predict_step(const Batch& batch, Context& ctx) override;
+
+ protected:
+  /// Each target goes with the output in its place, and the losses add up.
+  Score score_of(const Batch& batch);
 
  private:
   std::vector<at::Tensor> outputs_for(const Batch& batch);

@@ -1,0 +1,15 @@
+"""Writes the untrained surrogates of both examples to the current folder."""
+
+import torch
+from torch import nn
+
+
+def export(name: str, inputs: int, outputs: int) -> None:
+    net = nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, outputs))
+    any_batch = [{0: torch.export.Dim("batch")}]
+    torch.export.save(torch.export.export(net, (torch.ones(2, inputs),), dynamic_shapes=any_batch), name)
+
+
+torch.manual_seed(0)
+export("heat.pt2", 9, 1)
+export("pendulum.pt2", 2, 2)

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include <fulmen/c/fulmen.h>
+#include <fulmen/cli/binding.h>
+#include <fulmen/fulmen.h>
+
+// Puts a model that is written in C++ behind the handle of the C API. Link with fulmen::cli and fulmen::c.
+
+/// The handle is made, and run, by the copy of Fulmen that the model's own code calls.
+struct fulmen_model {
+  fulmen_trainer* (*create)(const char* config, const fulmen_communicator* communicator);
+};
+
+namespace fulmen::c {
+
+/// The arrays of a call. They may be the solver's own memory: clone one to write to it, or to keep it.
+struct Batch {
+  std::vector<at::Tensor> inputs;
+  /// Empty in a prediction.
+  std::vector<at::Tensor> targets;
+  FULMEN_FIELDS(inputs, targets)
+};
+
+}  // namespace fulmen::c
+
+namespace fulmen::detail {
+
+/// The model behind a handle, with its type erased.
+class SolverModel {
+ public:
+  virtual ~SolverModel() = default;
+  /// Its parts of the config.
+  virtual std::vector<Binding> sections() = 0;
+  /// Builds the model, and starts its fit.
+  virtual StepperBase start(Trainer& trainer, const RunOptions& options) = 0;
+  virtual AnyBatch batch_of(c::Batch arrays) const = 0;
+  /// If the model can, has `predict` compute the loss, which shows whether a batch would end the fit.
+  virtual void try_loss(const std::function<void()>& /*predict*/) {}
+};
+
+fulmen_trainer* create_handle(std::unique_ptr<SolverModel> model, const char* config,
+                              const fulmen_communicator* communicator);
+torch::data::Example<> example_of(const c::Batch& arrays);
+
+template <class AnyModel>
+struct OptionsOf {
+  struct Type {};
+};
+
+template <class AnyModel>
+  requires HasFields<typename AnyModel::Options>
+struct OptionsOf<AnyModel> {
+  using Type = AnyModel::Options;
+};
+
+template <class AnyModel>
+class OwnSolverModel final : public SolverModel {
+  using Batch = AnyModel::Batch;
+  using Options = OptionsOf<AnyModel>::Type;
+  static_assert(std::same_as<Batch, typename AnyModel::EvalBatch> &&
+                    (std::same_as<Batch, c::Batch> || std::same_as<Batch, torch::data::Example<>>),
+                "Derive the model from fulmen::Model<> or fulmen::Model<fulmen::c::Batch>");
+
+ public:
+  std::vector<Binding> sections() override {
+    if constexpr (HasFields<Options>) {
+      return {bind_option("model", options_)};
+    } else {
+      return {};
+    }
+  }
+
+  StepperBase start(Trainer& trainer, const RunOptions& options) override {
+    if constexpr (HasFields<Options>) {
+      model_ = std::make_unique<AnyModel>(options_);
+    } else {
+      model_ = std::make_unique<AnyModel>();
+    }
+    return trainer.stepper(*model_, options);
+  }
+
+  AnyBatch batch_of(c::Batch arrays) const override {
+    if constexpr (std::same_as<Batch, c::Batch>) {
+      return AnyBatch::of(std::move(arrays));
+    } else {
+      return AnyBatch::of(example_of(arrays));
+    }
+  }
+
+ private:
+  Options options_{};
+  std::unique_ptr<AnyModel> model_;
+};
+
+}  // namespace fulmen::detail
+
+namespace fulmen::c {
+
+/// What `fulmen_create` takes to train an `AnyModel`. That derives from `Model<c::Batch>`, or from `Model<>`
+/// for one input and one target. If it has an `Options` struct with `FULMEN_FIELDS`, its constructor gets the
+/// config's `model` section. Its `predict_step` collects "output", "output_1" and so on.
+///
+///     extern "C" const fulmen_model* my_model() { return fulmen::c::model<MyModel>(); }
+template <class AnyModel>
+const fulmen_model* model() {
+  static constexpr fulmen_model kind{[](const char* config, const fulmen_communicator* communicator) {
+    return detail::create_handle(std::make_unique<detail::OwnSolverModel<AnyModel>>(), config, communicator);
+  }};
+  return &kind;
+}
+
+}  // namespace fulmen::c

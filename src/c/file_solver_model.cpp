@@ -1,0 +1,50 @@
+#include "c/file_solver_model.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "config/file_model.h"
+
+namespace fulmen::detail {
+namespace {
+
+struct ScoringFileModel final : FileModel {
+  using FileModel::FileModel;
+
+  void predict_step(const Batch& batch, Context& ctx) override {
+    scores ? void(score_of(batch)) : FileModel::predict_step(batch, ctx);
+  }
+
+  bool scores = false;
+};
+
+class FileSolverModel final : public SolverModel {
+ public:
+  std::vector<Binding> sections() override {
+    return {bind_option("model", options_), optimization_.bind_optimizer(), optimization_.bind_scheduler()};
+  }
+
+  StepperBase start(Trainer& trainer, const RunOptions& options) override {
+    return trainer.stepper(model_.emplace(options_, optimization_), options);
+  }
+
+  AnyBatch batch_of(c::Batch arrays) const override { return AnyBatch::of(std::move(arrays)); }
+
+  void try_loss(const std::function<void()>& predict) override {
+    const auto leave = c10::make_scope_exit([&] { model_->scores = false; });
+    model_->scores = true;
+    predict();
+  }
+
+ private:
+  FileModel::Options options_;
+  OptimizerConfig optimization_;
+  std::optional<ScoringFileModel> model_;
+};
+
+}  // namespace
+
+std::unique_ptr<SolverModel> file_solver_model() {
+  return std::make_unique<FileSolverModel>();
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,42 @@
+# Writes the module's source, which a user's own compiler builds. Fortran has no templates, and gfortran gets the
+# strides of a class(*) array wrong, so there is a procedure for each type, and for each pair of types.
+set(types real32 real64 int8 int16 int32 int64) # In the order of their numbers in fulmen.h.
+
+function(declaration_of kind result)
+  string(REGEX REPLACE "^real.*" "real(${kind})" text ${kind})
+  string(REGEX REPLACE "^int.*" "integer(${kind})" text ${text})
+  set(${result} ${text} PARENT_SCOPE)
+endfunction()
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS each_type.f90.in each_pair.f90.in)
+file(READ each_type.f90.in each_type)
+file(READ each_pair.f90.in each_pair)
+set(rank_cases "    rank (0); address = c_loc(x)\n")
+foreach(rank RANGE 1 15)
+  list(APPEND indices "i(${rank})")
+  list(JOIN indices "," text)
+  string(APPEND rank_cases "    rank (${rank}); address = c_loc(x(${text}))\n")
+endforeach()
+set(number 0)
+foreach(x IN LISTS types)
+  math(EXPR number "${number} + 1")
+  declaration_of(${x} x_type)
+  string(CONFIGURE "\n${each_type}" text @ONLY)
+  string(APPEND procedures "${text}")
+  string(APPEND describers "    module procedure describe_${x}\n")
+  string(APPEND bindings "    procedure, private :: register_${x}\n    generic :: register_state => register_${x}\n")
+  foreach(y IN LISTS types)
+    declaration_of(${y} y_type)
+    string(CONFIGURE "\n${each_pair}" text @ONLY)
+    string(APPEND procedures "${text}")
+    foreach(call step validate predict)
+      string(APPEND bindings "    procedure, private :: ${call}_${x}_${y}\n    generic :: ${call} => ${call}_${x}_${y}\n")
+    endforeach()
+  endforeach()
+endforeach()
+configure_file(fulmen.F90.in fulmen.F90 @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/fulmen.F90 DESTINATION ${CMAKE_INSTALL_DATADIR}/fulmen)
+
+# For a project that has fetched Fulmen.
+include(${PROJECT_SOURCE_DIR}/cmake/fortran.cmake)
+fulmen_add_fortran_module(${CMAKE_CURRENT_BINARY_DIR}/fulmen.F90)

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include <fulmen/c/fulmen.h>
+
+namespace fulmen::detail {
+
+/// Memory of a solver's.
+class SolverArray {
+ public:
+  /// Throws if the description makes no sense. It is array `number` of those that are called `role`.
+  SolverArray(const fulmen_array& array, const char* role, std::size_t number);
+
+  /// It has the array's type and shape, but may run backwards.
+  const at::Tensor& view() const { return view_; }
+
+  /// The memory itself if it has C's order and no gaps. Anything else is gathered, as kernels round
+  /// differently on other layouts.
+  at::Tensor read() const;
+  /// Throws unless each element has memory of its own.
+  void expect_writable() const;
+  /// `values` has as many elements.
+  void write(const at::Tensor& values) const;
+
+  std::string name() const;
+
+ private:
+  const char* role_;
+  std::size_t number_;
+  at::Tensor view_;
+  /// The dimensions with negative strides, which a tensor cannot have.
+  std::vector<std::int64_t> backwards_;
+};
+
+}  // namespace fulmen::detail

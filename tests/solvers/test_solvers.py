@@ -1,0 +1,163 @@
+"""Programs in C, C++ and Fortran, which the system's compilers and MPI build against the installed package."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import BUILD, ROOT, Job, wait_until
+
+HERE = Path(__file__).parent
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+MPIRUN += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo", "-x", "OMP_NUM_THREADS=1"]
+STRICT_C = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+STRICT_FORTRAN = [
+    "-std=f2018",
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+    "-Wno-compare-reals",
+    "-fcheck=bounds,mem,pointer",
+]
+QUIET = "seed: 0\ntrainer: {accelerator: cpu, enable_progress_bar: false}\n"
+
+
+def output(*command, **options):
+    return subprocess.check_output([str(word) for word in command], text=True, timeout=250, **options)
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    output(ROOT / "scripts/env", "cmake", "--install", BUILD, "--prefix", folder / "first")
+    moved = (folder / "first").rename(folder / "moved")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PKG_CONFIG_PATH", str(next(moved.rglob("pkgconfig"))))
+        yield moved
+
+
+@pytest.fixture(scope="module")
+def examples(prefix, tmp_path_factory):
+    folder = shutil.copytree(ROOT / "examples/solvers", tmp_path_factory.mktemp("examples") / "solvers")
+    output(sys.executable, "export.py", cwd=folder)
+    return folder
+
+
+def pkg_config(*words):
+    return output("pkg-config", *words, "fulmen").split()
+
+
+def weights(path):
+    return {name: value.tolist() for name, value in torch.load(path, weights_only=True)["state_dict"].items()}
+
+
+def test_the_library_exports_its_own_functions_and_needs_no_mpi(prefix):
+    library = next(prefix.rglob("libfulmen_c.so.1"))
+    exported = {
+        line.split()[-1].split("@")[0] for line in output("nm", "-D", "--defined-only", library).splitlines()
+    }
+    declared = set(re.findall(r"\b(fulmen_\w+)\(", (prefix / "include/fulmen/c/fulmen.h").read_text()))
+    assert exported - {"FULMEN_1"} == declared
+    assert "libmpi" not in output("ldd", library) and "MPI_" not in output("nm", "-Du", library)
+
+
+def test_a_killed_fortran_solver_resumes_to_the_same_bits_and_uses_its_surrogate(prefix, examples):
+    cmake = [ROOT / "scripts/env", "env", "-u", "LDFLAGS", "CC=gcc", "FC=gfortran", "cmake"]
+    output(
+        *cmake, "-S", examples, "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_BUILD_TYPE=Release"
+    )
+    output(*cmake, "--build", "build")
+
+    def solve(folder):
+        os.makedirs(folder, exist_ok=True)
+        for name in ("heat.yaml", "heat.pt2"):
+            shutil.copy(examples / name, folder)
+        return Job(*MPIRUN, "-n", 2, Path("build/heat").absolute(), cwd=folder)
+
+    killed = solve("killed")
+    wait_until(lambda: list(Path("killed").rglob("*.ckpt")) or killed.process.poll() is not None)
+    assert killed.process.poll() is None, killed.err
+    killed.kill()
+    Job.started.remove(killed)
+    resumed, whole = solve("killed").succeed(), solve("whole").succeed()
+    assert 0 < int(re.search(r"resuming from .* at step (\d+)", resumed.err)[1]) < 3000
+    assert resumed.lines("surrogate") == whole.lines("surrogate")
+    assert float(whole.lines("surrogate")[0][-1]) < 0.05
+    for name in ("checkpoints/last.ckpt", "metrics.csv"):
+        read = weights if name.endswith("ckpt") else Path.read_text
+        assert read(Path("killed/runs/heat", name)) == read(Path("whole/runs/heat", name))
+
+
+def test_the_c_example_learns_when_make_builds_it(examples):
+    output("make", "all", "CC=gcc", f"CFLAGS={' '.join(STRICT_C)}", cwd=examples)
+    assert (examples / "heat").exists()
+    assert float(Job(examples / "pendulum", cwd=examples).succeed().lines("surrogate")[0][-1]) < 0.05
+
+
+@pytest.mark.usefixtures("prefix")
+def test_the_same_data_gives_the_same_weights_in_each_language():
+    shutil.copy(ROOT / "tests/data/exported/block.pt2", ".")
+    Path("config.yaml").write_text(QUIET + "model: {file: block.pt2, loss: mse}\noptimizer: {lr: 0.01}\n")
+    Path("own.yaml").write_text(QUIET)
+    flags = [
+        *pkg_config("--cflags", "--libs"),
+        f"-L{BUILD}/tests",
+        f"-Wl,-rpath,{BUILD}/tests",
+        "-lsolver_helpers",
+    ]
+    module = [*STRICT_FORTRAN, "-DFULMEN_MPI", *pkg_config("--variable=fortran_source")]
+    output("mpicc", *STRICT_C, HERE / "same_data.c", *flags, "-o", "c")
+    output("mpifort", *module, "-c")
+    output("mpifort", HERE / "same_data.f90", "fulmen.o", *flags, "-o", "fortran")
+    # LibTorch needs a later C++ library than the system's.
+    runtime = Path(
+        re.search(r"libstdc\+\+\S* => (\S+)", output("ldd", BUILD / "tests/libsolver_helpers.so"))[1]
+    )
+    cpp = [
+        "-std=c++20",
+        "-DOMPI_SKIP_MPICXX",
+        HERE / "same_data.cpp",
+        runtime,
+        f"-Wl,-rpath,{runtime.parent}",
+    ]
+    output("mpicc", *cpp, *flags, "-o", "cpp")
+    for program in ("c", "cpp", "fortran"):
+        Job(*MPIRUN, "-n", 3, Path(program).absolute()).succeed()
+    for parity in (0, 1):
+        for other in ("c", "fortran", "own"):
+            assert weights(f"{other}-{parity}.ckpt") == weights(f"cpp-{parity}.ckpt"), other
+    assert weights("cpp-0.ckpt") != weights("cpp-1.ckpt")
+
+
+class Line(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slope = torch.nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x, n=None):
+        return self.slope * x + 1 if n is None else (self.slope * x + 1, x + 100 * n.view(-1, 1, 1))
+
+
+@pytest.mark.usefixtures("prefix")
+def test_fortrans_arrays_and_errors():
+    grid, batch = torch.ones(5, 4, 3), {0: torch.export.Dim("batch")}
+    for name, example in {
+        "line": (grid,),
+        "deep": (torch.ones(3, 2, *[1] * 12, 2),),
+        "pair": (grid, torch.arange(5)),
+    }.items():
+        torch.export.save(
+            torch.export.export(Line(), example, dynamic_shapes=[batch] * len(example)), f"{name}.pt2"
+        )
+        more = f"trainer.max_steps: 1\nmodel: {{file: {name}.pt2, loss: mse}}\noptimizer: {{lr: 0}}\n"
+        Path(f"{name}.yaml").write_text(QUIET + more)
+    output("gfortran", *STRICT_FORTRAN, "-O2", "-c", *pkg_config("--variable=fortran_source"))
+    traps = "-ffpe-trap=invalid,zero,overflow"
+    output("gfortran", "-O2", traps, HERE / "arrays.f90", "fulmen.o", *pkg_config("--libs"), "-o", "arrays")
+    job = Job("./arrays")
+    assert job.finish() == 1 and job.out.endswith("all is well\n"), job.err
+    assert job.err.endswith("fulmen: error: log: the name is empty\n")
