@@ -14,6 +14,8 @@ target_include_directories(fulmen_c PRIVATE .. INTERFACE $<BUILD_INTERFACE:${PRO
                                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(fulmen_c PRIVATE fulmen_cli)
 target_link_options(fulmen_c PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# Not every linker follows its search path to LibTorch, as the loader will.
+target_link_options(fulmen_c INTERFACE LINKER:--allow-shlib-undefined)
 install(TARGETS fulmen_c EXPORT fulmenCTargets)
 install(EXPORT fulmenCTargets NAMESPACE fulmen:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/fulmen)
 

@@ -34,6 +34,8 @@ program arrays
   cells%heat = field(:3, :, :)
   call trainer%predict(cells%heat, cells%density)
   call expect(all(cells%density == 2*field(:3, :, :) + 1), "components")
+  call trainer%predict(field([5, 1, 2], :, :) + 1, wide)
+  call expect(all(wide == 2*field([5, 1, 2], :, :) + 3), "an expression")
   call trainer%predict(field(:3, :, 1:0), out(:3, :, 1:0))
 
   call trainer%step(field(:3, :, :), 2*field(:3, :, :) + 4, single)

@@ -1,4 +1,4 @@
-"""Programs in C, C++ and Fortran, which the system's compilers and MPI build against the installed package."""
+"""Programs in C, C++ and Fortran, built against the installed package by the system's compilers and MPI."""
 
 import os
 import re
@@ -70,7 +70,7 @@ def test_a_killed_fortran_solver_resumes_to_the_same_bits_and_uses_its_surrogate
     output(
         *cmake, "-S", examples, "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_BUILD_TYPE=Release"
     )
-    output(*cmake, "--build", "build")
+    Job(*cmake, "--build", "build").succeed()
 
     def solve(folder):
         os.makedirs(folder, exist_ok=True)
