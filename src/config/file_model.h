@@ -48,6 +48,7 @@ class FileModel : public Model<c::Batch> {
 
   Options options_;
   std::shared_ptr<ExportedModule> net_;
+  std::vector<ExportedModule::Input> wanted_ = net_->inputs();
   at::Tensor leader_;
   const OptimizerConfig& optimization_;
 };

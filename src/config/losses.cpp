@@ -13,6 +13,7 @@ constexpr std::int64_t ignored_class = -100;
 }
 
 at::Tensor shaped_like(const at::Tensor& output, const at::Tensor& target) {
+  if (output.sizes() == target.sizes()) return with_type(target, output.scalar_type(), "the target");
   if (!same_but_for_ones(output.sizes().vec(), target.sizes().vec())) {
     refuse_shapes(output, target, "give the target that shape, or choose another model.loss");
   }
@@ -95,7 +96,8 @@ Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
                 "; return the mean loss first, or choose another loss");
   }
   // Mixed precision would round the target too.
-  const at::Tensor wide = output.to(at::promote_types(output.scalar_type(), at::kFloat));
+  const at::Tensor wide =
+      with_type(output, c10::promoteTypes(output.scalar_type(), at::kFloat), "the output");
   if (loss == Loss::cross_entropy) return score_classes(wide, target, class_dim);
   if (loss == Loss::bce_with_logits) return score_binary(wide, target);
   const at::Tensor wanted = shaped_like(wide, target);

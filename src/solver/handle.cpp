@@ -20,12 +20,9 @@ struct AnyStepper : StepperBase {
   using StepperBase::validate_any;
 };
 
-/// Ranks may differ in whether they ask for a step's loss, so several always agree on it.
+/// Ranks may differ in whether they ask for a step's loss, so they always agree on it.
 struct MeanLoss final : Callback {
-  void on_train_batch_end(Context& ctx) override {
-    if (wanted || ctx.world_size() > 1) latest = ctx.mean_loss().value_or(no_loss);
-  }
-  bool wanted = false;
+  void on_train_batch_end(Context& ctx) override { latest = ctx.mean_loss().value_or(no_loss); }
   double latest = no_loss;
 };
 
@@ -37,7 +34,7 @@ struct OpenFit {
   std::unique_ptr<SolverModel> model;
   SolverSetup setup;
   SolverState& state = setup.trainer.add<SolverState>();
-  MeanLoss& loss = setup.trainer.add<MeanLoss>();
+  MeanLoss* loss = setup.trainer.world_size() > 1 ? &setup.trainer.add<MeanLoss>() : nullptr;
   ReplayBuffer<c::Batch>* replay = setup.replay.capacity > 0 ? &setup.trainer.add<ReplayBuffer<c::Batch>>(
                                                                    {.capacity = setup.replay.capacity})
                                                              : nullptr;
@@ -59,9 +56,11 @@ class Handle final : public fulmen_trainer {
     const auto own = generator_.use();
     const c::Batch batch =
         fit().replay != nullptr ? replayed(read_batch(inputs, targets)) : tried(read_batch(inputs, targets));
-    fit_->loss.wanted = loss != nullptr;
-    lend(batch, [&](const AnyBatch& lent) { go_on([&] { fit_->stepper.step_any(lent); }); });
-    if (loss != nullptr) *loss = fit_->loss.latest;
+    at::Tensor own_loss;
+    lend(batch, [&](const AnyBatch& lent) { go_on([&] { own_loss = fit_->stepper.step_any(lent); }); });
+    if (loss == nullptr) return;
+    *loss =
+        fit_->loss != nullptr ? fit_->loss->latest : (own_loss.defined() ? own_loss.item<double>() : no_loss);
   }
 
   void validate(Arrays inputs, Arrays targets, double* loss) override {
@@ -117,7 +116,7 @@ class Handle final : public fulmen_trainer {
   }
 
  private:
-  using Signatures = std::set<std::vector<std::int64_t>>;
+  using Signatures = std::set<Signature>;
 
   OpenFit& fit() const {
     if (has_ended()) throw Error(ending_);
@@ -158,7 +157,7 @@ class Handle final : public fulmen_trainer {
   /// Gives `use` a copy, if it has yet to succeed with such a batch. Returns whether it did that.
   template <class Use>
   bool try_first(Signatures& known, const c::Batch& batch, const Use& use) {
-    std::vector<std::int64_t> signature = signature_of(batch);
+    Signature signature = signature_of(batch);
     if (known.contains(signature)) return false;
     const c::Batch copy = copy_of(batch);
     const std::int64_t version = version_of(copy);

@@ -45,7 +45,7 @@ SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_
   }
   if (array.data == nullptr) throw Error(name(), " has the shape ", shape, ", but its data is null");
   if (array.strides == nullptr) {
-    view_ = torch::from_blob(array.data, shape, type);
+    view_ = at::from_blob(array.data, shape, at::TensorOptions(type));
     return;
   }
 
@@ -60,7 +60,7 @@ SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_
     strides[i] = -strides[i];
     backwards_.push_back(static_cast<std::int64_t>(i));
   }
-  view_ = torch::from_blob(lowest, shape, strides, type);
+  view_ = at::from_blob(lowest, shape, strides, at::TensorOptions(type));
 }
 
 at::Tensor SolverArray::read() const {

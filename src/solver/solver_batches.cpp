@@ -37,10 +37,8 @@ std::int64_t version_of(const c::Batch& batch) {
   return version;
 }
 
-std::vector<std::int64_t> signature_of(const c::Batch& batch) {
-  std::vector<std::int64_t> signature;
-  signature.reserve(16);
-  signature.push_back(std::ssize(batch.inputs));
+Signature signature_of(const c::Batch& batch) {
+  Signature signature = {std::ssize(batch.inputs)};
   for (const auto* tensors : {&batch.inputs, &batch.targets}) {
     for (const at::Tensor& tensor : *tensors) {
       signature.push_back(-1 - static_cast<std::int64_t>(tensor.scalar_type()));

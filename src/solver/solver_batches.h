@@ -26,7 +26,8 @@ c::Batch changed(c::Batch batch, const Change& change) {
 std::int64_t version_of(const c::Batch& batch);
 
 /// The types and shapes of a batch.
-std::vector<std::int64_t> signature_of(const c::Batch& batch);
+using Signature = c10::SmallVector<std::int64_t, 16>;
+Signature signature_of(const c::Batch& batch);
 
 /// Writes all of `arrays`, or throws and writes none.
 void write_outputs(const Outputs& outputs, SolverArrays arrays);
