@@ -18,7 +18,7 @@ LEVELS = [
     "graph parallel",
     "recompute",
     "exported",
-    "metrics",
+    "metrics runs",
     "checkpoint",
     "step",
     "trainer",
@@ -31,9 +31,11 @@ CLIENTS = {"arrow", "c", "callbacks", "cli", "config", "images", "loggers", "mlf
 # What they may include besides: whole folders, or single files.
 EXCEPTIONS = {
     "c": ("config/", "solver/"),
+    # A sweep starts and watches processes.
+    "cli": ("config/", "launch/"),
     # The public API does not say which kind of model a file holds, or which of its tensors sets its type.
-    "config": ("cli/", "exported/archive.h", "exported/retarget.h"),
-    "solver": ("cli/", "config/"),
+    "config": ("exported/archive.h", "exported/retarget.h"),
+    "solver": ("config/",),
     # The public API cannot put a model back as it was before a trial.
     "tuner": ("checkpoint/module_state.h", "formats/pickler.h", "optim/parameters.h"),
 }

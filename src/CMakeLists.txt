@@ -16,7 +16,8 @@ function(add_part target alias)
 endfunction()
 
 add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices exported formats graph launch
-         loggers metrics optim parallel recompute transport tuner)
+         loggers metrics optim parallel recompute runs transport tuner)
+target_compile_definitions(fulmen PRIVATE FULMEN_VERSION="${PROJECT_VERSION}")
 target_sources(fulmen PRIVATE defaults.cpp)
 target_compile_features(fulmen PUBLIC cxx_std_20)
 target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
@@ -56,6 +57,7 @@ if(FULMEN_BUILD_ARROW)
   endif()
   add_part(fulmen_arrow arrow arrow)
   target_link_libraries(fulmen_arrow PUBLIC fulmen PRIVATE fulmen::libarrow)
+  target_link_options(fulmen_arrow INTERFACE LINKER:--undefined=offer_arrow_to_fulmen) # For remote_dir.
 endif()
 
 if(FULMEN_BUILD_IMAGES)
@@ -76,10 +78,10 @@ if(FULMEN_BUILD_CLI)
   target_link_libraries(fulmen_cli PUBLIC fulmen PRIVATE yaml-cpp::yaml-cpp $<BUILD_INTERFACE:CLI11::CLI11>
                                                          $<BUILD_INTERFACE:fulmen_json>)
   if(FULMEN_BUILD_MLFLOW)
-    target_sources(fulmen_cli PRIVATE cli/mlflow_present.cpp)
+    target_sources(fulmen_cli PRIVATE config/mlflow_present.cpp)
     target_link_libraries(fulmen_cli PRIVATE fulmen_mlflow)
   else()
-    target_sources(fulmen_cli PRIVATE cli/mlflow_absent.cpp)
+    target_sources(fulmen_cli PRIVATE config/mlflow_absent.cpp)
   endif()
   add_subdirectory(c)
   add_subdirectory(fortran)

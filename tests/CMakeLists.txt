@@ -34,6 +34,7 @@ add_suite(reference)
 add_suite(unit)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_suite(combinations)
+target_link_libraries(combinations_tests PRIVATE $<TARGET_NAME_IF_EXISTS:fulmen_arrow>)
 add_suite(c_api)
 target_link_libraries(c_api_tests PRIVATE fulmen::c fulmen::cli)
 # A file's unit follows from its folder and its first letter, so a new file never brings two others together.
@@ -57,7 +58,7 @@ endif()
 
 # Tests that start, signal and kill whole programs.
 fulmen_add_program(scenario processes/scenario.cpp)
-target_link_libraries(scenario PRIVATE fulmen::cli device_rigs)
+target_link_libraries(scenario PRIVATE fulmen::arrow fulmen::cli device_rigs)
 function(add_module prefix name transport)
   add_test(NAME ${prefix}.${name} COMMAND Python::Interpreter -m pytest -q
                                           ${CMAKE_CURRENT_SOURCE_DIR}/processes/test_${name}.py)
@@ -75,6 +76,8 @@ add_module(processes launchers auto)
 add_module(processes nccl_header auto)
 add_module(processes examples auto)
 add_module(processes programs auto)
+add_module(processes runs auto)
+add_module(processes sweeps auto)
 
 add_subdirectory(docs)
 

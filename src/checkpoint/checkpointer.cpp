@@ -50,6 +50,10 @@ LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool
   Value chosen = from_rank_zero(group_, "the start of a Trainer call", [&] {
     choice_ = stage_ == Stage::fit ? choose_for_fit(options_, ckpt_path, needs_folder, sharded)
                                    : choose_for_evaluation(options_, ckpt_path, needs_folder, last_fit);
+    // Any other evaluation may run beside a fit on another machine, and must not write to its copy.
+    if (stage_ != Stage::fit && folder() == last_fit.log_dir && !options_.remote_dir.empty()) {
+      uploader_.emplace(options_.remote_dir, last_fit.log_dir, /*is_fit=*/false);
+    }
     Value checkpoint = std::exchange(choice_.checkpoint, {});
     if (stage_ != Stage::fit) checkpoint = for_evaluation(checkpoint);
     if (sharded) kept_back.take(checkpoint, for_each_shardable);
@@ -70,13 +74,24 @@ LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool
 
 void Checkpointer::record_start(const LoadedCheckpoint& saved, std::int64_t step) {
   if (!choice_.folder) return;
-  if (!saved) {
+  if (saved) {
+    if (choice_.logs.previous_dir != choice_.folder->path()) choice_.saved.clear();
+    choice_.folder->resume_run(std::move(choice_.saved),
+                               {.kind = IndexEntry::Kind::checkpoint, .step = step, .path = saved.path});
+  } else {
     choice_.folder->begin_run();
-    return;
   }
-  if (choice_.logs.previous_dir != choice_.folder->path()) choice_.saved.clear();
-  choice_.folder->resume_run(std::move(choice_.saved),
-                             {.kind = IndexEntry::Kind::checkpoint, .step = step, .path = saved.path});
+  if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, choice_.folder->path(), /*is_fit=*/true);
+}
+
+std::optional<std::filesystem::path> Checkpointer::folder() const {
+  return choice_.folder ? std::optional(choice_.folder->path()) : std::nullopt;
+}
+
+void Checkpointer::close() {
+  if (uploader_) uploader_->finish();
+  uploader_.reset();
+  choice_.folder.reset();
 }
 
 void Checkpointer::record_stop(std::int64_t step) const {

@@ -7,10 +7,11 @@
 #include "checkpoint/storage.h"
 #include "comm/sharded_value.h"
 #include "core/snapshot.h"
+#include "runs/uploader.h"
 
 namespace fulmen::detail {
 
-/// Owns the run's folder, the saves that have been asked for, and the thread that writes them. Rank 0 does
+/// Owns the run's folder, the saves that have been asked for, and the threads that write and upload them. Rank 0 does
 /// the work, and tells the others.
 class Checkpointer {
  public:
@@ -25,7 +26,10 @@ class Checkpointer {
   void record_start(const LoadedCheckpoint& saved, std::int64_t step);
   /// Notes that a stop request has ended the fit.
   void record_stop(std::int64_t step) const;
-  void close() { choice_.folder.reset(); }
+  /// On rank 0, the run's folder, if the call has one.
+  std::optional<std::filesystem::path> folder() const;
+  /// Completes the copy under `remote_dir`, and unlocks the folder.
+  void close();
 
   /// The saves that are to get the state of one moment.
   struct Request {
@@ -67,7 +71,8 @@ class Checkpointer {
   /// On rank 0, the folder of the latest save.
   std::optional<std::filesystem::path> saved_in_;
   bool failed_ = false;
-  /// Last, so that the thread ends before the folder is unlocked.
+  // Last, so that their threads end before the folder is unlocked.
+  std::optional<Uploader> uploader_;
   std::future<void> writing_;
 };
 

@@ -8,6 +8,7 @@
 #include "core/snapshot.h"
 #include "formats/any_format.h"
 #include "launch/launchers.h"
+#include "runs/fetch.h"
 
 namespace fulmen::detail {
 namespace {
@@ -76,11 +77,17 @@ std::optional<fs::path> earlier_attempt(const TrainerOptions& options, const Att
   return found.empty() ? std::nullopt : std::optional(std::ranges::min(found).second);
 }
 
-RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>& attempt) {
+RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>& attempt, const RunFolder::Taken& taken) {
   const fs::path& root = options.default_root_dir;
   if (!options.run_name.empty()) return RunFolder(root / options.run_name);
-  if (!attempt || attempt->run_name.empty()) return RunFolder::create_next(root);
-  return RunFolder::create_free(root, attempt->run_name);
+  if (!attempt || attempt->run_name.empty()) return RunFolder::create_next(root, taken);
+  return RunFolder::create_free(root, attempt->run_name, taken);
+}
+
+/// Returns the names of the runs under `remote_dir`.
+RunFolder::Taken consult_remote(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder) {
+  const bool matters = needs_folder || ckpt_path == "last" || ckpt_path == "best";
+  return matters && !options.remote_dir.empty() ? fetch_run(options, ckpt_path) : RunFolder::Taken();
 }
 
 /// Sets `choice.logs.previous_dir` to the run that holds `choice.file`, and returns whether the file is its
@@ -107,6 +114,7 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
                          bool sharded) {
   RunChoice choice;
   choice.maps_optimizers = sharded;
+  const RunFolder::Taken taken = consult_remote(options, ckpt_path, needs_folder);
   // A fit that leaves nothing behind, such as a finder's trial, has no earlier attempt and is none.
   const std::optional<Attempt> attempt = needs_folder ? detect_attempt() : std::nullopt;
   const bool named_by_job = attempt && !attempt->run_name.empty() && options.run_name.empty();
@@ -137,8 +145,8 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
     const bool branches =
         !options.run_name.empty() &&
         choice.logs.previous_dir == normal_path(options.default_root_dir / options.run_name);
-    choice.folder = branches ? RunFolder::create_free(options.default_root_dir, options.run_name)
-                             : new_folder(options, attempt);
+    choice.folder = branches ? RunFolder::create_free(options.default_root_dir, options.run_name, taken)
+                             : new_folder(options, attempt, taken);
     if (branches) {
       rank_zero_info(
           concat("the run has later checkpoints, so this branch of it goes to ", choice.folder->path()));
@@ -160,6 +168,7 @@ RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& c
                                 const FitResult& last_fit) {
   RunChoice choice;
   const bool has_run = RunFolder::has_index(last_fit.log_dir);
+  const RunFolder::Taken taken = has_run ? RunFolder::Taken() : consult_remote(options, ckpt_path, false);
   const fs::path run = !last_fit.log_dir.empty()
                            ? last_fit.log_dir
                            : named_or_newest(options).value_or(options.default_root_dir);
@@ -173,7 +182,7 @@ RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& c
   } else if (!ckpt_path.empty()) {
     load(choice, ckpt_path);
   }
-  if (needs_folder) choice.folder = has_run ? RunFolder(last_fit.log_dir) : new_folder(options, std::nullopt);
+  if (needs_folder) choice.folder = has_run ? RunFolder(last_fit.log_dir) : new_folder(options, std::nullopt, taken);
   choice.logs.mode = LogMode::append;
   choice.logs.log_dir = has_run ? last_fit.log_dir : normal_path(options.default_root_dir);
   if (choice.folder) choice.logs.log_dir = choice.folder->path();

@@ -5,7 +5,7 @@
 #include <fulmen/trainer/context.h>
 #include <fulmen/trainer/logger.h>
 
-#include "checkpoint/run_folder.h"
+#include "runs/run_folder.h"
 
 // Which folder a call writes to, and which checkpoint it starts from. Rank 0 alone decides.
 namespace fulmen::detail {

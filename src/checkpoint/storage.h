@@ -2,7 +2,7 @@
 
 #include <fulmen/trainer/context.h>
 
-#include "checkpoint/run_folder.h"
+#include "runs/run_folder.h"
 #include "formats/torch_file.h"
 
 namespace fulmen::detail {

@@ -7,12 +7,14 @@
 
 #include <fulmen/core/error.h>
 
+#include "core/text.h"
+
 namespace fulmen::detail {
 namespace {
 
 struct Help final : CLI::Formatter {
   std::string make_usage(const CLI::App* /*app*/, std::string program) const override {
-    return "Usage: " + program + " [fit | validate | test | predict] [--config FILE]... [--NAME=VALUE]...\n";
+    return "Usage: " + program + " [fit | validate | test | predict | sweep FILE] [--config FILE]... [--NAME=VALUE]...\n";
   }
 };
 
@@ -40,14 +42,18 @@ Arguments parse_arguments(int argc, const char* const* argv, const std::string& 
 
   const std::vector<std::string> rest = app.remaining();
   const auto is_command = [](const std::string& word) {
-    return word == "fit" || word == "validate" || word == "test" || word == "predict";
+    return word == "fit" || word == "validate" || word == "test" || word == "predict" || word == "sweep";
   };
   for (auto word = rest.begin(); word != rest.end(); ++word) {
+    if (!word->starts_with('-') && arguments.command == "sweep" && arguments.sweep_file.empty()) {
+      arguments.sweep_file = *word;
+      continue;
+    }
     if (!word->starts_with("--")) {
       if (word->starts_with('-') || !arguments.command.empty()) {
         throw Error("cannot place ", std::quoted(*word), "; options look like --trainer.max_epochs=5");
       }
-      arguments.command = *word;
+      arguments.command = lower_case(*word) == "sweep" ? "sweep" : *word;
       continue;
     }
     const std::size_t equals = word->find('=');

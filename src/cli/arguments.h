@@ -9,6 +9,8 @@ namespace fulmen::detail {
 
 struct Arguments {
   std::string command;
+  /// The word after "sweep".
+  std::string sweep_file;
   std::vector<std::string> configs;
   /// Dotted names and their values, in the order given.
   std::vector<std::pair<std::string, std::string>> settings;

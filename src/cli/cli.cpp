@@ -3,8 +3,10 @@
 #include <fulmen/cli/cli.h>
 
 #include "cli/arguments.h"
-#include "cli/config.h"
-#include "cli/config_file.h"
+#include "cli/sweep.h"
+#include "cli/sweep_trial.h"
+#include "config/config.h"
+#include "config/config_file.h"
 #include "core/text.h"
 
 namespace fulmen::detail {
@@ -37,35 +39,42 @@ void apply_flag(const Config& config, const std::string& name, const std::string
   }
 }
 
-/// Returns the commands to run.
-std::vector<Stage> configure(Config& config, int argc, const char* const* argv, const cli::Options& options) {
-  config.set(parse_yaml(options.defaults));
-  const Arguments arguments = parse_arguments(argc, argv, options.description, help_footer(config));
-  if (arguments.help) {
-    std::cout << *arguments.help;
-    return {};
-  }
+/// Applies the files and the flags. Returns the flags that are a sweep's own.
+Value::Dict configure(const Config& config, const Arguments& arguments) {
   for (const std::string& file : arguments.configs) config.read(file);
-  for (const auto& [name, value] : arguments.settings) apply_flag(config, name, value);
+  Value::Dict for_sweep;
+  for (const auto& [name, value] : arguments.settings) {
+    if (constexpr std::string_view own = "sweep."; arguments.command == "sweep" && name.starts_with(own)) {
+      for_sweep.emplace_back(name.substr(own.size()), value.empty() ? "true" : value);
+    } else {
+      apply_flag(config, name, value);
+    }
+  }
+  config.values();
+  return for_sweep;
+}
 
-  std::vector<Stage> commands = options.default_commands;
-  if (!arguments.command.empty()) {
-    commands = {static_cast<Stage>(find_name(arguments.command, {"fit", "validate", "test", "predict"}, ""))};
-  }
-  const std::string text = yaml_text(config.values());
-  if (arguments.print_config) {
-    std::cout << text;
-    return {};
-  }
-  const bool runs_again =
+void expect_files_that_can_be_read_again(const Config& config, const Arguments& arguments) {
+  const bool has_ranks =
       config.trainer.strategy == Strategy::ddp && config.trainer.devices.count().value_or(1) != 1;
-  for (const std::string& file : arguments.configs) {
-    if (!runs_again || !std::filesystem::is_fifo(parse_path(file))) continue;
-    throw Error("the config ", std::quoted(file),
-                " is a pipe, which the other ranks would find empty; save it to a file");
+  if (!has_ranks && arguments.command != "sweep") return;
+  std::vector<std::string> files = arguments.configs;
+  if (!arguments.sweep_file.empty()) files.push_back(arguments.sweep_file);
+  for (const std::string& file : files) {
+    if (!std::filesystem::is_fifo(parse_path(file))) continue;
+    throw Error("the config ", std::quoted(file), " is a pipe, which the ", has_ranks ? "other ranks" : "trials",
+                " would find empty; save it to a file");
   }
-  if (commands.empty()) throw Error("name a command: fit, validate, test or predict; --help says more");
-  return commands;
+}
+
+std::vector<Stage> commands_of(const Arguments& arguments, const cli::Options& options) {
+  if (!arguments.command.empty()) {
+    // A sweep's trial is a fit.
+    const std::size_t place = find_name(arguments.command, {"fit", "validate", "test", "predict", "sweep"}, "");
+    return {static_cast<Stage>(place % 4)};
+  }
+  if (!options.default_commands.empty()) return options.default_commands;
+  throw Error("name a command: fit, validate, test, predict or sweep; --help says more");
 }
 
 void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
@@ -95,11 +104,34 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     std::vector<Binding> sections = {program.model, program.data};
     std::ranges::copy(program.more_sections, std::back_inserter(sections));
     Config config(sections);
-    const std::vector<Stage> commands = configure(config, argc, argv, options);
-    if (commands.empty()) return 0;
+    config.set(parse_yaml(options.defaults));
+    const Arguments arguments = parse_arguments(argc, argv, options.description, help_footer(config));
+    if (arguments.help) {
+      std::cout << *arguments.help;
+      return 0;
+    }
+    const Value::Dict sweep_flags = configure(config, arguments);
+    if (arguments.print_config) {
+      std::cout << yaml_text(config.values());
+      return 0;
+    }
+    const std::vector<Stage> commands = commands_of(arguments, options);
+    expect_files_that_can_be_read_again(config, arguments);
+
+    cli::Options own_options = options;
+    if (arguments.command == "sweep") {
+      const SweepPlan plan(arguments.sweep_file, sweep_flags);
+      const SweepFolder folder = open_sweep(plan, config);
+      if (!plan.as_trial) {
+        status = 1;
+        run_sweep(plan, folder, std::max(1, config.trainer.devices.count().value_or(1)));
+        return 0;
+      }
+      own_options = as_trial(plan, folder, config, options);
+    }
     Trainer trainer = config.make_trainer();
     status = 1;
-    run_commands(trainer, config, commands, program, options);
+    run_commands(trainer, config, commands, program, own_options);
     return 0;
   } catch (...) {
     report_once(std::current_exception());

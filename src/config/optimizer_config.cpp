@@ -1,6 +1,6 @@
 #include "config/optimizer_config.h"
 
-#include "cli/sections.h"
+#include "config/sections.h"
 #include "core/text.h"
 
 namespace fulmen {

@@ -1,6 +1,7 @@
 #include "core/environment.h"
 
 #include <cstdlib>
+#include <sys/utsname.h>
 #include <iomanip>
 
 #include "core/text.h"
@@ -25,6 +26,12 @@ std::optional<int> number_variable(const char* name) {
   if (!text) return std::nullopt;
   if (const std::optional<int> number = parse_number<int>(*text)) return number;
   throw Error("the environment variable ", name, " is ", std::quoted(*text), "; it must be a whole number");
+}
+
+std::string host_name() {
+  utsname machine{};
+  uname(&machine);
+  return machine.nodename;
 }
 
 DefaultVariable::DefaultVariable(const char* name, const std::string& value)

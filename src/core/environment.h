@@ -12,6 +12,8 @@ std::optional<std::string> variable(const char* name);
 /// The same as a whole number. Throws if it is something else.
 std::optional<int> number_variable(const char* name);
 
+std::string host_name();
+
 /// While one lives, a variable that was unset has a `value`, unless that is empty.
 class DefaultVariable {
  public:

@@ -81,6 +81,25 @@ std::string tensor_text(const at::Tensor& tensor) {
   return concat(c10::getDtypeNames(tensor.scalar_type()).first, tensor.sizes());
 }
 
+std::string table_text(const std::vector<std::vector<std::string>>& rows) {
+  const auto width_of = [](const std::string& cell) {
+    return std::ranges::count_if(printable(cell), [](char byte) { return (byte & 0xc0) != 0x80; });
+  };
+  std::vector<std::ptrdiff_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      text.append(printable(row[i])).append(static_cast<std::size_t>(widths[i] + 2 - width_of(row[i])), ' ');
+    }
+    text.erase(text.find_last_not_of(' ') + 1) += '\n';
+  }
+  return text;
+}
+
 std::string seconds_text(std::chrono::duration<double> time) {
   return concat(std::round(time.count() * 10) / 10, " s");
 }

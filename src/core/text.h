@@ -50,6 +50,9 @@ std::string lower_case(std::string text);
 /// A tensor's type and shape, as in "float32[8, 4]".
 std::string tensor_text(const at::Tensor& tensor);
 
+/// Rows of cells, made printable and aligned in columns.
+std::string table_text(const std::vector<std::vector<std::string>>& rows);
+
 /// As in "2.5 s".
 std::string seconds_text(std::chrono::duration<double> time);
 

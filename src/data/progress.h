@@ -33,13 +33,15 @@ struct Progress {
   bool validation_owed = false;
   /// `total_batches` at the latest validation.
   std::int64_t validated_at = -1;
+  /// The training time then, if validations go by the clock.
+  double validated_seconds = 0;
 
   std::uint64_t seed = 0;
   /// Set in a run that the first release began, so that it keeps its order.
   bool shuffles_in_memory = false;
 
   FULMEN_FIELDS(due, epoch, global_step, total_batches, position, exhausted, stepped, validation_owed,
-                validated_at, seed, shuffles_in_memory)
+                validated_at, validated_seconds, seed, shuffles_in_memory)
 };
 
 }  // namespace fulmen::detail

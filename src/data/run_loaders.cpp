@@ -152,8 +152,8 @@ std::optional<std::int64_t> RunLoaders::epoch_length() const {
 }
 
 std::optional<std::int64_t> RunLoaders::batches_between_validations() const {
-  const BatchAmount interval = options_.val_check_interval;
-  if (evaluation_.empty() || interval == fraction(1)) return std::nullopt;
+  const BatchInterval interval = options_.val_check_interval;
+  if (evaluation_.empty() || interval.time() || interval == fraction(1)) return std::nullopt;
   const std::optional<std::int64_t> length = training_length();
   if (const auto count = interval.count()) {
     if (options_.check_val_every_n_epoch && length > 0 && count > length) {
@@ -177,11 +177,14 @@ bool RunLoaders::validates_in_this_epoch() const {
 }
 
 bool RunLoaders::validates_once_per_epoch() const {
-  return evaluation_.empty() || (!validation_interval_ && options_.check_val_every_n_epoch.value_or(0) == 1);
+  return evaluation_.empty() || (!validation_interval_ && !options_.val_check_interval.time() && options_.check_val_every_n_epoch.value_or(0) == 1);
 }
 
-bool RunLoaders::validation_follows() const {
+bool RunLoaders::validation_follows(double elapsed) const {
   if (!validates_in_this_epoch()) return false;
+  if (const auto time = options_.val_check_interval.time()) {
+    return elapsed - progress_.validated_seconds >= time->count();
+  }
   if (!validation_interval_) return progress_.exhausted;
   const std::int64_t done =
       options_.check_val_every_n_epoch ? progress_.position.batches : progress_.total_batches;

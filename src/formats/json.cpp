@@ -81,6 +81,31 @@ Json parse_json(std::string_view text) {
   return Json::parse(text);
 }
 
+nlohmann::ordered_json to_json(const Value& value) {
+  using Ordered = nlohmann::ordered_json;
+  if (value.is_none()) return nullptr;
+  if (value.is<bool>()) return value.as_bool();
+  if (value.is<std::int64_t>()) return value.as_int();
+  if (value.is<std::string>()) return value.as_string();
+  if (value.is<double>()) return value.as_double();
+  if (value.is<at::Tensor>()) {
+    const bool is_number = value.as_tensor().numel() == 1 && !value.as_tensor().is_complex();
+    return is_number ? Ordered(value.as_double()) : Ordered(concat(value));
+  }
+  if (value.is<Value::Dict>()) {
+    Ordered object = Ordered::object();
+    for (const auto& [key, item] : value.as_dict()) object[plain_text(key)] = to_json(item);
+    return object;
+  }
+  Ordered array = Ordered::array();
+  for (const Value& item : value.as_list()) array.push_back(to_json(item));
+  return array;
+}
+
+std::string dump_json(const nlohmann::ordered_json& json, int indent) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
 std::string json_text(const std::string& text) {
   if (!is_utf8(text)) throw Error("the name ", std::quoted(printable(text)), " is not UTF-8; rename it");
   return Json(text).dump();

@@ -70,8 +70,13 @@ const Origin& origin() {
 }
 
 pid_t run_again(const Placement& place) {
-  std::vector<std::string> arguments = origin().arguments;
-  std::vector<std::string> environment = {concat(handover_variable, '=', handover_text(origin(), place))};
+  return run_again(concat("rank ", place.rank),
+                   {.environment = {concat(handover_variable, '=', handover_text(origin(), place))}});
+}
+
+pid_t run_again(const std::string& name, Restart more) {
+  auto& [arguments, environment, log] = more;
+  arguments.insert(arguments.begin(), origin().arguments.begin(), origin().arguments.end());
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
   const auto pointers = [](std::vector<std::string>& texts) {
     std::vector<char*> list;
@@ -88,12 +93,17 @@ pid_t run_again(const Placement& place) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  if (!log.empty()) {
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_APPEND | O_CREAT, 0666);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+    posix_spawn_file_actions_addchdir_np(&actions, origin().folder.c_str());
+  }
   pid_t pid = 0;
   const int failure = posix_spawn(&pid, program.c_str(), &actions, nullptr, pointers(arguments).data(),
                                   pointers(environment).data());
   posix_spawn_file_actions_destroy(&actions);
   errno = failure;
-  if (failure != 0) throw_errno(concat("start rank ", place.rank));
+  if (failure != 0) throw_errno("start " + name);
   return pid;
 }
 

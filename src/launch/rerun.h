@@ -23,6 +23,17 @@ struct Origin {
 };
 const Origin& origin();
 
+/// What a copy of this process gets beyond what this one began with.
+struct Restart {
+  std::vector<std::string> arguments = {};
+  /// Each is "NAME=VALUE".
+  std::vector<std::string> environment = {};
+  /// A file to which its output and errors are added.
+  std::filesystem::path log = {};
+};
+/// `name` is for an error.
+pid_t run_again(const std::string& name, Restart more);
+
 /// Starts a copy of this process, as it began, that takes `place`.
 pid_t run_again(const Placement& place);
 

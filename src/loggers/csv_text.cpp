@@ -26,6 +26,11 @@ std::string header_cell(std::string name) {
   return quoted_if_needed(name);
 }
 
+std::string name_in_header(std::string_view cell) {
+  const std::string name = unquoted(cell);
+  return name.starts_with('\'') ? name.substr(1) : name;
+}
+
 CsvReader::CsvReader(std::string_view text) : text_(text) {
   if (text_.starts_with("\xef\xbb\xbf")) text_.remove_prefix(3);
   const Line line = take_line();

@@ -19,6 +19,9 @@ using CsvRow = std::vector<std::pair<std::string, std::string>>;
 /// Different for each name, and neither "epoch" nor "step".
 std::string header_cell(std::string name);
 
+/// The reverse.
+std::string name_in_header(std::string_view cell);
+
 /// Reads what a spreadsheet or an editor may have saved since it was written.
 class CsvReader {
  public:

@@ -1,6 +1,6 @@
 #include "solver/solver_config.h"
 
-#include "cli/config.h"
+#include "config/config.h"
 
 namespace fulmen::detail {
 namespace {

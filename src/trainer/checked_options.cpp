@@ -9,6 +9,7 @@
 #include "launch/fork.h"
 #include "launch/kubeflow.h"
 #include "launch/launchers.h"
+#include "runs/remote_run.h"
 
 namespace fulmen::detail {
 namespace {
@@ -58,11 +59,12 @@ void check_loops(const OptionCheck& check, const TrainerOptions& o) {
   check.that(o.run_name.find_first_of(std::string_view("/\0", 2)) == std::string::npos && o.run_name != "." &&
                  o.run_name != "..",
              "run_name", std::quoted(o.run_name), "the name of one folder; put the rest in default_root_dir");
-  const BatchAmount interval = o.val_check_interval;
+  const BatchInterval interval = o.val_check_interval;
+  if (interval.time()) check.above_zero("val_check_interval", interval.time()->count());
   check.that(interval.count() > 0 || (interval.share() > 0 && interval.share() <= 1), "val_check_interval",
              interval, "1 or more batches, or a fraction above 0 and up to 1");
-  check.that(o.check_val_every_n_epoch || interval.count(), "val_check_interval", interval,
-             "a number of batches when check_val_every_n_epoch is empty");
+  check.that(o.check_val_every_n_epoch || interval.count() || interval.time(), "val_check_interval", interval,
+             "a number of batches or a time when check_val_every_n_epoch is empty");
 }
 
 }  // namespace
@@ -72,6 +74,7 @@ TrainerOptions resolve_options(TrainerOptions options) {
   check_job(check, options);
   check_loops(check, options);
   expect_local(options.default_root_dir);
+  if (!options.remote_dir.empty()) check_remote_dir(options.remote_dir);
 
   if (options.network_interface.empty()) {
     options.network_interface = variable("GLOO_SOCKET_IFNAME").value_or("");

@@ -72,7 +72,7 @@ void FitLoop::run_batches() {
 
 void FitLoop::take_batch(std::optional<RankBatch> batch) {
   if (run_.loaders.agree_on_batch(batch, at_.exhausted)) {
-    at_.validation_owed = at_.validation_owed || run_.loaders.validation_follows();
+    at_.validation_owed = at_.validation_owed || run_.loaders.validation_follows(run_.stop.elapsed());
     train_batch(run_, *batch);
   } else {
     run_out_of_data();
@@ -91,6 +91,8 @@ void FitLoop::begin_fit(const LoadedCheckpoint& saved) {
   const auto open_records = [&] {
     if (run_.group.rank() != 0) return;
     run_.checkpointer.record_start(saved, at_.global_step);
+    run_.record.begin(run_.checkpointer.folder(), static_cast<bool>(saved), run_.group.place());
+    run_.update_record();
     run_.loggers.open(run_.checkpointer.log_target(), saved);
     for (Logger* logger : run_.loggers.opened()) logger->log_hyperparams(model.hyperparameters());
   };
@@ -129,7 +131,7 @@ void FitLoop::run_out_of_data() {
   flush_gradients(run_, [&] {
     run_.learner.count_epoch();
     const bool ends_with_validation =
-        run_.options.check_val_every_n_epoch && run_.loaders.validates_in_this_epoch();
+        run_.options.check_val_every_n_epoch && !run_.options.val_check_interval.time() && run_.loaders.validates_in_this_epoch();
     at_.validation_owed =
         at_.validation_owed || (ends_with_validation && at_.validated_at != at_.total_batches);
     at_.due = Due::step_wrap_up;
@@ -143,8 +145,11 @@ void FitLoop::wrap_up_step() {
   const std::int64_t every = run_.options.log_every_n_steps;
   if (at_.stepped && every > 0 && at_.global_step % every == 0) run_.metrics.write_step_row();
   if (at_.validation_owed && run_.learner.accumulation().pending() == 0) {
+    const bool by_clock = run_.options.val_check_interval.time().has_value();
+    if (by_clock) at_.validated_seconds = run_.stop.elapsed();  // For the checkpoints of this validation.
     if (!evaluate(run_, OnSignal::abandon)) return;
     run_.sync_step();
+    if (by_clock) at_.validated_seconds = run_.stop.elapsed();
   }
   if (at_.stepped) step_monitoring_schedulers(Interval::step);
   at_.due = Due::batch;

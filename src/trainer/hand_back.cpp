@@ -11,7 +11,7 @@
 namespace fulmen::detail {
 
 void hand_back(Group& group, const Participants& participants, const Optimizers& optimizers,
-               const Outcome& outcome, const Descriptor& file) {
+               Outcome outcome, const Descriptor& file) {
   const auto shared_state = [&] {
     Value::List states;
     for (const Listener& listener : participants.listeners()) states.push_back(listener.hooks->save_state());
@@ -35,6 +35,13 @@ void hand_back(Group& group, const Participants& participants, const Optimizers&
     rank_zero_warn(
         concat("ddp_spawn cannot hand back ", to_value(lost),
                ", which the optimizer has trained and the model does not own; use register_parameter"));
+  }
+
+  if (auto& [checkpoint, fault] = outcome.final_state; !ShardedParts(group, checkpoint).empty()) {
+    checkpoint = without_resume_state(std::move(checkpoint));
+    fault =
+        "the optimizers' state was sharded among ranks that have ended; set weights_only, or use ddp or a "
+        "ModelCheckpoint";
   }
 
   Value::List own;

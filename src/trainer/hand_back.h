@@ -1,7 +1,6 @@
 #pragma once
 
-#include "comm/group.h"
-#include "trainer/participants.h"
+#include "trainer/run.h"
 
 // What the ranks of ddp_spawn give to their caller.
 namespace fulmen::detail {
@@ -11,12 +10,13 @@ struct Outcome {
   FitResult result;
   /// The signal that stopped the ranks, or 0.
   int signal = 0;
-  FULMEN_FIELDS(result, signal)
+  FinalState final_state = {};
+  FULMEN_FIELDS(result, signal, final_state)
 };
 
 /// Writes the weights, all registered state and the outcome, if this is its node's first rank. Collective.
 void hand_back(Group& group, const Participants& participants, const Optimizers& optimizers,
-               const Outcome& outcome, const Descriptor& file);
+               Outcome outcome, const Descriptor& file);
 
 /// Puts them into the caller's objects.
 Outcome take_back(const Participants& participants, Descriptor file);

@@ -113,6 +113,7 @@ void Run::open_loaders() {
 
 FitResult Run::close() {
   wait_for_saves();
+  if (stage == Stage::fit) keep_final_state();
   run_hook(FULMEN_HOOK(teardown));
   wait_for_saves();
   const std::optional<CheckpointInfo> best =
@@ -123,6 +124,10 @@ FitResult Run::close() {
     const bool interrupted = stop.outcome() == StopReason::interrupted;
     loggers.close(interrupted ? RunStatus::interrupted : RunStatus::finished);
     if (options.profiler && stage == Stage::fit) rank_zero_info(profiler.report(progress.total_batches));
+    update_record(interrupted ? "interrupted" : "finished", stop.message());
+    if (const auto folder = checkpointer.folder(); folder && stage != Stage::fit) {
+      RunRecord::add_metrics(*folder, metrics.latest().callback_metrics());
+    }
     checkpointer.close();
     if (interrupted && stop.signal() == options.requeue_signal && slurm_job()) slurm_requeue();
     return Value::List{to_value(profiler.seconds()), placement.save_generators()};
@@ -141,7 +146,7 @@ FitResult Run::close() {
           .stop_reason = stop.outcome().value_or(StopReason::skipped)};
 }
 
-void Run::fail(const std::exception_ptr& exception) noexcept {
+void Run::tell_other_ranks(const std::exception_ptr& exception) noexcept {
   despite_failure([&] {
     try {
       std::rethrow_exception(exception);
@@ -150,6 +155,10 @@ void Run::fail(const std::exception_ptr& exception) noexcept {
       group.announce_failure(concat("failed in ", activity.name(), ": ", describe(exception)));
     }
   });
+}
+
+void Run::fail(const std::exception_ptr& exception) noexcept {
+  tell_other_ranks(exception);
   phase = {.exception = exception};
   metrics.discard_step();
   checkpointer.note_failure();
@@ -157,7 +166,28 @@ void Run::fail(const std::exception_ptr& exception) noexcept {
   despite_failure([&] { run_hook(FULMEN_HOOK(on_exception)); });
   despite_failure([&] { checkpointer.wait_alone(); });
   while (!loggers.opened().empty()) despite_failure([&] { loggers.close(RunStatus::failed); });
-  checkpointer.close();
+  despite_failure([&] {
+    // A fit that never began leaves the record of an earlier one alone.
+    const std::optional<std::filesystem::path> folder = checkpointer.folder();
+    if (folder && stage == Stage::fit && !record.has_begun() && !RunFolder::has_index(*folder)) {
+      record.begin(folder, /*resumes=*/false, group.place());
+    }
+    update_record("failed", describe(exception));
+  });
+  despite_failure([&] { checkpointer.close(); });
+}
+
+void Run::update_record(const char* status, std::string message) {
+  if (!record.has_begun()) return;
+  record.write({.best = participants.best_checkpoint(),
+                .epoch = progress.epoch,
+                .global_step = progress.global_step,
+                .hyperparameters = participants.model().hyperparameters(),
+                .message = std::move(message),
+                .metrics = metrics.latest().callback_metrics(),
+                .seconds = stop.elapsed(),
+                .status = status,
+                .stop_reason = phase.exception ? std::nullopt : stop.outcome()});
 }
 
 void Run::run_hook(Hook hook, Audience audience) {
@@ -187,6 +217,7 @@ void Run::sync_step() {
     stop.agree(group, metrics.reduce_step(placement.device(), stop.report(group.rank())));
   }
   metrics.close_step();
+  if (record.is_due()) update_record();
 }
 
 bool Run::wake_standby_ranks(bool needed) {

@@ -7,6 +7,7 @@
 #include "devices/process_settings.h"
 #include "graph/kernel_scope.h"
 #include "launch/job_plan.h"
+#include "runs/run_record.h"
 #include "step/step_rewind.h"
 #include "step/weight_swap.h"
 #include "trainer/hook_dispatch.h"
@@ -22,6 +23,15 @@ struct Call {
   Participants participants;
   DataPlan data;
   std::filesystem::path ckpt_path;
+};
+
+/// A fit as it has ended.
+struct FinalState {
+  /// It lacks the `state_dict`, which the model has, and what `on_save_checkpoint` adds.
+  Value checkpoint;
+  /// Why it lacks what a resume needs, if it does.
+  std::string fault;
+  FULMEN_FIELDS(checkpoint, fault)
 };
 
 /// One rank's part in a call: the owners of its state, wired together. Its functions are those that need
@@ -50,6 +60,9 @@ struct Run : Call {
   StepRewind step_rewind{group, placement, progress, learner, metrics};
   StopRule stop{options, progress, learner.accumulation()};
   Checkpointer checkpointer{options, stage, group};
+  RunRecord record;
+  /// What `Trainer::save_checkpoint` needs, once a fit has closed.
+  FinalState final_state;
 
   // run.cpp: what every call does first, last and in between.
 
@@ -65,6 +78,10 @@ struct Run : Call {
   FitResult close();
   /// Tells the other ranks and the listeners that the call is ending with `exception`.
   void fail(const std::exception_ptr& exception) noexcept;
+  void tell_other_ranks(const std::exception_ptr& exception) noexcept;
+
+  /// Writes run.json, on rank 0 of a fit that has a folder.
+  void update_record(const char* status = "running", std::string message = {});
 
   /// A hook, and then the saves that it has put off until "after the hook".
   void run_hook(Hook hook, Audience audience = Audience::all);
@@ -84,6 +101,9 @@ struct Run : Call {
   void wait_for_saves();
   /// Keeps what a resume needs to go on from here, although the hooks that end an epoch are about to run.
   void mark_cut();
+  void keep_final_state();
+  /// `Trainer::save_checkpoint`, in a run that is made for nothing else.
+  std::filesystem::path save_final_state(const FinalState& kept, const std::filesystem::path& path, const SaveOptions& how);
 
   // A resume has three parts, since hooks that run on every start lie between them.
   void restore_after_setup(LoadedCheckpoint& saved);
@@ -92,6 +112,9 @@ struct Run : Call {
 
  private:
   Snapshot snapshot();
+  /// A snapshot with the optimizers and the best checkpoint.
+  Snapshot whole_snapshot();
+  void let_hooks_edit(Value& checkpoint);
 };
 
 }  // namespace fulmen::detail

@@ -1,4 +1,5 @@
 #include "checkpoint/saved_progress.h"
+#include "comm/values.h"
 #include "core/messages.h"
 #include "core/resources.h"
 #include "trainer/run.h"
@@ -38,23 +39,66 @@ void Run::save_requested() {
   if (!checkpointer.has_request()) return;
   const Profiler::Part part(profiler, "checkpoints");
   Checkpointer::Request request = checkpointer.take_request();
-  const std::optional<CheckpointInfo> best = participants.best_checkpoint();
-  loggers.flush(best);
+  loggers.flush(participants.best_checkpoint());
 
-  Snapshot state = snapshot();
-  state.own["best"] =
-      best ? to_value(best->path.lexically_proximate(checkpointer.log_target().log_dir)) : Value();
-  if (stage == Stage::fit) learner.save_optimizers(state);
+  Snapshot state = whole_snapshot();
   const ShardedParts sharded(group, Value::List{state.file, state.resume});
   Value checkpoint = checkpointer.assemble(std::move(state));
   weight_swap.save(checkpoint);
-  {
-    const PhaseGuard saving(phase, Scope::none);
-    saving->checkpoint = &checkpoint;
-    hooks.call(FULMEN_HOOK(on_save_checkpoint));
-  }
+  let_hooks_edit(checkpoint);
   model_state.leave_out_base(checkpoint);
   checkpointer.write(std::move(request), std::move(checkpoint), sharded, progress.global_step);
+}
+
+void Run::let_hooks_edit(Value& checkpoint) {
+  const PhaseGuard saving(phase, Scope::none);
+  saving->checkpoint = &checkpoint;
+  hooks.call(FULMEN_HOOK(on_save_checkpoint));
+}
+
+Snapshot Run::whole_snapshot() {
+  Snapshot state = snapshot();
+  const std::optional<CheckpointInfo> best = participants.best_checkpoint();
+  state.own["best"] =
+      best ? to_value(best->path.lexically_proximate(checkpointer.log_target().log_dir)) : Value();
+  if (stage == Stage::fit) learner.save_optimizers(state);
+  return state;
+}
+
+void Run::keep_final_state() {
+  Snapshot state;
+  try {
+    state = whole_snapshot();
+  } catch (const JobError&) {
+    throw;
+  } catch (const std::exception&) {  // A fit may have state that cannot be saved, as long as nobody saves it.
+    final_state.fault = describe(std::current_exception());
+  }
+  if (on_any_rank(group, "the end of a fit", !final_state.fault.empty())) {
+    if (final_state.fault.empty()) final_state.fault = "another rank's state cannot be saved";
+    return;
+  }
+  final_state.checkpoint = checkpointer.assemble(std::move(state));
+  weight_swap.save(final_state.checkpoint);
+  final_state.checkpoint["state_dict"] = Value();
+}
+
+std::filesystem::path Run::save_final_state(const FinalState& kept, const std::filesystem::path& path,
+                                            const SaveOptions& how) {
+  if (!kept.fault.empty() && (!how.weights_only || kept.checkpoint.is_none())) {
+    throw Error("save_checkpoint: ", kept.fault);
+  }
+  Value checkpoint = kept.checkpoint;
+  from_value(checkpoint.at("epoch"), progress.epoch);
+  from_value(checkpoint.at("global_step"), progress.global_step);
+  checkpoint["state_dict"] = module_state(participants.model());
+  const ShardedParts sharded(group, checkpoint);
+  SaveOptions at_once = how;
+  at_once.timing = SaveTiming::now;
+  std::filesystem::path name = checkpointer.request(path, at_once);
+  let_hooks_edit(checkpoint);
+  checkpointer.write(checkpointer.take_request(), std::move(checkpoint), sharded, progress.global_step);
+  return name;
 }
 
 Snapshot Run::snapshot() {

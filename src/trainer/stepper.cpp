@@ -104,7 +104,7 @@ struct StepperBase::State {
     loop.end_training(run.stop.reason().value_or(StopReason::should_stop));
     run.phase.scope = Scope::none;
     run.run_hook(FULMEN_HOOK(on_fit_end));
-    return {.result = run.close(), .signal = run.stop.signal()};
+    return {.result = run.close(), .signal = run.stop.signal(), .final_state = std::move(run.final_state)};
   }
 
   detail::TrainerState& trainer;
@@ -120,6 +120,7 @@ StepperBase::StepperBase(detail::TrainerState& trainer, ModelBase& model, const 
     throw Error("a stepper runs in the process that owns the loop, which ddp_spawn's ranks do not; use ddp");
   }
   state_ = std::make_unique<State>(trainer, model, options);
+  trainer.finished_fit.reset();
   state_->guarded([&] { state_->begin(); });
 }
 
@@ -188,10 +189,11 @@ std::filesystem::path StepperBase::save_checkpoint(const std::filesystem::path& 
 }
 
 FitResult StepperBase::finish() {
-  const detail::Outcome outcome = state().guarded([&] { return state_->finish(); });
+  detail::Outcome outcome = state().guarded([&] { return state_->finish(); });
   detail::TrainerState& trainer = state_->trainer;
+  const detail::Participants participants = state_->run.participants;
   state_.reset();
-  trainer.conclude(Stage::fit, outcome);
+  trainer.conclude(Stage::fit, participants, outcome);
   return outcome.result;
 }
 

@@ -28,7 +28,7 @@ Outcome run_call(Run& run, const FitResult& last_fit) {
         run.loggers.open(run.checkpointer.log_target(), {});
       if (!run.loaders.evaluation().empty()) evaluate(run);
     }
-    return {.result = run.close(), .signal = run.stop.signal()};
+    return {.result = run.close(), .signal = run.stop.signal(), .final_state = std::move(run.final_state)};
   } catch (...) {
     run.fail(std::current_exception());
     throw;
@@ -86,11 +86,15 @@ Participants TrainerState::participants(ModelBase& model, Hooks* data_module) co
   return {model, data_module, all, {}};
 }
 
-void TrainerState::conclude(Stage stage, const Outcome& outcome) {
-  const auto& [result, signal] = outcome;
+void TrainerState::conclude(Stage stage, const Participants& participants, Outcome& outcome) {
+  auto& [result, signal, final_state] = outcome;
   latest_metrics = result.metrics;
   if (stage != Stage::fit) return;
   last_fit = result;
+  finished_fit.emplace(FinishedFit{std::move(final_state), participants, {}});
+  for (const Listener& listener : participants.listeners()) {
+    finished_fit->lifetimes.push_back(Lifetime::of(*listener.hooks));
+  }
   advance_global_seed();
   // SLURM's warning has nothing left to stop in a fit that has ended anyway.
   const bool spent = signal != SIGINT && signal != SIGTERM && result.stop_reason != StopReason::interrupted;
@@ -130,6 +134,7 @@ FitResult Trainer::run(Stage stage, ModelBase& model, const detail::DataPlan& da
   const detail::Busy busy(trainer);
   const detail::Call call{stage, detail::options_for(stage, trainer.options),
                           trainer.participants(model, data.module), data, options.ckpt_path};
+  if (stage == Stage::fit) trainer.finished_fit.reset();
   detail::Outcome outcome;
   {
     detail::Group& group = trainer.group();
@@ -151,7 +156,7 @@ FitResult Trainer::run(Stage stage, ModelBase& model, const detail::DataPlan& da
     }
     if (outcome.signal == 0) outcome.signal = detail::SignalCatcher::caught();
   }
-  trainer.conclude(stage, outcome);
+  trainer.conclude(stage, call.participants, outcome);
   return std::move(outcome.result);
 }
 
@@ -159,6 +164,28 @@ EvalResult Trainer::evaluate(Stage stage, ModelBase& model, const detail::DataPl
                              const RunOptions& options) {
   FitResult result = run(stage, model, data, options);
   return {.metrics = std::move(result.metrics), .outputs = std::move(result.outputs)};
+}
+
+std::filesystem::path Trainer::save_checkpoint(const std::filesystem::path& path, const SaveOptions& options) {
+  detail::TrainerState& trainer = *state_;
+  const detail::Busy busy(trainer);
+  const auto& fit = trainer.finished_fit;
+  if (!fit) throw Error("save_checkpoint: no fit of this Trainer has returned; fit first, or use save_weights");
+  if (std::ranges::any_of(fit->lifetimes, &std::weak_ptr<const bool>::expired)) {
+    throw Error("save_checkpoint: the fit's model or data module is gone; save while both exist");
+  }
+  const bool forks = trainer.plan.start == detail::JobPlan::Start::fork;
+  if (forks && trainer.plan.place.node_rank != 0) return detail::normal_path(path);
+  TrainerOptions on_host = trainer.options;  // The caller of ddp_spawn must not start a device.
+  on_host.accelerator = "cpu";
+  on_host.devices = {};
+  detail::Run run({Stage::fit, on_host, fit->participants, {}, {}}, trainer.plan, trainer.group());
+  try {
+    return run.save_final_state(fit->state, path, options);
+  } catch (...) {
+    run.tell_other_ranks(std::current_exception());
+    throw;
+  }
 }
 
 const Metrics& Trainer::callback_metrics() const {

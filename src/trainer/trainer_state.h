@@ -29,7 +29,7 @@ struct TrainerState {
   Group& group();
   Participants participants(ModelBase& model, Hooks* data_module) const;
   /// Keeps a call's result, and lets a signal that it caught take effect.
-  void conclude(Stage stage, const Outcome& outcome);
+  void conclude(Stage stage, const Participants& participants, Outcome& outcome);
 
   const TrainerOptions options;
   /// Null without the `communicator` option.
@@ -42,6 +42,13 @@ struct TrainerState {
 
   Group alone;
   FitResult last_fit;
+  /// For `save_checkpoint`. The participants are only there while none of their `lifetimes` has expired.
+  struct FinishedFit {
+    FinalState state;
+    Participants participants;
+    std::vector<std::weak_ptr<const bool>> lifetimes;
+  };
+  std::optional<FinishedFit> finished_fit;
   Metrics latest_metrics;
   bool busy = false;
 };

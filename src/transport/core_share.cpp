@@ -2,16 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
-#include <sys/utsname.h>
 
+#include "core/environment.h"
 #include "launch/cores.h"
 
 namespace fulmen::detail {
 
 double agree_on_core_share(c10d::Store& store, int world_size) {
-  utsname machine{};
-  uname(&machine);
-  const std::string key = std::string("cores of ") + machine.nodename;
+  const std::string key = "cores of " + host_name();
   const cpu_set_t own = allowed_cores();
   const auto* bytes = reinterpret_cast<const std::uint8_t*>(&own);
   store.append(key, {bytes, bytes + sizeof own});

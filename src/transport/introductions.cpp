@@ -6,8 +6,8 @@
 #include <netdb.h>
 #include <random>
 #include <set>
-#include <sys/utsname.h>
 
+#include "core/environment.h"
 #include "core/messages.h"
 #include "transport/rendezvous.h"
 
@@ -24,12 +24,6 @@ std::vector<std::string> gather_texts(const Communicator& ranks, const std::stri
   texts.reserve(records.size());
   for (const auto& one : records) texts.emplace_back(one.begin(), std::ranges::find(one, '\0'));
   return texts;
-}
-
-std::string host_name() {
-  utsname machine{};
-  uname(&machine);
-  return machine.nodename;
 }
 
 /// The same for processes that reach each other on loopback. Containers may share a name and no network.

@@ -16,4 +16,6 @@ dependencies:
   - pip:
       - jax>=0.8,<1
       - mlflow>=3,<4
+      - moto[s3]>=5,<6
+      - optuna>=4,<5
       - tensorboard>=2.20,<3

@@ -6,6 +6,7 @@
 #include "config/file_model.h"
 #include "core/files.h"
 #include "inspect.h"
+#include "compare/commands.h"
 
 namespace fulmen::detail {
 namespace {
@@ -32,7 +33,10 @@ int run_command(int argc, const char* const* argv) {
     data.emplace(data_options, model->input_names(), model_options.loss);
   };
   const auto run = [&](Trainer& trainer, Stage stage, const RunOptions& from, cli::Results& results) {
-    if (stage == Stage::fit) results.fit = trainer.fit(*model, *data, from);
+    if (stage == Stage::fit) {
+      model->save_hyperparameters(Value(Value::Dict{{"batch_size", data_options.batch_size}}));
+      results.fit = trainer.fit(*model, *data, from);
+    }
     if (stage == Stage::validate) results.evaluation = trainer.validate(*model, *data, from);
     if (stage == Stage::test) results.evaluation = trainer.test(*model, *data, from);
     if (stage != Stage::predict) return;
@@ -55,6 +59,7 @@ int run_command(int argc, const char* const* argv) {
   return run_cli(
       argc, argv, program,
       {.description = "Trains a model that Python exported, on arrays, tables, images or tokens.\n"
+                      "`fulmen runs [ROOT]` lists runs, and `fulmen report [ROOT]` draws them.\n"
                       "`fulmen inspect FILE` prints what a model, a checkpoint or an array file holds."});
 }
 
@@ -62,7 +67,9 @@ int run_command(int argc, const char* const* argv) {
 }  // namespace fulmen::detail
 
 int main(int argc, char** argv) {
-  if (argc > 1 && std::string_view(argv[1]) == "inspect") {
+  const std::string_view command = argc > 1 ? argv[1] : "";
+  if (command == "runs" || command == "report") return fulmen::detail::compare_runs(argc - 1, argv + 1);
+  if (command == "inspect") {
     return fulmen::detail::inspect("fulmen inspect", {argv + 2, argv + argc});
   }
   return fulmen::detail::run_command(argc, argv);

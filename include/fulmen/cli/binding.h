@@ -31,6 +31,8 @@ std::filesystem::path parse_path(const Value& given);
 std::size_t parse_choice(const Value& given, const std::vector<std::string>& names);
 std::chrono::duration<double> parse_duration(const Value& given);
 BatchAmount parse_amount(const Value& given);
+BatchInterval parse_interval(const Value& given);
+Value show_interval(const BatchInterval& interval);
 Monitor parse_monitor(const Value& given);
 Devices parse_devices(const Value& given);
 /// The items of a list, which on the command line is still text such as "[1, 2]".
@@ -69,6 +71,8 @@ T parse(const Value& given) {
     return std::chrono::duration_cast<T>(parse_duration(given));
   } else if constexpr (std::same_as<T, BatchAmount>) {
     return parse_amount(given);
+  } else if constexpr (std::same_as<T, BatchInterval>) {
+    return parse_interval(given);
   } else if constexpr (std::same_as<T, Monitor>) {
     return parse_monitor(given);
   } else if constexpr (std::same_as<T, Devices>) {
@@ -111,6 +115,8 @@ Value show(const T& member) {
     return std::chrono::duration<double>(member).count();
   } else if constexpr (std::same_as<T, BatchAmount>) {
     return member.count() ? to_value(member.count()) : to_value(member.share());
+  } else if constexpr (std::same_as<T, BatchInterval>) {
+    return show_interval(member);
   } else if constexpr (std::same_as<T, Monitor>) {
     return concat(member.maximizes() ? "maximize(" : "minimize(", member.name(), ')');
   } else if constexpr (std::same_as<T, Devices>) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <concepts>
 #include <cstdint>
 #include <iosfwd>
@@ -51,6 +52,23 @@ constexpr BatchAmount fraction(double share) {
 }
 
 std::ostream& operator<<(std::ostream& out, const BatchAmount& amount);
+
+/// How often something happens: `batches(100)`, `fraction(0.25)`, or a time such as `10min`.
+class BatchInterval : public BatchAmount {
+ public:
+  constexpr BatchInterval(BatchAmount amount) : BatchAmount(amount) {}
+  template <class Rep, class Period>
+  constexpr BatchInterval(std::chrono::duration<Rep, Period> time) : BatchAmount(fraction(1)), time_(time) {}
+
+  /// The time, if this came from one. As an amount, it then is `fraction(1)`.
+  constexpr std::optional<std::chrono::duration<double>> time() const { return time_; }
+
+  bool operator==(const BatchInterval&) const = default;
+  bool operator==(const BatchAmount& amount) const { return *this == BatchInterval(amount); }
+
+ private:
+  std::optional<std::chrono::duration<double>> time_;
+};
 
 namespace detail {
 

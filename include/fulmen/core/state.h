@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@ struct StateOptions {
 
 namespace detail {
 struct RankState;
+struct Lifetime;
 }
 
 /// Something whose members go into checkpoints and come back from `ddp_spawn`: a model, a callback, a
@@ -44,6 +46,7 @@ class Stateful {
   virtual std::string state_key() const;
 
  private:
+  friend struct detail::Lifetime;
   friend struct detail::RankState;
 
   struct Entry {
@@ -58,9 +61,15 @@ class Stateful {
   void load_entries(const Value& state, bool per_rank);
 
   std::vector<Entry> entries_;
+  std::shared_ptr<const bool> lifetime_ = std::make_shared<bool>();
 };
 
 namespace detail {
+
+struct Lifetime {
+  /// It expires when `owner` is destroyed.
+  static std::weak_ptr<const bool> of(const Stateful& owner) { return owner.lifetime_; }
+};
 
 /// Reaches the state that was registered per rank.
 struct RankState {

@@ -103,6 +103,9 @@ struct TrainerOptions {
   bool profiler = false;
   /// Asks the data module for its loaders again every n epochs; 0 means never.
   Count reload_dataloaders_every_n_epochs = 0;
+  /// A URL such as "s3://bucket/path", under which a thread keeps a copy of the run's folder. "last" and "best"
+  /// fetch the run from there if need be. The program must link `fulmen::arrow`.
+  std::string remote_dir = {};
   /// For a program that has ranks already, and no `communicator`.
   std::optional<Rendezvous> rendezvous = std::nullopt;
   /// Under SLURM, the signal that makes the job save and requeue itself; 0 is none.
@@ -122,8 +125,9 @@ struct TrainerOptions {
   /// Gives float32 matrix products to oneDNN, on processors where that is faster. Results differ by rounding
   /// only.
   bool tuned_kernels = true;
-  /// How often to validate within an epoch.
-  BatchAmount val_check_interval = fraction(1);
+  /// How often to validate within an epoch. A time, such as `10min`, counts training time across epochs, and
+  /// takes the place of the validation at an epoch's end.
+  BatchInterval val_check_interval = fraction(1);
 };
 
 struct RunOptions {

@@ -1,4 +1,4 @@
-#include "cli/sections.h"
+#include "config/sections.h"
 
 #include <algorithm>
 
@@ -101,6 +101,7 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(precision),
                       O(profiler),
                       O(reload_dataloaders_every_n_epochs),
+                      O(remote_dir),
                       O(requeue_signal),
                       O(run_name),
                       O(save_frozen_weights),

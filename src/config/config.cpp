@@ -1,8 +1,8 @@
-#include "cli/config.h"
+#include "config/config.h"
 
 #include <fulmen/core/messages.h>
 
-#include "cli/config_file.h"
+#include "config/config_file.h"
 #include "core/files.h"
 #include "core/random.h"
 #include "core/text.h"

@@ -1,4 +1,4 @@
-#include "cli/sections.h"
+#include "config/sections.h"
 
 namespace fulmen::detail {
 

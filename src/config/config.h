@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/sections.h"
+#include "config/sections.h"
 
 namespace fulmen::detail {
 

@@ -2,9 +2,10 @@
 
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <vector>
 
-#include "checkpoint/run_index.h"
+#include "runs/run_index.h"
 #include "core/files.h"
 
 namespace fulmen::detail {
@@ -14,11 +15,15 @@ class RunFolder {
  public:
   /// Creates the folder if need be, and finishes or clears away what a killed job was writing there.
   explicit RunFolder(const std::filesystem::path& path);
+  /// Names that are not free, although the root has no such folder.
+  using Taken = std::set<std::string>;
   /// The next free `version_N` under `root`.
-  static RunFolder create_next(const std::filesystem::path& root);
+  static RunFolder create_next(const std::filesystem::path& root, const Taken& taken);
   /// `name` under `root`, or else the first that is free of "name-2", "name-3" and so on.
-  static RunFolder create_free(const std::filesystem::path& root, const std::string& name);
+  static RunFolder create_free(const std::filesystem::path& root, const std::string& name, const Taken& taken);
 
+  /// Whether a job is using the folder.
+  static bool is_locked(const std::filesystem::path& folder);
   /// Whether a fit has used the folder.
   static bool has_index(const std::filesystem::path& folder);
   /// The folder under `root` in which a fit last started or saved.

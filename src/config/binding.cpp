@@ -5,8 +5,8 @@
 
 #include <fulmen/cli/binding.h>
 
-#include "cli/config_file.h"
-#include "cli/sections.h"
+#include "config/config_file.h"
+#include "config/sections.h"
 #include "core/environment.h"
 #include "core/text.h"
 
@@ -166,6 +166,17 @@ BatchAmount parse_amount(const Value& given) {
     return fraction(*share);
   }
   refuse(given, "a number of batches, such as 100, or a fraction, such as 0.25 or 1.0");
+}
+
+BatchInterval parse_interval(const Value& given) {
+  const std::string text = scalar(given);
+  const bool is_time = text.find(':') != std::string::npos ||
+                       (!text.empty() && std::string_view("smhd").find(text.back()) != std::string_view::npos);
+  return is_time ? BatchInterval(parse_duration(given)) : BatchInterval(parse_amount(given));
+}
+
+Value show_interval(const BatchInterval& interval) {
+  return interval.time() ? Value(number_text(interval.time()->count()) + 's') : show<BatchAmount>(interval);
 }
 
 Monitor parse_monitor(const Value& given) {

@@ -1,4 +1,4 @@
-#include "checkpoint/run_index.h"
+#include "runs/run_index.h"
 
 #include <algorithm>
 #include <array>

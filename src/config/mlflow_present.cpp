@@ -1,6 +1,6 @@
 #include <fulmen/loggers/mlflow_logger.h>
 
-#include "cli/sections.h"
+#include "config/sections.h"
 
 namespace fulmen::detail {
 

@@ -1,4 +1,4 @@
-#include "cli/config_file.h"
+#include "config/config_file.h"
 
 #include <cerrno>
 #include <fstream>

@@ -1,4 +1,4 @@
-#include "checkpoint/run_folder.h"
+#include "runs/run_folder.h"
 
 #include <algorithm>
 #include <charconv>
@@ -7,6 +7,7 @@
 #include <fstream>
 #include <ranges>
 #include <set>
+#include <sys/file.h>
 #include <thread>
 #include <unistd.h>
 
@@ -103,19 +104,25 @@ RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
   AtomicFile::remove_abandoned(path_ / "checkpoints");
 }
 
-RunFolder RunFolder::create_next(const fs::path& root) {
+RunFolder RunFolder::create_next(const fs::path& root, const Taken& taken) {
   create_folder(root);
   std::int64_t version = 0;
   for (const auto& entry : entries_of(root)) version = std::max(version, version_of(entry.path()) + 1);
+  for (const std::string& name : taken) version = std::max(version, version_of(name) + 1);
   while (!claim(root / concat(version_prefix, version))) ++version;
   return RunFolder(root / concat(version_prefix, version));
 }
 
-RunFolder RunFolder::create_free(const fs::path& root, const std::string& name) {
+RunFolder RunFolder::create_free(const fs::path& root, const std::string& name, const Taken& taken) {
   create_folder(root);
   fs::path path = root / name;
-  for (int number = 2; !claim(path); ++number) path = root / concat(name, '-', number);
+  for (int number = 2; taken.contains(path.filename()) || !claim(path); ++number) path = root / concat(name, '-', number);
   return RunFolder(path);
+}
+
+bool RunFolder::is_locked(const fs::path& folder) {
+  const Descriptor lock(open((folder / lock_name).c_str(), O_RDONLY | O_CLOEXEC));
+  return lock && flock(lock.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
 }
 
 bool RunFolder::has_index(const fs::path& folder) {
