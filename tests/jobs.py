@@ -1,6 +1,7 @@
 """Starts programs as real jobs, and watches what they print and which processes they leave."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 BUILD = Path(os.environ.get("FULMEN_BUILD", ROOT / "build"))
 SCENARIO = BUILD / "tests/scenario"
+FULMEN = BUILD / "tools/fulmen"
 STRATEGIES = ["ddp", "ddp_spawn"]
 
 
@@ -96,6 +98,10 @@ class Job:
         return digests.pop()
 
     def kill(self):
+        """Ends every process of the job at once."""
+        with contextlib.suppress(ProcessLookupError):
+            if self.processes():
+                os.killpg(self.process.pid, signal.SIGKILL)
         for pid in self.processes():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -106,6 +112,11 @@ class Job:
 
 def scenario(*words, env=None, cwd=None, **settings):
     return Job(SCENARIO, *words, *flags(**settings), env=env, cwd=cwd)
+
+
+def listed_runs(*words):
+    """What `fulmen runs` says, by name."""
+    return {run["name"]: run for run in json.loads(Job(FULMEN, "runs", "--json", *words).succeed().out)}
 
 
 def free_port():

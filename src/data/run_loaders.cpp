@@ -180,11 +180,14 @@ bool RunLoaders::validates_once_per_epoch() const {
   return evaluation_.empty() || (!validation_interval_ && !options_.val_check_interval.time() && options_.check_val_every_n_epoch.value_or(0) == 1);
 }
 
-bool RunLoaders::validation_follows(double elapsed) const {
-  if (!validates_in_this_epoch()) return false;
-  if (const auto time = options_.val_check_interval.time()) {
-    return elapsed - progress_.validated_seconds >= time->count();
-  }
+bool RunLoaders::validation_is_overdue(double elapsed) const {
+  const auto time = options_.val_check_interval.time();
+  return time && validates_in_this_epoch() && progress_.validated_at != progress_.total_batches &&
+         elapsed - progress_.validated_seconds >= time->count();
+}
+
+bool RunLoaders::validation_follows() const {
+  if (!validates_in_this_epoch() || options_.val_check_interval.time()) return false;
   if (!validation_interval_) return progress_.exhausted;
   const std::int64_t done =
       options_.check_val_every_n_epoch ? progress_.position.batches : progress_.total_batches;

@@ -61,8 +61,10 @@ class RunLoaders {
   /// A stepper's fit validates only when it is told to.
   bool validates_in_this_epoch() const;
   bool validates_once_per_epoch() const;
-  /// Whether a validation is to follow the batch that comes next. All ranks have the same `elapsed` seconds.
-  bool validation_follows(double elapsed) const;
+  /// Whether a validation is to follow the batch that comes next.
+  bool validation_follows() const;
+  /// Whether the clock asks for one now. All ranks have the same `elapsed` seconds.
+  bool validation_is_overdue(double elapsed) const;
 
   /// Where the loader does not know it, asks the other ranks for the whole batch's size, and whether it is
   /// the `last`. Returns false if any of them has no batch. Collective.

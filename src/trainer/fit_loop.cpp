@@ -72,7 +72,7 @@ void FitLoop::run_batches() {
 
 void FitLoop::take_batch(std::optional<RankBatch> batch) {
   if (run_.loaders.agree_on_batch(batch, at_.exhausted)) {
-    at_.validation_owed = at_.validation_owed || run_.loaders.validation_follows(run_.stop.elapsed());
+    at_.validation_owed = at_.validation_owed || run_.loaders.validation_follows();
     train_batch(run_, *batch);
   } else {
     run_out_of_data();
@@ -144,6 +144,7 @@ void FitLoop::wrap_up_step() {
   if (run_.stop.interrupted()) return;  // The rest is done after the resume.
   const std::int64_t every = run_.options.log_every_n_steps;
   if (at_.stepped && every > 0 && at_.global_step % every == 0) run_.metrics.write_step_row();
+  at_.validation_owed = at_.validation_owed || run_.loaders.validation_is_overdue(run_.stop.elapsed());
   if (at_.validation_owed && run_.learner.accumulation().pending() == 0) {
     const bool by_clock = run_.options.val_check_interval.time().has_value();
     if (by_clock) at_.validated_seconds = run_.stop.elapsed();  // For the checkpoints of this validation.

@@ -257,6 +257,19 @@ def test_the_documented_script_is_requeued_once(on_head, local, array):
     assert [path.name for path in Path("runs").iterdir()] == [f"slurm_{job}"]
 
 
+def test_the_tasks_of_an_array_share_a_sweep(on_head):
+    plan = "monitor: minimize(val_loss)\ngrid: {model.lr: [0.001, 0.003, 0.01, 0.03]}\n"
+    Path("sweep.yaml").write_text(plan + "halving: {factor: 2, min_epochs: 1}")
+    command = f"{SCENARIO} sweep sweep.yaml --model.pause=0.05"
+    on_head("sbatch", "--array=0-1", "--output=task%a", "--wrap", command).succeed()
+    logs = [Path("task0"), Path("task1")]
+    wait_until(lambda: all(log.exists() and re.search("The best is|other tasks", log.read_text()) for log in logs))
+    started = [log.read_text().count("starting") for log in logs]
+    assert min(started) > 0 and sum(started) == 4 + 2 + 1
+    alone = scenario("sweep", "sweep.yaml", "--sweep.name=alone", env={"OMP_NUM_THREADS": 1}).succeed().out
+    assert any(alone.replace("/alone/", "/sweep/") in log.read_text() for log in logs)
+
+
 def test_a_node_that_is_cut_off_is_named(on_head):
     job = on_head(
         *FOUR_TASKS, SCENARIO, *flags(model__pause=0.1, trainer__max_epochs=1000, trainer__timeout=8)

@@ -116,6 +116,8 @@ struct Choices {
   OptimizerChoices optimizer;
   std::string precision;
   std::int64_t ranks = 1;
+  /// Whether `remote_dir` keeps a copy of the run.
+  bool remote = false;
   bool save_frozen_weights = true;
   std::int64_t seed = 0;
   bool shard = false;
@@ -123,7 +125,7 @@ struct Choices {
   /// When it comes, such as every `val_batches` batches.
   std::string validation;
   FULMEN_FIELDS(accumulate, callbacks, compile, data, kills, log_every_n_steps, max_epochs, max_steps,
-                min_epochs, model, optimizer, precision, ranks, save_frozen_weights, seed, shard, val_batches,
+                min_epochs, model, optimizer, precision, ranks, remote, save_frozen_weights, seed, shard, val_batches,
                 validation)
 };
 

@@ -4,6 +4,8 @@
 #include <fstream>
 #include <set>
 
+#include <nlohmann/json.hpp>
+
 namespace fulmen::testing {
 namespace {
 
@@ -11,6 +13,10 @@ Value contents_of(const fs::path& file) {
   if (file.extension() == ".ckpt") {
     const Value saved = read_checkpoint(file);
     return Value::Dict{{"step", saved.at("global_step")}, {"state_dict", saved.at("state_dict")}};
+  }
+  if (file.filename() == "run.json") {
+    const auto record = nlohmann::json::parse(std::ifstream(file));
+    return Value::List{record.at("status").dump(), record.at("metrics").dump(), record.at("best").dump()};
   }
   if (file.filename() != "metrics.csv") return {};
   Value::List lines;
@@ -62,6 +68,7 @@ Value files_under(const fs::path& folder) {
     const std::string name = entry.path().filename();
     // Each leg has an event file of its own, and SIGTERM adds a checkpoint.
     if (entry.is_directory() || name.starts_with("events.out.") || name == "interrupted.ckpt") continue;
+    if (name.starts_with('.') && entry.path().native().find("/remote/") != std::string::npos) continue;
     files[entry.path().lexically_relative(folder).string()] = contents_of(entry.path());
   }
   return files;

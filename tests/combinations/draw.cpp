@@ -168,6 +168,8 @@ Choices draw(std::int64_t seed) {
   choices.shard = dice.one_in(2);
   choices.data.replay = choices.data.streams() && dice.one_in(2);
   if (choices.data.replay) choices.data.workers = 0;  // A thread would run ahead of the checkpoint.
+  choices.remote = dice.one_in(3);
+  if (choices.validation == "epoch" && dice.one_in(3)) choices.validation = "clock";
   make_acceptable(choices);
   return choices;
 }

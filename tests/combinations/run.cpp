@@ -38,6 +38,9 @@ TrainerOptions trainer_options(const Choices& choices) {
   if (choices.validation == "half epoch") options.val_check_interval = fraction(0.5);
   if (choices.validation.starts_with("batches")) options.val_check_interval = batches(choices.val_batches);
   if (choices.validation == "batches across epochs") options.check_val_every_n_epoch.reset();
+  // So short a time has passed after every step.
+  if (choices.validation == "clock") options.val_check_interval = std::chrono::nanoseconds(1);
+  if (choices.remote) options.remote_dir = "file://" + fs::absolute("remote").string();
   return logged(options);
 }
 

@@ -229,6 +229,7 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
         .port = std::stoi(arguments.at(1)), .rank = std::stoi(arguments.at(0)), .world_size = 2};
     if (arguments.size() > 2) options.accelerator = std::make_shared<Pretender>(std::stoi(arguments[2]));
   }
+  if (name == "save_after") options.shard = fulmen::Shard::optimizer;
   Subject model({.dropout = 0});
   Samples data({});
   fulmen::Trainer trainer(options);
@@ -240,6 +241,13 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
   }
   trainer.fit(model, data);
   if (name == "leaver" && trainer.rank() == std::stoi(arguments.at(0))) return 0;
+  if (name == "save_after") {
+    trainer.save_checkpoint("after.ckpt");
+    options.max_steps = 5;
+    fulmen::Trainer(options).fit(model, data, {.ckpt_path = "after.ckpt"});
+    fulmen::Trainer(options).fit(model, data, {.ckpt_path = "runs/version_0/checkpoints/epoch=0-step=2.ckpt"});
+    return 0;
+  }
   if (name == "late_failure") return trainer.rank() * 3;
   if (name == "unseeded") say(concat("DRAWN ", torch::rand({}).item<double>()));
   if (name == "recover") {

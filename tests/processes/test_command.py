@@ -6,9 +6,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from jobs import BUILD, ROOT, STRATEGIES, Job, wait_until
+from jobs import FULMEN, ROOT, STRATEGIES, Job, wait_until
 
-FULMEN = BUILD / "tools/fulmen"
 DATA = ROOT / "tests/data/exported"
 # The target is what the model gave in evaluation, after a step in training.
 FIT = [

@@ -44,6 +44,11 @@ def test_the_stepper_on_two_ranks():
     assert all(float(gap) < 1e-5 for *_, gap in steps), steps
 
 
+def test_sharded_ranks_save_after_their_fit_what_they_saved_within_it():
+    digests = [line[1] for line in scenario("special", "save_after").succeed().lines("WEIGHTS")]
+    assert sorted(digests.count(digest) for digest in set(digests)) == [2, 4]
+
+
 def test_the_group_serves_again_after_an_exception():
     job = scenario("special", "recover").succeed()
     assert [line[-2:] for line in job.lines("CAUGHT")] == [["blew", "up"]] * 2
