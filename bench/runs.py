@@ -18,7 +18,11 @@ def write_run(folder: Path, dice: random.Random) -> None:
     rows = [[(1 + rate * step) ** -1 + dice.random() / 50 for _ in METRICS] for step in range(ROWS)]
     lines = [",".join(map(str, [step // 100, step * 50, *row])) for step, row in enumerate(rows)]
     settings = {"lr": rate, "width": dice.choice([64, 128, 256])} | {f"fixed_{i}": i for i in range(20)}
-    record = {"status": "finished", "hyperparameters": settings, "metrics": dict(zip(METRICS, rows[-1], strict=True))}
+    record = {
+        "status": "finished",
+        "hyperparameters": settings,
+        "metrics": dict(zip(METRICS, rows[-1], strict=True)),
+    }
     folder.mkdir(parents=True)
     (folder / "metrics.csv").write_text("\n".join([",".join(["epoch", "step", *METRICS]), *lines, ""]))
     (folder / "run.json").write_text(json.dumps(record, indent=2))
@@ -39,9 +43,19 @@ def main(build: Path) -> None:
         write_run(Path(f"many/version_{number}"), dice)
     fulmen = str(build / "tools/fulmen")
     print(f"fulmen runs: {seconds(fulmen, 'runs', 'many', '--sort=val_loss'):.2f} s")
-    print(f"fulmen report: {seconds(fulmen, 'report', 'many'):.2f} s, {Path('report.html').stat().st_size / 1e6:.1f} MB")
+    print(
+        f"fulmen report: {seconds(fulmen, 'report', 'many'):.2f} s, {Path('report.html').stat().st_size / 1e6:.1f} MB"
+    )
     if shutil.which("chromium"):
-        browser = ["unshare", "--net", "--map-root-user", "chromium", "--headless", "--no-sandbox", "--disable-gpu"]
+        browser = [
+            "unshare",
+            "--net",
+            "--map-root-user",
+            "chromium",
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+        ]
         browser += ["--user-data-dir=profile", "--window-size=1400,1000", "--screenshot=report.png"]
         print(f"Chromium, from its start: {seconds(*browser, Path('report.html').absolute().as_uri()):.2f} s")
     else:

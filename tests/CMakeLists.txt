@@ -73,6 +73,7 @@ endforeach()
 set_tests_properties(gloo.ranks PROPERTIES COST 1000) # The longest starts first.
 add_module(processes command auto)
 add_module(processes launchers auto)
+add_module(processes mistakes auto)
 add_module(processes nccl_header auto)
 add_module(processes examples auto)
 add_module(processes programs auto)

@@ -45,4 +45,6 @@ study = optuna.create_study(
 )
 left = int(sys.argv[1]) - sum(trial.state.is_finished() for trial in study.trials)
 study.optimize(objective, n_trials=max(left, 0), catch=[subprocess.CalledProcessError])
-print(f"The best is optuna_{study.best_trial.number}, with {study.best_params} and val_loss {study.best_value}")
+print(
+    f"The best is optuna_{study.best_trial.number}, with {study.best_params} and val_loss {study.best_value}"
+)

@@ -62,15 +62,16 @@ void expect_files_that_can_be_read_again(const Config& config, const Arguments& 
   if (!arguments.sweep_file.empty()) files.push_back(arguments.sweep_file);
   for (const std::string& file : files) {
     if (!std::filesystem::is_fifo(parse_path(file))) continue;
-    throw Error("the config ", std::quoted(file), " is a pipe, which the ", has_ranks ? "other ranks" : "trials",
-                " would find empty; save it to a file");
+    throw Error("the config ", std::quoted(file), " is a pipe, which the ",
+                has_ranks ? "other ranks" : "trials", " would find empty; save it to a file");
   }
 }
 
 std::vector<Stage> commands_of(const Arguments& arguments, const cli::Options& options) {
   if (!arguments.command.empty()) {
     // A sweep's trial is a fit.
-    const std::size_t place = find_name(arguments.command, {"fit", "validate", "test", "predict", "sweep"}, "");
+    const std::size_t place =
+        find_name(arguments.command, {"fit", "validate", "test", "predict", "sweep"}, "");
     return {static_cast<Stage>(place % 4)};
   }
   if (!options.default_commands.empty()) return options.default_commands;
@@ -124,7 +125,7 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
       const SweepFolder folder = open_sweep(plan, config);
       if (!plan.as_trial) {
         status = 1;
-        run_sweep(plan, folder, std::max(1, config.trainer.devices.count().value_or(1)));
+        run_sweep(plan, folder, std::max(1, static_cast<int>(config.trainer.devices.count().value_or(1))));
         return 0;
       }
       own_options = as_trial(plan, folder, config, options);

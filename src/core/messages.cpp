@@ -38,6 +38,19 @@ void print(MessageLevel level, std::string_view message) {
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
+std::terminate_handler runtimes_handler = nullptr;
+
+/// Every rank throws a failure that one of them has printed. If nothing catches it, the C++ runtime would
+/// print it again for each.
+void terminate_without_repeating() {
+  if (const std::exception_ptr uncaught = std::current_exception()) {
+    const std::string message = detail::describe(uncaught);
+    const std::scoped_lock lock(message_state().mutex);
+    if (!message.empty() && message_state().reported_cause.ends_with(message)) std::abort();
+  }
+  runtimes_handler();
+}
+
 void report_on_rank_zero(MessageLevel level, std::string_view message) {
   if (message_state().rank == 0) detail::report(level, message);
 }
@@ -83,6 +96,10 @@ void detail::report(MessageLevel level, std::string_view message) {
 void detail::note_reported(const std::string& cause) {
   const std::scoped_lock lock(message_state().mutex);
   message_state().reported_cause = cause;
+  // A handler of the program's own stays.
+  if (std::get_terminate() == __gnu_cxx::__verbose_terminate_handler) {
+    runtimes_handler = std::set_terminate(terminate_without_repeating);
+  }
 }
 
 void detail::report_once(const std::exception_ptr& exception) {

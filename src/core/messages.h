@@ -14,7 +14,8 @@ void set_process_rank(int rank);
 /// Emits a message from whichever rank this is.
 void report(MessageLevel level, std::string_view message);
 
-/// Notes that a failure's cause has been reported, by whichever rank.
+/// Notes that a failure's cause has been reported, by whichever rank. If it then goes uncaught, the process
+/// ends without printing it again.
 void note_reported(const std::string& cause);
 
 /// An exception's message, without the stack trace that LibTorch appends, and with the limit that it met.

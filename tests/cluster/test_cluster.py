@@ -263,7 +263,9 @@ def test_the_tasks_of_an_array_share_a_sweep(on_head):
     command = f"{SCENARIO} sweep sweep.yaml --model.pause=0.05"
     on_head("sbatch", "--array=0-1", "--output=task%a", "--wrap", command).succeed()
     logs = [Path("task0"), Path("task1")]
-    wait_until(lambda: all(log.exists() and re.search("The best is|other tasks", log.read_text()) for log in logs))
+    wait_until(
+        lambda: all(log.exists() and re.search("The best is|other tasks", log.read_text()) for log in logs)
+    )
     started = [log.read_text().count("starting") for log in logs]
     assert min(started) > 0 and sum(started) == 4 + 2 + 1
     alone = scenario("sweep", "sweep.yaml", "--sweep.name=alone", env={"OMP_NUM_THREADS": 1}).succeed().out

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from jobs import FULMEN, Job, scenario
 
-NASTY = ["</script><script>document.title='ran'</script>", "<img src=x onerror=alert(1)>", "__proto__", '=a,"b"', "損失"]
+NASTY = [
+    "</script><script>document.title='ran'</script>",
+    "<img src=x onerror=alert(1)>",
+    "__proto__",
+    '=a,"b"',
+    "損失",
+]
 # It acts as a reader would, and reports what the page then shows.
 READER = """<script>
 const seen = { title: document.title };
@@ -56,7 +62,9 @@ def test_a_reader_can_sort_hover_and_switch_and_names_stay_text():
 
 
 def test_a_long_curve_keeps_its_spike_and_its_gap():
-    rows = [f"0,{step},{ {77_777: 1e6, 150_001: 'nan'}.get(step, 1 / (1 + step)) }" for step in range(200_000)]
+    rows = [
+        f"0,{step},{ {77_777: 1e6, 150_001: 'nan'}.get(step, 1 / (1 + step)) }" for step in range(200_000)
+    ]
     Path("runs/long").mkdir(parents=True)
     Path("runs/long/metrics.csv").write_text("\ufeffepoch,step,val_loss\r\n" + "\r\n".join(rows))
     assert read_in_chromium()["curves"] == ["val_loss"]

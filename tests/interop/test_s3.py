@@ -24,7 +24,9 @@ SECRET = "a-secret-that-must-not-show"
 @pytest.fixture(autouse=True, scope="module")
 def nothing_leaves_this_machine():
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        for name in [
+            name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
+        ]:
             patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ACCESS_KEY_ID", "dummy")
@@ -87,7 +89,9 @@ class Store:
 
     def listing(self):
         found = self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])
-        return {item["Key"].removeprefix("some path/"): item for item in found if not item["Key"].endswith("/")}
+        return {
+            item["Key"].removeprefix("some path/"): item for item in found if not item["Key"].endswith("/")
+        }
 
     def read(self, name):
         return self.client.get_object(Bucket=self.bucket, Key=f"some path/{name}")["Body"].read()
@@ -100,7 +104,9 @@ class Store:
         return name in self.listing() and b".ckpt" in self.read(name)
 
     def expect_copy_of(self, disk):
-        files = {str(p.relative_to(f"{disk}/runs")): p for p in Path(disk, "runs").rglob("[!.]*") if p.is_file()}
+        files = {
+            str(p.relative_to(f"{disk}/runs")): p for p in Path(disk, "runs").rglob("[!.]*") if p.is_file()
+        }
         assert {name for name in self.listing() if "/." not in name} == set(files)
         for name, path in files.items():
             assert self.read(name) == path.read_bytes() and SECRET.encode() not in path.read_bytes(), name
@@ -122,7 +128,9 @@ def kill(job):
 def expect_result_of(job, disk, **settings):
     whole = scenario(**settings).succeed()
     assert job.weights() == whole.weights() and job.lines("RESULT") == whole.lines("RESULT")
-    assert Path(disk, "runs/version_0/metrics.csv").read_text() == Path("runs/version_0/metrics.csv").read_text()
+    assert (
+        Path(disk, "runs/version_0/metrics.csv").read_text() == Path("runs/version_0/metrics.csv").read_text()
+    )
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
@@ -137,7 +145,12 @@ def test_a_run_that_loses_its_disk_again_and_again_ends_with_the_same_bits(store
         time.sleep(dice.uniform(0.5, 1.5))
         kill(job)
     last = store.run("last", **settings).succeed()
-    assert starts == sorted(starts) and starts[1] > 0 and "resuming from" in last.err and "warning" not in last.err
+    assert (
+        starts == sorted(starts)
+        and starts[1] > 0
+        and "resuming from" in last.err
+        and "warning" not in last.err
+    )
     expect_result_of(last, "last", **settings)
     store.expect_copy_of("last")
 

@@ -25,7 +25,8 @@ def block(page, language):
 def build_and_train(cmake_lists, *options, launcher=()):
     Path("main.cpp").write_text(block("README.md", "cpp"))
     Path("CMakeLists.txt").write_text(cmake_lists)
-    run(*launcher, "cmake", "-B", "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", *options)
+    configured = Job(*launcher, "cmake", "-B", "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", *options)
+    assert "kineto" not in configured.succeed(2000).err
     run(*launcher, "cmake", "--build", "build", "--parallel", JOBS)
     assert float(run("build/train").split()[-1]) > 0.9
     return {

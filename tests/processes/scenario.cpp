@@ -245,7 +245,8 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
     trainer.save_checkpoint("after.ckpt");
     options.max_steps = 5;
     fulmen::Trainer(options).fit(model, data, {.ckpt_path = "after.ckpt"});
-    fulmen::Trainer(options).fit(model, data, {.ckpt_path = "runs/version_0/checkpoints/epoch=0-step=2.ckpt"});
+    fulmen::Trainer(options).fit(model, data,
+                                 {.ckpt_path = "runs/version_0/checkpoints/epoch=0-step=2.ckpt"});
     return 0;
   }
   if (name == "late_failure") return trainer.rank() * 3;
@@ -274,9 +275,18 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
   return 0;
 }
 
-}  // namespace
+/// The arguments are the strategy and the rank that throws. Nothing catches that.
+void fit_without_a_catch(std::string_view strategy, int rank) {
+  Subject model({.fault = {.hook = "training_step", .kind = "throw", .rank = rank}});
+  Samples data({});
+  fulmen::Trainer({.accelerator = "cpu",
+                   .devices = 2,
+                   .max_epochs = 1,
+                   .strategy = strategy == "ddp" ? fulmen::Strategy::ddp : fulmen::Strategy::ddp_spawn})
+      .fit(model, data);
+}
 
-int main(int argc, char** argv) try {
+int run_scenario(int argc, char** argv) try {
   if (argc > 2 && std::string_view(argv[1]) == "special") {
     return run_special(argv[2], {argv + 3, argv + argc});
   }
@@ -295,4 +305,11 @@ int main(int argc, char** argv) try {
 } catch (const std::exception& error) {
   std::cerr << "scenario: " << error.what() << '\n';
   return 1;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is a scenario.
+  if (argc != 4 || std::string_view(argv[1]) != "uncaught") return run_scenario(argc, argv);
+  fit_without_a_catch(argv[2], std::stoi(argv[3]));
 }

@@ -13,7 +13,9 @@ from jobs import FULMEN, ROOT, STRATEGIES, Job, listed_runs, scenario, wait_unti
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_way_that_a_run_ends_is_listed(strategy):
     def start(name, *words, **settings):
-        return scenario(*words, trainer__run_name=name, trainer__devices=2, trainer__strategy=strategy, **settings)
+        return scenario(
+            *words, trainer__run_name=name, trainer__devices=2, trainer__strategy=strategy, **settings
+        )
 
     start("done").succeed()
     start("threw", model__fault="{hook: training_step, kind: throw, rank: 1, step: 7}").finish()
@@ -24,13 +26,22 @@ def test_each_way_that_a_run_ends_is_listed(strategy):
     wait_until(lambda: json.loads(Path("runs/live/run.json").read_text())["metrics"])
 
     runs = listed_runs()
-    statuses = {"done": "finished", "live": "running", "never": "failed", "stopped": "interrupted", "threw": "failed"}
+    statuses = {
+        "done": "finished",
+        "live": "running",
+        "never": "failed",
+        "stopped": "interrupted",
+        "threw": "failed",
+    }
     assert {name: run["status"] for name, run in runs.items()} == statuses
     done = runs["done"]
     assert (done["stop_reason"], done["global_step"], done["ranks"]) == ("max_epochs", 18, 2)
     assert done["hyperparameters"] == {"lr": 0.01, "note": 'no: "x"\n', "width": 8}
     assert set(done["metrics"]) == {"test_loss", "train_loss", "val_loss"}
-    assert done["best"]["score"] == done["metrics"]["val_loss"] and Path("runs/done", done["best"]["path"]).exists()
+    assert (
+        done["best"]["score"] == done["metrics"]["val_loss"]
+        and Path("runs/done", done["best"]["path"]).exists()
+    )
     assert done["started"] <= done["updated"] and done["versions"]["torch"].startswith("2.")
     assert "the simulator blew up" in runs["threw"]["message"] and runs["threw"]["global_step"] == 7
     assert "SIGTERM" in runs["stopped"]["message"]
@@ -54,9 +65,13 @@ def test_the_table_has_what_differs_and_sorts():
 
     ascending = listed_runs("--sort=val_loss")
     losses = [run["metrics"]["val_loss"] for run in ascending.values()]
-    assert losses == sorted(losses) and [line[0] for line in lines[1:]] == [n.replace("\x1b", "?") for n in ascending]
+    assert losses == sorted(losses) and [line[0] for line in lines[1:]] == [
+        n.replace("\x1b", "?") for n in ascending
+    ]
     assert list(listed_runs("--sort=-lr")) == ["c", "a,\x1b[2J損", "b", "old/version_9"]
-    assert ascending["old/version_9"]["status"] == "unknown" and "rmse" in ascending["old/version_9"]["metrics"]
+    assert (
+        ascending["old/version_9"]["status"] == "unknown" and "rmse" in ascending["old/version_9"]["metrics"]
+    )
     assert list(listed_runs("runs/b")) == ["b"]
     shutil.rmtree("runs/old")
     assert "width" not in Job(FULMEN, "runs").succeed().out

@@ -70,7 +70,10 @@ halving: {factor: 2, min_steps: 5}
     job = sweep(MONITOR + plan, **settings).succeed()
     assert [row[0] for row in table(job).values()] == ["finished", "failed", "failed", "failed"]
     assert "the simulator blew up" in job.out and "SIGABRT" in job.out
-    assert job.err.count("trial_003 will resume") == 2 and "starting" not in sweep(MONITOR + plan, **settings).succeed().err
+    assert (
+        job.err.count("trial_003 will resume") == 2
+        and "starting" not in sweep(MONITOR + plan, **settings).succeed().err
+    )
     trial = listed_runs()["sweep/trial_000"]
     assert trial["ranks"] == 2 and trial["hyperparameters"]["data.batch_size"] == 2
     whole = scenario("fit", env={"OMP_NUM_THREADS": 1}, trainer__devices=2, data__batch_size=2).succeed()
@@ -82,7 +85,9 @@ def test_failed_trials_are_tried_again_when_asked():
     for _ in range(2):
         job = sweep(plan, model__fault=fault)
         assert job.finish() == 1 and "every trial has failed" in job.err
-    assert table(sweep(plan, "--sweep.retry_failed", model__fault=fault).succeed())["trial_000"][0] == "finished"
+    assert (
+        table(sweep(plan, "--sweep.retry_failed", model__fault=fault).succeed())["trial_000"][0] == "finished"
+    )
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
@@ -103,7 +108,10 @@ def test_more_draws_add_trials_and_another_config_is_refused():
     assert more.err.count("starting") == 1 and first.items() < rows.items()
     assert all(row[3] in "123" and 0 <= float(row[4]) <= 1e-3 for row in rows.values())
     assert f"The best is {max(rows, key=lambda name: float(rows[name][2]))}" in more.out
-    for words, name in [(["--trainer.max_epochs=4"], "trainer.max_epochs"), (["--sweep.seed=1"], "trial_000")]:
+    for words, name in [
+        (["--trainer.max_epochs=4"], "trainer.max_epochs"),
+        (["--sweep.seed=1"], "trial_000"),
+    ]:
         job = sweep(plan + "trials: 3", *words)
         assert job.finish() == 2 and f"began with {name}" in job.err
 

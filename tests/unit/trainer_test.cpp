@@ -10,7 +10,7 @@ using Training = Sandbox;
 using namespace std::chrono_literals;
 
 static_assert(!std::is_convertible_v<double, Count> && !std::is_convertible_v<double, Devices>);
-static_assert(!std::is_convertible_v<int, BatchAmount> && !std::is_copy_constructible_v<Net>);
+static_assert(!std::is_copy_constructible_v<Net>);
 
 TEST_F(Training, BadOptionsAreNamedAtOnce) {
   EXPECT_ERROR("accumulate_grad_batches is 0; it must be at least 1",

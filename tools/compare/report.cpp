@@ -26,9 +26,9 @@ double to_six_digits(double value) {
   return value;
 }
 
-/// Steps and values in turn. A long curve keeps its ends, and of each stretch the lowest point, the highest and
-/// one that is not finite, so that no spike is lost.
-Json thinned(const Curve& curve, std::size_t points) {
+/// Steps and values in turn. A long curve keeps its ends, and of each stretch the lowest point, the highest
+/// and one that is not finite, so that no spike is lost.
+Json thinned(const LoggedCurve& curve, std::size_t points) {
   const std::size_t stretch = curve.size() <= points ? 1 : (2 * curve.size() / points) + 1;
   std::set<std::size_t> kept = {0, curve.size() - 1};
   for (std::size_t first = 0; first < curve.size(); first += stretch) {

@@ -26,7 +26,8 @@ void add_flat(const std::string& name, const Json& value, Json& flat) {
     flat[name] = value;
     return;
   }
-  for (const auto& [key, item] : value.items()) add_flat(name.empty() ? key : concat(name, '.', key), item, flat);
+  for (const auto& [key, item] : value.items())
+    add_flat(name.empty() ? key : concat(name, '.', key), item, flat);
 }
 
 /// Gives the scalars of a config, which are all text, the types that they look like.
@@ -67,7 +68,8 @@ Json read_record(const fs::path& folder) try {
     return true;
   };
   Json record = Json::parse(text, within_depth);
-  if (!record["status"].is_string() || !record["metrics"].is_object() || !record["hyperparameters"].is_object()) {
+  if (!record["status"].is_string() || !record["metrics"].is_object() ||
+      !record["hyperparameters"].is_object()) {
     throw Error("it lacks status, metrics or hyperparameters");
   }
   Json flat = Json::object();
@@ -76,13 +78,16 @@ Json read_record(const fs::path& folder) try {
   if (record["status"] == "running" && is_dead(folder, record.value("host", ""))) record["status"] = "dead";
   return record;
 } catch (const std::exception& error) {
-  rank_zero_warn(concat("cannot read ", folder / record_name, ", so the run's logs stand in for it: ", printable(error.what())));
+  rank_zero_warn(concat("cannot read ", folder / record_name,
+                        ", so the run's logs stand in for it: ", printable(error.what())));
   return {};
 }
 
 /// For a folder of the first release, or of an evaluation.
 Json record_from_logs(const fs::path& folder) {
-  Json record = {{"status", "unknown"}, {"hyperparameters", settings_in(folder / "hparams.yaml")}, {"metrics", Json::object()}};
+  Json record = {{"status", "unknown"},
+                 {"hyperparameters", settings_in(folder / "hparams.yaml")},
+                 {"metrics", Json::object()}};
   double last_step = -1;
   for (const auto& [name, curve] : read_curves(folder)) {
     record["metrics"][name] = curve.back().second;
@@ -102,7 +107,7 @@ ListedRun read_run(const fs::path& folder, const std::string& name) {
   for (const auto& [setting, value] : swept.items()) {
     // What the program has saved of "model.width" is "width".
     const std::string bare = setting.substr(setting.find('.') + 1);
-    if (hyperparameters.value(bare, Json()) != value) hyperparameters.emplace(setting, value);
+    if (hyperparameters.value(bare, Json()) != value) hyperparameters.emplace(setting, Json(value));
   }
   return {folder, std::move(record)};
 }
@@ -115,7 +120,8 @@ void find_runs(const fs::path& folder, const std::string& name, int depth, std::
   }
   if (depth == deepest_run) return;
   std::vector<fs::path> entries = visible_entries(folder);
-  std::ranges::sort(entries, [](const fs::path& a, const fs::path& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+  std::ranges::sort(
+      entries, [](const fs::path& a, const fs::path& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
   for (const fs::path& entry : entries) {
     std::error_code ignored;
     if (!fs::is_directory(entry, ignored) || entry.filename() == "earlier") continue;
@@ -130,7 +136,8 @@ void find_runs(const fs::path& folder, const std::string& name, int depth, std::
 
 std::vector<ListedRun> list_runs(const fs::path& root) {
   expect_local(root);
-  if (!fs::is_directory(root)) throw Error(root, " is not a folder; name the one that holds the runs");
+  if (!fs::is_directory(root))
+    throw Error("the root ", root, " is not a folder; name the one that holds the runs");
   std::vector<ListedRun> runs;
   find_runs(root, "", 0, runs);
   return runs;
@@ -151,22 +158,24 @@ std::vector<std::string> differing_hyperparameters(const std::vector<ListedRun>&
   return names;
 }
 
-std::map<std::string, Curve> read_curves(const fs::path& folder) {
+std::map<std::string, LoggedCurve> read_curves(const fs::path& folder) {
   const std::string text = contents_of(folder / "metrics.csv");
   CsvReader reader(text);
   if (!reader.readable()) {
-    rank_zero_warn(concat(folder / "metrics.csv", " has no columns epoch and step, separated by commas, so it is left out"));
+    rank_zero_warn(concat(folder / "metrics.csv",
+                          " has no columns epoch and step, separated by commas, so it is left out"));
   }
-  std::map<std::string, Curve> by_cell;
+  std::map<std::string, LoggedCurve> by_cell;
   while (const std::optional<CsvRow> row = reader.next_row()) {
     const auto step_cell = std::ranges::find(*row, "step", &CsvRow::value_type::first);
-    const std::optional<double> step = step_cell != row->end() ? parse_number<double>(step_cell->second) : std::nullopt;
+    const std::optional<double> step =
+        step_cell != row->end() ? parse_number<double>(step_cell->second) : std::nullopt;
     for (const auto& [cell, number] : *row) {
       if (!step || !std::isfinite(*step) || cell == "step" || cell == "epoch") continue;
       if (const auto value = parse_number<double>(number)) by_cell[cell].emplace_back(*step, *value);
     }
   }
-  std::map<std::string, Curve> curves;
+  std::map<std::string, LoggedCurve> curves;
   for (auto& [cell, curve] : by_cell) curves[name_in_header(cell)] = std::move(curve);
   return curves;
 }

@@ -23,8 +23,8 @@ std::vector<ListedRun> list_runs(const std::filesystem::path& root);
 std::vector<std::string> differing_hyperparameters(const std::vector<ListedRun>& runs);
 
 /// Pairs of a step and a value.
-using Curve = std::vector<std::pair<double, double>>;
+using LoggedCurve = std::vector<std::pair<double, double>>;
 /// What metrics.csv has, by name.
-std::map<std::string, Curve> read_curves(const std::filesystem::path& folder);
+std::map<std::string, LoggedCurve> read_curves(const std::filesystem::path& folder);
 
 }  // namespace fulmen::detail

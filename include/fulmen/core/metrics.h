@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <iomanip>
@@ -60,6 +61,13 @@ enum class Reduce : std::uint8_t { mean, sum, min, max };
 /// A metric and the direction in which it improves: `minimize("val_loss")` or `maximize("val_acc")`.
 class Monitor {
  public:
+  /// A bare name does not compile, as it lacks the direction.
+  template <std::convertible_to<std::string_view> Text>
+  Monitor(const Text& /*unused*/) : Monitor({}, false) {
+    static_assert(sizeof(Text) == 0,
+                  "Write fulmen::minimize(name) or fulmen::maximize(name), not a bare name");
+  }
+
   const std::string& name() const { return name_; }
   bool maximizes() const { return maximizes_; }
 

@@ -27,6 +27,14 @@ class Count {
 /// A part of a loader: `batches(100)` or `fraction(0.25)`.
 class BatchAmount {
  public:
+  /// A bare number does not compile, as 1 and 1.0 would mean different things.
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  BatchAmount(Number /*unused*/) : BatchAmount(std::nullopt, 0) {
+    static_assert(sizeof(Number) == 0,
+                  "Write fulmen::fraction(0.1) or fulmen::batches(100), not a bare number");
+  }
+
   /// The number given to `batches`, if this came from there.
   constexpr std::optional<std::int64_t> count() const { return count_; }
   /// The number given to `fraction`, if this came from there.
@@ -57,6 +65,9 @@ std::ostream& operator<<(std::ostream& out, const BatchAmount& amount);
 class BatchInterval : public BatchAmount {
  public:
   constexpr BatchInterval(BatchAmount amount) : BatchAmount(amount) {}
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  BatchInterval(Number bare) : BatchAmount(bare) {}
   template <class Rep, class Period>
   constexpr BatchInterval(std::chrono::duration<Rep, Period> time) : BatchAmount(fraction(1)), time_(time) {}
 
