@@ -43,9 +43,8 @@ def main(build: Path) -> None:
         write_run(Path(f"many/version_{number}"), dice)
     fulmen = str(build / "tools/fulmen")
     print(f"fulmen runs: {seconds(fulmen, 'runs', 'many', '--sort=val_loss'):.2f} s")
-    print(
-        f"fulmen report: {seconds(fulmen, 'report', 'many'):.2f} s, {Path('report.html').stat().st_size / 1e6:.1f} MB"
-    )
+    print(f"fulmen report: {seconds(fulmen, 'report', 'many'):.2f} s")
+    print(f"The report has {Path('report.html').stat().st_size / 1e6:.1f} MB.")
     if shutil.which("chromium"):
         browser = [
             "unshare",

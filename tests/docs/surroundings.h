@@ -3,9 +3,11 @@
 #include <iostream>
 
 #include <fulmen/arrow/table.h>
+#include <fulmen/c/model.h>
 #include <fulmen/cli/cli.h>
 #include <fulmen/fulmen.h>
 #include <fulmen/images/images.h>
+#include <fulmen/loggers/mlflow_logger.h>
 
 // What the docs' code takes for granted. None of it is ever run.
 

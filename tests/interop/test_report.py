@@ -22,16 +22,22 @@ const texts = (selector) => all(selector).map((node) => node.textContent);
 const chart = all("#curves .card").find((card) => card.firstChild.textContent === "val_loss").lastChild;
 const pictures = [chart.toDataURL()];
 const click = (node) => { node.click(); pictures.push(chart.toDataURL()); };
-Object.assign(seen, { curves: texts("#curves h3"), scatters: texts("#scatters h3"), images: all("img").length });
+Object.assign(seen, { curves: texts("#curves h3"), scatters: texts("#scatters h3") });
+seen.images = all("img").length;
 const head = () => all("th").find((node) => node.textContent === "val_loss");
 seen.orders = [0, 1].map(() => { head().click(); return texts("tbody td:first-child"); });
 const box = chart.getBoundingClientRect();
 chart.dispatchEvent(new MouseEvent("mousemove", { clientX: box.right, clientY: box.bottom }));
 seen.tip = texts("#tip:not([hidden])");
 chart.dispatchEvent(new MouseEvent("mouseleave"));
-for (const node of [all("#log")[0], all("#switches input")[0]]) { click(node); seen.rows = texts("tbody td:first-child"); click(node); }
+for (const node of [all("#log")[0], all("#switches input")[0]]) {
+  click(node);
+  seen.rows = texts("tbody td:first-child");
+  click(node);
+}
 seen.pictures = pictures.map((picture) => pictures.indexOf(picture));
-document.body.replaceChildren(Object.assign(document.createElement("output"), { textContent: JSON.stringify(seen) }));
+document.body.replaceChildren(document.createElement("output"));
+document.body.firstChild.textContent = JSON.stringify(seen);
 </script>"""
 
 

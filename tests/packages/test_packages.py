@@ -18,8 +18,8 @@ def run(*command):
     return Job(*command).succeed(2000).out
 
 
-def block(page, language):
-    return re.search(rf"```{language}.*?\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
+def block(page, language, number=0):
+    return re.findall(rf"```{language}.*?\n(.*?)```", (ROOT / page).read_text(), re.S)[number]
 
 
 def build_and_train(cmake_lists, *options, launcher=()):
@@ -54,13 +54,17 @@ def test_a_moved_install():
     run("cmake", "--install", BUILD, "--prefix", "first")
     os.rename("first", "moved")
     assert not any(str(ROOT) in file.read_text() for file in Path("moved").rglob("*.cmake"))
-    commands = build_and_train(block("README.md", "cmake"), f"-DCMAKE_PREFIX_PATH={Path.cwd() / 'moved'}")
+    commands = build_and_train(
+        block("docs/install.md", "cmake"), f"-DCMAKE_PREFIX_PATH={Path.cwd() / 'moved'}"
+    )
     assert "cmake_pch" in commands[Path("main.cpp").absolute()]
 
 
 def test_fetch_content(repository):
-    fetch = block("docs/install.md", "cmake").replace("${FULMEN_URL}", repository.as_uri())
-    commands = build_and_train(block("README.md", "cmake").replace("find_package(fulmen REQUIRED)\n", fetch))
+    fetch = block("docs/install.md", "cmake", 1).replace("${FULMEN_URL}", repository.as_uri())
+    commands = build_and_train(
+        block("docs/install.md", "cmake").replace("find_package(fulmen REQUIRED)\n", fetch)
+    )
     assert not [
         file for file in commands if re.search("/fulmen-(src|build)/(tests|examples|bench|tools)/", str(file))
     ]
@@ -90,4 +94,4 @@ def test_the_conda_package(repository, monkeypatch):
         channel,
     )
     user = create("user", "fulmen", "cxx-compiler", "cmake", "ninja", "--channel", channel.as_uri())
-    build_and_train(block("README.md", "cmake"), launcher=user)
+    build_and_train(block("docs/install.md", "cmake"), launcher=user)

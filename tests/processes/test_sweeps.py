@@ -101,7 +101,8 @@ def test_trials_end_with_their_sweep(sent):
 
 
 def test_more_draws_add_trials_and_another_config_is_refused():
-    plan = "\ufeffMonitor: Maximize(val_loss)\r\n\r\nrandom:\r\n  model.width: int(1, 3)\r\n  model.lr: uniform(0, 1e-3)\r\n"
+    plan = "\ufeffMonitor: Maximize(val_loss)\r\n\r\n"
+    plan += "random:\r\n  model.width: int(1, 3)\r\n  model.lr: uniform(0, 1e-3)\r\n"
     first = table(sweep(plan + "trials: 2").succeed())
     more = sweep(plan + "trials: 3").succeed()
     rows = table(more)
