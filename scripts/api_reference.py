@@ -116,7 +116,7 @@ def describe(text: str) -> tuple[str, str]:
 
 def page() -> str:
     text = INTRO
-    for folder in FOLDERS.split():
+    for folder in FOLDERS:
         for path in sorted((HEADERS / folder).glob("*.h")):
             if described := "".join(describe(path.read_text())):
                 text += f"\n## [{path.relative_to(HEADERS)}](../{path.relative_to(ROOT)})\n{described}"

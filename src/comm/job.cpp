@@ -25,6 +25,9 @@ struct DdpJob final : Supervisor {
   }
 
   void on_failure(const std::string& cause, bool announces) override {
+    // A rank that does not catch a failure ends at once. That is no news to one that is still handling it.
+    const auto now = std::chrono::steady_clock::now();
+    if (now < quiet_until.exchange(now + 2s)) return;
     if (announces) report(MessageLevel::error, cause);
     note_reported(cause);
     report_parent_death(false);
@@ -47,6 +50,7 @@ struct DdpJob final : Supervisor {
   std::unique_ptr<Group> group;
   std::atomic<bool> joined = false;
   std::atomic<bool> failed = false;
+  std::atomic<std::chrono::steady_clock::time_point> quiet_until = {};
 };
 DdpJob* ddp_job = nullptr;
 
@@ -105,6 +109,7 @@ Group& ddp_group(const JobPlan& plan, const JobSettings& settings) {
   }
   report_parent_death(true);
   ddp_job->settings = settings;
+  ddp_job->quiet_until = std::chrono::steady_clock::time_point();
   return *ddp_job->group;
 }
 

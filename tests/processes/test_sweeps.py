@@ -122,7 +122,7 @@ def test_mistakes_are_named_before_any_trial_starts():
         ("grid: {model.lr: [1]}", "there is no monitor"),
         (MONITOR, "nothing to try"),
         (MONITOR + "grid: {model.lrr: [1]}", 'did you mean "model.lr"'),
-        (MONITOR + "grid: {model.lr: [1, fast]}", "trial_001: model.lr is 'fast'"),
+        (MONITOR + "grid: {model.lr: [1, fast]}", 'trial_001: model.lr is "fast"'),
         (MONITOR + "grid: {model.lr: 1}", "a list of values"),
         (MONITOR + "gird: {}", 'did you mean "grid"'),
         (MONITOR + "random: {model.lr: [1]}", "random and trials go together"),
