@@ -7,6 +7,7 @@
 #include <arrow/filesystem/filesystem.h>
 #include <arrow/filesystem/s3fs.h>
 #include <arrow/io/interfaces.h>
+#include <arrow/util/uri.h>
 #include <c10/util/ScopeExit.h>
 
 #include "arrow/results.h"
@@ -16,11 +17,21 @@ namespace {
 
 constexpr std::int64_t chunk_bytes = 8 << 20;
 
+/// People write spaces and letters of any language in a URL's path, as they would on a disk.
+std::string escaped(std::string_view url) {
+  std::string text;
+  for (const char c : url) {
+    const bool has_meaning = std::string_view(":/?&=%").find(c) != std::string_view::npos;
+    text += has_meaning ? std::string(1, c) : arrow::util::UriEscape({&c, 1});
+  }
+  return text;
+}
+
 std::shared_ptr<arrow::fs::FileSystem> open_s3(const std::string& url, std::string& root) {
   static std::once_flag once;
   std::call_once(once, [] {
     expect_ok(arrow::fs::EnsureS3Initialized());
-    std::atexit([] { arrow::fs::EnsureS3Finalized().Warn(); });
+    std::atexit([] { std::ignore = arrow::fs::EnsureS3Finalized(); });
   });
   auto options = value_of(arrow::fs::S3Options::FromUri(url, &root));
   options.allow_delayed_open = true;  // A small file then takes one request.
@@ -70,7 +81,8 @@ class ArrowStore final : public RemoteStore {
     // An object appears when it is closed. On a mounted disk, a file appears when it is renamed.
     const bool renames = files_->type_name() == "local" || files_->type_name() == "hdfs";
     const std::filesystem::path path = path_of(name);
-    const std::string first = renames ? path.parent_path() / concat('.', path.filename().string(), ".tmp") : path;
+    const std::string first =
+        renames ? path.parent_path() / concat('.', path.filename().string(), ".tmp") : path;
     if (renames) expect_ok(files_->CreateDir(path.parent_path()));
     const auto stream = value_of(files_->OpenOutputStream(first));
     // Its destructor would publish what it has so far.
@@ -78,7 +90,8 @@ class ArrowStore final : public RemoteStore {
       if (!stream->closed()) std::ignore = stream->Abort();
     });
     for (std::uint64_t done = 0; done < contents.size(); done += chunk_bytes) {
-      expect_ok(stream->Write(contents.read(done, std::min<std::uint64_t>(chunk_bytes, contents.size() - done))));
+      expect_ok(
+          stream->Write(contents.read(done, std::min<std::uint64_t>(chunk_bytes, contents.size() - done))));
     }
     expect_ok(stream->Close());
     if (renames) expect_ok(files_->Move(first, path));
@@ -100,7 +113,7 @@ class ArrowStore final : public RemoteStore {
 /// The library's link options name it, so that it is linked although nothing calls it.
 extern "C" [[gnu::constructor]] void offer_arrow_to_fulmen() {
   open_remote_store = [](const std::string& url) -> std::unique_ptr<RemoteStore> {
-    return std::make_unique<ArrowStore>(url);
+    return std::make_unique<ArrowStore>(escaped(url));
   };
 }
 
