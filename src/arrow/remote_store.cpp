@@ -1,7 +1,7 @@
 #include "core/remote_store.h"
 
+#include <atomic>
 #include <cstdlib>
-#include <mutex>
 
 #include <arrow/buffer.h>
 #include <arrow/filesystem/filesystem.h>
@@ -28,10 +28,12 @@ std::string escaped(std::string_view url) {
 }
 
 std::shared_ptr<arrow::fs::FileSystem> open_s3(const std::string& url, std::string& root) {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    expect_ok(arrow::fs::EnsureS3Initialized());
-    std::atexit([] { std::ignore = arrow::fs::EnsureS3Finalized(); });
+  expect_ok(arrow::fs::EnsureS3Initialized());
+  // Arrow must be finalized before the statics that it makes for its first client are destroyed. So the
+  // handler is registered after them, and may run several times.
+  static std::atomic<bool> had_client = false;
+  const auto finalize_at_exit = c10::make_scope_exit([is_first = !had_client] {
+    if (is_first) std::atexit([] { std::ignore = arrow::fs::EnsureS3Finalized(); });
   });
   auto options = value_of(arrow::fs::S3Options::FromUri(url, &root));
   options.allow_delayed_open = true;  // A small file then takes one request.
@@ -40,7 +42,9 @@ std::shared_ptr<arrow::fs::FileSystem> open_s3(const std::string& url, std::stri
   options.request_timeout = 10;  // It counts the time in which nothing moves.
   // Whoever calls the store tries again later.
   options.retry_strategy = arrow::fs::S3RetryStrategy::GetAwsStandardRetryStrategy(2);
-  return value_of(arrow::fs::S3FileSystem::Make(options));
+  auto files = value_of(arrow::fs::S3FileSystem::Make(options));
+  had_client = true;
+  return files;
 }
 
 class ArrowStore final : public RemoteStore {
