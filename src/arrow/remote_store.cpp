@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <iomanip>
 
 #include <arrow/buffer.h>
 #include <arrow/filesystem/filesystem.h>
@@ -65,6 +66,7 @@ class ArrowStore final : public RemoteStore {
       listing[file.path().substr(below.base_dir.size() + 1)] = {file.mtime(),
                                                                 static_cast<std::uint64_t>(file.size())};
     }
+    if (listing.empty()) expect_bucket();
     return listing;
   }
 
@@ -107,6 +109,16 @@ class ArrowStore final : public RemoteStore {
 
  private:
   std::string path_of(const std::string& name) const { return root_ + '/' + name; }
+
+  /// A misspelt bucket must not pass for an empty one. A role may lack the right to ask, which is no fault.
+  void expect_bucket() const {
+    if (files_->type_name() != "s3") return;
+    const std::string bucket = root_.substr(0, root_.find('/'));
+    const arrow::Result<arrow::fs::FileInfo> found = files_->GetFileInfo(bucket);
+    if (found.ok() && found->type() == arrow::fs::FileType::NotFound) {
+      throw Error("there is no bucket ", std::quoted(bucket), "; check its name, or create it");
+    }
+  }
 
   std::string root_;
   std::shared_ptr<arrow::fs::FileSystem> files_;

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "config/file_model.h"
+#include "solver/solver_batches.h"
 
 namespace fulmen::detail {
 namespace {
@@ -11,7 +12,16 @@ struct ScoringFileModel final : FileModel {
   using FileModel::FileModel;
 
   void predict_step(const Batch& batch, Context& ctx) override {
-    scores ? void(score_of(batch)) : FileModel::predict_step(batch, ctx);
+    if (!scores) {
+      FileModel::predict_step(batch, ctx);
+    } else if (!score_of(batch).loss.isfinite().item<bool>() &&
+               !all_finite(changed(batch, [](const at::Tensor& tensor) {
+                 return tensor.to(at::kCPU, at::kFloat).contiguous();
+               }))) {
+      throw Error(
+          "an input or a target has a NaN or an infinity, which would spoil the weights; leave those samples "
+          "out");
+    }
   }
 
   bool scores = false;
@@ -23,8 +33,12 @@ class FileSolverModel final : public SolverModel {
     return {bind_option("model", options_), optimization_.bind_optimizer(), optimization_.bind_scheduler()};
   }
 
+  void build() override { model_.emplace(options_, optimization_); }
+  void load_weights(Trainer& trainer, const RunOptions& options) override {
+    trainer.predict(*model_, stream_loader([] { return c::Batch(); }), options);
+  }
   StepperBase start(Trainer& trainer, const RunOptions& options) override {
-    return trainer.stepper(model_.emplace(options_, optimization_), options);
+    return trainer.stepper(*model_, options);
   }
 
   AnyBatch batch_of(c::Batch arrays) const override { return AnyBatch::of(std::move(arrays)); }

@@ -52,7 +52,7 @@ LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool
                                    : choose_for_evaluation(options_, ckpt_path, needs_folder, last_fit);
     // Any other evaluation may run beside a fit on another machine, and must not write to its copy.
     if (stage_ != Stage::fit && folder() == last_fit.log_dir && !options_.remote_dir.empty()) {
-      uploader_.emplace(options_.remote_dir, last_fit.log_dir, /*is_fit=*/false);
+      uploader_.emplace(options_.remote_dir, last_fit.log_dir);
     }
     Value checkpoint = std::exchange(choice_.checkpoint, {});
     if (stage_ != Stage::fit) checkpoint = for_evaluation(checkpoint);
@@ -72,6 +72,16 @@ LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool
           .readers = group_.size()};
 }
 
+void Checkpointer::reopen(const std::filesystem::path& log_dir, bool listed) {
+  choice_.logs.log_dir = log_dir;
+  on_rank_zero([&] {
+    if (!listed || !RunFolder::has_index(log_dir)) return Value();
+    choice_.folder.emplace(log_dir);
+    if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, log_dir);
+    return Value();
+  });
+}
+
 void Checkpointer::record_start(const LoadedCheckpoint& saved, std::int64_t step) {
   if (!choice_.folder) return;
   if (saved) {
@@ -81,7 +91,10 @@ void Checkpointer::record_start(const LoadedCheckpoint& saved, std::int64_t step
   } else {
     choice_.folder->begin_run();
   }
-  if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, choice_.folder->path(), /*is_fit=*/true);
+  // A fit without remote_dir counts too, or a later one would take the older copy for as good.
+  const std::filesystem::path& folder = choice_.folder->path();
+  if (!options_.remote_dir.empty() || std::filesystem::exists(folder / history_name)) enter_history(folder);
+  if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, folder);
 }
 
 std::optional<std::filesystem::path> Checkpointer::folder() const {

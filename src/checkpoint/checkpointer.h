@@ -11,8 +11,8 @@
 
 namespace fulmen::detail {
 
-/// Owns the run's folder, the saves that have been asked for, and the threads that write and upload them. Rank 0 does
-/// the work, and tells the others.
+/// Owns the run's folder, the saves that have been asked for, and the threads that write and upload them.
+/// Rank 0 does the work, and tells the others.
 class Checkpointer {
  public:
   Checkpointer(const TrainerOptions& options, Stage stage, Group& group)
@@ -20,6 +20,9 @@ class Checkpointer {
 
   /// Picks the folder, and the checkpoint that the call starts from, if any. Collective.
   LoadedCheckpoint open(const std::filesystem::path& ckpt_path, bool needs_folder, const FitResult& last_fit);
+  /// Takes its place for a save after the fit in `log_dir` has returned. If that save is to be `listed`
+  /// there, rank 0 locks the folder again. Collective.
+  void reopen(const std::filesystem::path& log_dir, bool listed);
   /// On other ranks than 0, only its `log_dir` is set.
   const LogTarget& log_target() const { return choice_.logs; }
   /// Enters a fit that starts at `step` in its folder.

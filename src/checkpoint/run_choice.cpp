@@ -77,7 +77,8 @@ std::optional<fs::path> earlier_attempt(const TrainerOptions& options, const Att
   return found.empty() ? std::nullopt : std::optional(std::ranges::min(found).second);
 }
 
-RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>& attempt, const RunFolder::Taken& taken) {
+RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>& attempt,
+                     const RunFolder::Taken& taken) {
   const fs::path& root = options.default_root_dir;
   if (!options.run_name.empty()) return RunFolder(root / options.run_name);
   if (!attempt || attempt->run_name.empty()) return RunFolder::create_next(root, taken);
@@ -182,7 +183,8 @@ RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& c
   } else if (!ckpt_path.empty()) {
     load(choice, ckpt_path);
   }
-  if (needs_folder) choice.folder = has_run ? RunFolder(last_fit.log_dir) : new_folder(options, std::nullopt, taken);
+  if (needs_folder)
+    choice.folder = has_run ? RunFolder(last_fit.log_dir) : new_folder(options, std::nullopt, taken);
   choice.logs.mode = LogMode::append;
   choice.logs.log_dir = has_run ? last_fit.log_dir : normal_path(options.default_root_dir);
   if (choice.folder) choice.logs.log_dir = choice.folder->path();

@@ -2,8 +2,8 @@
 
 #include <fulmen/trainer/context.h>
 
-#include "runs/run_folder.h"
 #include "formats/torch_file.h"
+#include "runs/run_folder.h"
 
 namespace fulmen::detail {
 

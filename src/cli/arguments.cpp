@@ -14,7 +14,8 @@ namespace {
 
 struct Help final : CLI::Formatter {
   std::string make_usage(const CLI::App* /*app*/, std::string program) const override {
-    return "Usage: " + program + " [fit | validate | test | predict | sweep FILE] [--config FILE]... [--NAME=VALUE]...\n";
+    return "Usage: " + program +
+           " [fit | validate | test | predict | sweep FILE] [--config FILE]... [--NAME=VALUE]...\n";
   }
 };
 

@@ -1,4 +1,5 @@
 #include <iostream>
+#include <ranges>
 
 #include <fulmen/cli/cli.h>
 
@@ -111,6 +112,8 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
       std::cout << *arguments.help;
       return 0;
     }
+    if (std::ranges::count(arguments.settings | std::views::keys, "sweep.as_trial") > 0)
+      status = sweep_has_changed;
     const Value::Dict sweep_flags = configure(config, arguments);
     if (arguments.print_config) {
       std::cout << yaml_text(config.values());
@@ -123,8 +126,8 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     if (arguments.command == "sweep") {
       const SweepPlan plan(arguments.sweep_file, sweep_flags);
       const SweepFolder folder = open_sweep(plan, config);
+      status = 1;
       if (!plan.as_trial) {
-        status = 1;
         run_sweep(plan, folder, std::max(1, static_cast<int>(config.trainer.devices.count().value_or(1))));
         return 0;
       }

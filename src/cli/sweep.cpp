@@ -16,10 +16,12 @@ namespace {
 using Standings = std::vector<TrialResult>;
 
 /// Best first, and without those that have failed. Of equal ones, the earlier is the better.
-std::vector<std::size_t> ranked(std::vector<std::size_t> trials, const Standings& results, const Monitor& monitor) {
+std::vector<std::size_t> ranked(std::vector<std::size_t> trials, const Standings& results,
+                                const Monitor& monitor) {
   std::erase_if(trials, [&](std::size_t trial) { return !results[trial].error.empty(); });
   std::ranges::sort(trials);
-  std::ranges::stable_sort(trials, [&](auto a, auto b) { return monitor.better(results[a].score, results[b].score); });
+  std::ranges::stable_sort(
+      trials, [&](auto a, auto b) { return monitor.better(results[a].score, results[b].score); });
   return trials;
 }
 
@@ -30,11 +32,13 @@ std::vector<std::size_t> all_trials(const SweepPlan& plan) {
 }
 
 /// Successive halving. Without it, there is one rung. Empty if other processes are finishing the sweep.
-std::optional<Standings> run_rungs(const SweepPlan& plan, const SweepFolder& folder, TrialProcesses& processes) {
+std::optional<Standings> run_rungs(const SweepPlan& plan, const SweepFolder& folder,
+                                   TrialProcesses& processes) {
   Standings results(plan.trials().size(), {.paused = true});
   std::vector<std::size_t> entrants = all_trials(plan);
   const HalvingOptions halving = plan.halving.value_or(HalvingOptions());
-  for (std::int64_t length = halving.min_epochs.value_or(halving.min_steps.value_or(0));; length *= halving.factor) {
+  for (std::int64_t length = halving.min_epochs.value_or(halving.min_steps.value_or(0));;
+       length *= halving.factor) {
     const std::int64_t rung = entrants.size() > 1 ? length : 0;
     std::vector<std::size_t> unfinished = entrants;
     std::erase_if(unfinished, [&](std::size_t trial) { return !results[trial].paused; });
@@ -42,7 +46,8 @@ std::optional<Standings> run_rungs(const SweepPlan& plan, const SweepFolder& fol
     if (!processes.run(unfinished, rung, rung == 0 && variable("SLURM_ARRAY_TASK_ID"))) return std::nullopt;
     for (const std::size_t trial : unfinished) results[trial] = folder.result(trial, rung).value();
     if (rung == 0) return results;
-    const std::size_t places = std::max<std::size_t>(entrants.size() / static_cast<std::size_t>(halving.factor), 1);
+    const std::size_t places =
+        std::max<std::size_t>(entrants.size() / static_cast<std::size_t>(halving.factor), 1);
     entrants = ranked(entrants, results, *plan.monitor);
     entrants.resize(std::min(places, entrants.size()));
   }
@@ -56,7 +61,8 @@ std::string sweep_table(const SweepPlan& plan, const Standings& results) {
     const TrialResult& result = results[trial];
     const std::string name = SweepPlan::name_of(trial);
     if (result.error.empty()) {
-      rows.push_back({name, result.paused ? "pruned" : "finished", concat(result.step), concat(result.score)});
+      rows.push_back(
+          {name, result.paused ? "pruned" : "finished", concat(result.step), concat(result.score)});
     } else {
       rows.push_back({name, "failed", "", ""});
       errors += concat(name, " has failed: ", printable(result.error), '\n');
@@ -105,7 +111,10 @@ void run_sweep(const SweepPlan& plan, const SweepFolder& folder, int ranks_per_t
   }
   std::cout << sweep_table(plan, *results);
   const std::vector<std::size_t> order = ranked(all_trials(plan), *results, *plan.monitor);
-  if (order.empty()) throw Error("every trial has failed; once the cause is gone, add --sweep.retry_failed");
+  if (order.empty()) {
+    folder.forget_identity();
+    throw Error("every trial has failed; once the cause is gone, add --sweep.retry_failed");
+  }
 
   const TrialResult& best = (*results)[order.front()];
   std::cout << "\nThe best is " << SweepPlan::name_of(order.front()) << ", with "
@@ -113,7 +122,8 @@ void run_sweep(const SweepPlan& plan, const SweepFolder& folder, int ranks_per_t
   for (const auto& [name, value] : plan.trials()[order.front()]) {
     std::cout << "  " << printable(name.as_string() + ": " + setting_text(value)) << '\n';
   }
-  std::cout << "  checkpoint: " << printable((folder.path() / best.checkpoint).lexically_normal().native()) << '\n';
+  std::cout << "  checkpoint: " << printable((folder.path() / best.checkpoint).lexically_normal().native())
+            << '\n';
 }
 
 }  // namespace fulmen::detail

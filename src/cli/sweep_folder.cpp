@@ -4,6 +4,7 @@
 #include <sys/file.h>
 
 #include <fulmen/checkpoint/weights.h>
+#include <fulmen/core/messages.h>
 
 #include "core/environment.h"
 #include "core/text.h"
@@ -14,6 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* state_folder = ".sweep";
+constexpr const char* identity_name = "identity.pt";
+constexpr const char* inputs_name = "inputs.pt";
 
 Descriptor open_lock(const fs::path& path) {
   Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
@@ -21,46 +24,43 @@ Descriptor open_lock(const fs::path& path) {
   return file;
 }
 
-/// What the results depend on, by name.
-std::map<std::string, std::string> identity_of(const SweepPlan& plan, const Value& config) {
-  std::map<std::string, std::string> identity = {
-      {"monitor", plain_text(show(plan.monitor))},
-      {"halving", !plan.halving ? "off" : (plan.halving->min_epochs ? "by epochs" : "by steps")}};
-  for (const auto& [name, value] : flatten(config)) identity[name] = plain_text(value);
-  for (const char* harmless : {"default_root_dir", "enable_model_summary", "enable_progress_bar", "network_interface",
-                               "remote_dir", "timeout"}) {
-    identity.erase(concat("trainer.", harmless));
+using Entries = std::map<std::string, std::string>;
+
+/// Lets `check` see the entries that a file has, if there is one. Then adds to it those that it lacks.
+void remember(const fs::path& file, const Entries& entries,
+              const std::function<void(const Entries&)>& check) {
+  Entries known;
+  if (fs::exists(file)) {
+    from_value(read_checkpoint(file), known);
+    check(known);
   }
-  for (std::size_t trial = 0; const Value::Dict& settings : plan.trials()) {
-    identity[SweepPlan::name_of(trial++)] = setting_text(settings);
-  }
-  return identity;
+  const std::size_t before = known.size();
+  known.insert(entries.begin(), entries.end());
+  if (known.size() > before) write_checkpoint(to_value(known), file);
 }
 
 }  // namespace
 
 SweepFolder::SweepFolder(const SweepPlan& plan, const fs::path& root, const Value& config)
-    : path_(normal_path(root / plan.name)) {
+    : path_(normal_path(root / plan.name)), identity_(identity_of(plan, config)) {
   create_folder(path_ / state_folder);
   create_folder(path_ / "logs");
   const Descriptor lock = open_lock(path_ / state_folder / "lock");
   flock(lock.get(), LOCK_EX);
-  const fs::path file = path_ / state_folder / "identity.pt";
-  auto identity = identity_of(plan, config);
-  const auto earlier = fs::exists(file) ? from_value<decltype(identity)>(read_checkpoint(file)) : decltype(identity)();
-  const auto refuse = [&](const std::string& name, const std::string& then, const std::string& now) {
-    throw Error("the sweep in ", path_, " began with ", name, " as ", printable(then), ", and now it is ",
-                printable(now), "; go back to that, or give this sweep another name with --sweep.name");
-  };
-  for (const auto& [name, then] : earlier) {
-    if (name.starts_with("trial_")) identity.try_emplace(name, then);  // There may be fewer trials now.
-    if (identity[name] != then) refuse(name, then, identity[name].empty() ? "unset" : identity[name]);
-  }
-  for (const auto& [name, now] : identity) {
-    const bool is_added = name.starts_with("callbacks.") && !earlier.contains(name);
-    if (is_added && !earlier.empty()) refuse(name, "unset", now);
-  }
-  if (identity != earlier) write_checkpoint(to_value(identity), file);
+  remember(path_ / state_folder / identity_name, identity_,
+           [&](const Entries& earlier) { expect_same_sweep(earlier, identity_, path_); });
+  if (plan.as_trial) return;
+  // A program may write to a file that its settings name, so this is no error.
+  const Entries inputs = input_files_of(plan, config);
+  remember(path_ / state_folder / inputs_name, inputs, [&](const Entries& earlier) {
+    for (const auto& [file, version] : inputs) {
+      if (!earlier.contains(file) || earlier.at(file) == version) continue;
+      rank_zero_warn(
+          concat(std::quoted(printable(file)),
+                 " has been written since the sweep began; if its contents have changed, the scores "
+                 "cannot be compared, so start anew with --sweep.name"));
+    }
+  });
 }
 
 fs::path SweepFolder::log_of(std::size_t trial) const {
@@ -71,7 +71,8 @@ Descriptor SweepFolder::claim(std::size_t trial) const {
   Descriptor lock = open_lock(path_ / state_folder / (SweepPlan::name_of(trial) + ".lock"));
   if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   if (errno == EWOULDBLOCK) return Descriptor();
-  if (variable("SLURM_ARRAY_TASK_ID")) throw_errno(concat("share the trials of ", path_, " out among an array with locks"));
+  if (variable("SLURM_ARRAY_TASK_ID"))
+    throw_errno(concat("share the trials of ", path_, " out among an array with locks"));
   return lock;
 }
 
@@ -88,9 +89,15 @@ void SweepFolder::record(std::size_t trial, std::int64_t rung, const TrialResult
   write_checkpoint(to_value(result), result_file(trial, rung));
 }
 
+void SweepFolder::forget_identity() const {
+  fs::remove(path_ / state_folder / identity_name);
+  fs::remove(path_ / state_folder / inputs_name);
+}
+
 void SweepFolder::forget_failures() const {
   for (const fs::path& file : visible_entries(path_ / state_folder)) {
-    if (file.extension() == ".result" && !from_value<TrialResult>(read_checkpoint(file)).error.empty()) fs::remove(file);
+    if (file.extension() == ".result" && !from_value<TrialResult>(read_checkpoint(file)).error.empty())
+      fs::remove(file);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/sweep_plan.h"
+#include "cli/sweep_identity.h"
 #include "core/files.h"
 
 namespace fulmen::detail {
@@ -25,6 +25,7 @@ class SweepFolder {
   SweepFolder(const SweepPlan& plan, const std::filesystem::path& root, const Value& config);
 
   const std::filesystem::path& path() const { return path_; }
+  const SweepIdentity& identity() const { return identity_; }
   std::filesystem::path log_of(std::size_t trial) const;
 
   /// Empty if another process is running the trial. The claim lasts as long as the descriptor.
@@ -33,11 +34,14 @@ class SweepFolder {
   std::optional<TrialResult> result(std::size_t trial, std::int64_t rung) const;
   void record(std::size_t trial, std::int64_t rung, const TrialResult& result) const;
   void forget_failures() const;
+  /// Lets the next sweep here have another config, as there is no score to compare with.
+  void forget_identity() const;
 
  private:
   std::filesystem::path result_file(std::size_t trial, std::int64_t rung) const;
 
   std::filesystem::path path_;
+  SweepIdentity identity_;
 };
 
 }  // namespace fulmen::detail

@@ -22,28 +22,34 @@ Binding bind_space(std::string name, Value& space) {
 
 /// `bits` chooses from a list, or from a range such as "uniform(0, 1)".
 Value draw(const std::string& setting, const Value& range, std::uint64_t bits) {
-  if (range.is<Value::List>() && !range.as_list().empty()) return range.as_list()[bits % range.as_list().size()];
+  if (range.is<Value::List>() && !range.as_list().empty())
+    return range.as_list()[bits % range.as_list().size()];
   const std::string text = range.is<std::string>() ? range.as_string() : "";
   const std::size_t open = text.find('(');
   const std::string kind = lower_case(text.substr(0, open));
   const bool is_log = kind.starts_with("log_");
   const bool is_whole = kind == "int" || kind == "log_int";
-  if (open == std::string::npos || !text.ends_with(')') || (!is_whole && kind != "uniform" && kind != "log_uniform")) {
+  if (open == std::string::npos || !text.ends_with(')') ||
+      (!is_whole && kind != "uniform" && kind != "log_uniform")) {
     throw Error("random.", setting, " is ", printable(concat(range)),
-                "; it must be a list, or uniform, log_uniform, int or log_int of (LOW, HIGH), in quotes within braces");
+                "; it must be a list, or uniform, log_uniform, int or log_int of (LOW, HIGH), in quotes "
+                "within braces");
   }
   std::pair<double, double> ends;
-  apply_options({bind_option(kind, ends)}, Value::Dict{{kind, '[' + text.substr(open + 1, text.size() - open - 2) + ']'}},
+  apply_options({bind_option(kind, ends)},
+                Value::Dict{{kind, '[' + text.substr(open + 1, text.size() - open - 2) + ']'}},
                 "random." + setting + ": ");
   const auto [low, high] = ends;
-  const bool fits = is_whole ? low == std::floor(low) && high == std::floor(high) && std::max(-low, high) < 1e15
-                             : std::isfinite(high - low);
+  const bool fits = is_whole
+                        ? low == std::floor(low) && high == std::floor(high) && std::max(-low, high) < 1e15
+                        : std::isfinite(high - low);
   OptionCheck("random").that(fits && low <= high && (!is_log || low > 0), setting, text,
                              concat("a range of ", is_whole ? "whole" : "finite", " numbers",
                                     is_log ? " above 0" : "", ", with the lower one first"));
   const double share = std::ldexp(static_cast<double>(bits >> 11U), -53);
   const double end = is_whole ? high + 1 : high;
-  const double value = is_log ? std::exp(std::lerp(std::log(low), std::log(end), share)) : std::lerp(low, end, share);
+  const double value =
+      is_log ? std::exp(std::lerp(std::log(low), std::log(end), share)) : std::lerp(low, end, share);
   if (is_whole) return concat(static_cast<std::int64_t>(std::clamp(std::floor(value), low, high)));
   // Six digits read well, and are the same whichever library has computed the logarithm.
   return number_text(std::clamp(parse_real(concat(value)), low, high));
@@ -51,15 +57,20 @@ Value draw(const std::string& setting, const Value& range, std::uint64_t bits) {
 
 }  // namespace
 
-SweepPlan::SweepPlan(const std::string& file, const Value::Dict& flags) : name(std::filesystem::path(file).stem()) {
+SweepPlan::SweepPlan(const std::string& file, const Value::Dict& flags)
+    : name(std::filesystem::path(file).stem()) {
   if (file.empty()) throw Error("sweep needs a file that says what to try, as in: sweep sweep.yaml");
   Value grid = Value::Dict();
   Value random = Value::Dict();
   std::optional<std::int64_t> draws;
-  std::vector<Binding> entries = {bind_space("grid", grid),          bind_option("halving", halving),
-                                  bind_option("monitor", monitor),   bind_option("name", name),
-                                  bind_option("parallel", parallel), bind_space("random", random),
-                                  bind_option("retry_failed", retry_failed), bind_option("seed", seed),
+  std::vector<Binding> entries = {bind_space("grid", grid),
+                                  bind_option("halving", halving),
+                                  bind_option("monitor", monitor),
+                                  bind_option("name", name),
+                                  bind_option("parallel", parallel),
+                                  bind_space("random", random),
+                                  bind_option("retry_failed", retry_failed),
+                                  bind_option("seed", seed),
                                   bind_option("trials", draws)};
   try {
     apply_options(entries, parse_map(read_config(parse_path(file))), "");
@@ -74,7 +85,8 @@ SweepPlan::SweepPlan(const std::string& file, const Value::Dict& flags) : name(s
 
 void SweepPlan::check(const Value& grid, const Value& random, std::optional<std::int64_t> draws) const {
   if (!monitor) throw Error("there is no monitor; add a line such as monitor: minimize(val_loss)");
-  if (grid.as_dict().empty() && random.as_dict().empty()) throw Error("there is nothing to try; add grid or random");
+  if (grid.as_dict().empty() && random.as_dict().empty())
+    throw Error("there is nothing to try; add grid or random");
   if (random.as_dict().empty() == draws.has_value()) {
     throw Error("random and trials go together: trials says how often to draw; set both or neither");
   }
@@ -86,9 +98,12 @@ void SweepPlan::check(const Value& grid, const Value& random, std::optional<std:
   for (const Value* space : {&grid, &random}) {
     for (const auto& entry : space->as_dict()) {
       const std::string& setting = entry.first.as_string();
-      if (space == &grid && random.find(setting) != nullptr) throw Error(setting, " is in both grid and random; keep one");
-      const std::set<std::string> own = {"ckpt_path", "trainer.default_root_dir", "trainer.remote_dir", "trainer.run_name"};
-      if (own.contains(lower_case(setting))) throw Error("the sweep sets ", setting, " for each trial; leave it out");
+      if (space == &grid && random.find(setting) != nullptr)
+        throw Error(setting, " is in both grid and random; keep one");
+      const std::set<std::string> own = {"ckpt_path", "trainer.default_root_dir", "trainer.remote_dir",
+                                         "trainer.run_name"};
+      if (own.contains(lower_case(setting)))
+        throw Error("the sweep sets ", setting, " for each trial; leave it out");
     }
   }
   if (!halving) return;
@@ -109,9 +124,11 @@ void SweepPlan::list_trials(const Value& grid, const Value& random, std::int64_t
   };
   std::vector<Value::Dict> points(1);
   for (const auto& [setting, values] : grid.as_dict()) {
-    const bool is_list = values.is<Value::List>() || (values.is<std::string>() && values.as_string().starts_with('['));
+    const bool is_list =
+        values.is<Value::List>() || (values.is<std::string>() && values.as_string().starts_with('['));
     const Value::List choices = is_list ? parse_list(values) : Value::List();
-    OptionCheck("grid").that(!choices.empty(), setting.as_string(), values, "a list of values, such as [1, 2]");
+    OptionCheck("grid").that(!choices.empty(), setting.as_string(), values,
+                             "a list of values, such as [1, 2]");
     expect_room(points.size(), std::ssize(choices));
     for (const Value::Dict& point : std::exchange(points, {})) {
       for (const Value& choice : choices) points.emplace_back(point).emplace_back(setting, choice);
@@ -123,7 +140,8 @@ void SweepPlan::list_trials(const Value& grid, const Value& random, std::int64_t
     for (const Value::Dict& point : points) {
       Value::Dict& trial = trials_.emplace_back(point);
       for (const auto& [setting, range] : random.as_dict()) {
-        const std::uint64_t bits = mix({static_cast<std::uint64_t>(seed), hash_of(setting.as_string()), number});
+        const std::uint64_t bits =
+            mix({static_cast<std::uint64_t>(seed), hash_of(setting.as_string()), number});
         trial.emplace_back(setting, draw(setting.as_string(), range, bits));
       }
     }
@@ -142,7 +160,8 @@ std::string setting_text(const Value& value) {
     std::ranges::transform(value.as_list(), std::back_inserter(parts), setting_text);
     return '[' + join(parts, parts.size()) + ']';
   }
-  for (const auto& [key, item] : value.as_dict()) parts.push_back(key.as_string() + ": " + setting_text(item));
+  for (const auto& [key, item] : value.as_dict())
+    parts.push_back(key.as_string() + ": " + setting_text(item));
   return '{' + join(parts, parts.size()) + '}';
 }
 

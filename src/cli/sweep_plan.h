@@ -13,6 +13,9 @@ struct HalvingOptions {
   FULMEN_FIELDS(factor, min_epochs, min_steps)
 };
 
+/// The exit status of a trial that cannot use the files which its sweep has accepted.
+inline constexpr int sweep_has_changed = 78;
+
 /// What a sweep's file asks for. docs/sweeps.md describes it.
 class SweepPlan {
  public:

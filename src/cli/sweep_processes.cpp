@@ -28,8 +28,9 @@ std::string cause_of(int status, const std::string& log) {
 }
 
 bool is_kill(const std::string& cause) {
-  return cause.ends_with(" died") || std::ranges::any_of(std::array{"SIGHUP", "SIGINT", "SIGKILL", "SIGTERM"},
-                                                         [&](const char* name) { return cause.find(name) != std::string::npos; });
+  return cause.ends_with(" died") ||
+         std::ranges::any_of(std::array{"SIGHUP", "SIGINT", "SIGKILL", "SIGTERM"},
+                             [&](const char* name) { return cause.find(name) != std::string::npos; });
 }
 
 }  // namespace
@@ -43,7 +44,8 @@ TrialProcesses::TrialProcesses(const SweepPlan& plan, const SweepFolder& folder,
   if (plan.parallel == 1 || variable("OMP_NUM_THREADS")) return;
   const cpu_set_t allowed = allowed_cores();
   const auto cores = static_cast<std::int64_t>(std::min<double>(CPU_COUNT(&allowed), core_quota()));
-  environment_ = {concat("OMP_NUM_THREADS=", std::max<std::int64_t>(1, cores / plan.parallel / ranks_per_trial))};
+  environment_ = {
+      concat("OMP_NUM_THREADS=", std::max<std::int64_t>(1, cores / plan.parallel / ranks_per_trial))};
 }
 
 bool TrialProcesses::run(std::vector<std::size_t> trials, std::int64_t rung, bool leaves_early) {
@@ -54,7 +56,9 @@ bool TrialProcesses::run(std::vector<std::size_t> trials, std::int64_t rung, boo
       if (!endings.empty() && !conclude(one, endings.front().status, rung)) trials.push_back(one.trial);
       return !endings.empty();
     });
-    std::erase_if(trials, [&](std::size_t trial) { return std::ssize(running_) < plan_.parallel && start(trial, rung); });
+    std::erase_if(trials, [&](std::size_t trial) {
+      return std::ssize(running_) < plan_.parallel && start(trial, rung);
+    });
     if (running_.empty() && (trials.empty() || leaves_early)) return trials.empty();
     std::this_thread::sleep_for(running_.empty() ? 250ms : 20ms);
   }
@@ -71,9 +75,10 @@ bool TrialProcesses::start(std::size_t trial, std::int64_t rung) {
   started.trial = trial;
   started.claim = std::move(claim);
   started.log_start = contents_of(log).size();
-  started.process.add(0, run_again(name, {.arguments = {concat("--sweep.as_trial=[", trial, ',', rung, ',', getpid(), ']')},
-                                          .environment = environment_,
-                                          .log = log}));
+  started.process.add(
+      0, run_again(name, {.arguments = {concat("--sweep.as_trial=[", trial, ',', rung, ',', getpid(), ']')},
+                          .environment = environment_,
+                          .log = log}));
   return true;
 }
 
@@ -81,9 +86,14 @@ bool TrialProcesses::conclude(const Running& ended, int status, std::int64_t run
   if (folder_.result(ended.trial, rung)) return true;
   const std::string log = contents_of(folder_.log_of(ended.trial));
   const std::string cause = cause_of(status, log.substr(std::min(ended.log_start, log.size())));
+  if (WIFEXITED(status) && WEXITSTATUS(status) == sweep_has_changed) {
+    throw Error(
+        "the sweep's files have changed while it ran; put them back, and run the same command again: ",
+        cause);
+  }
   const bool resumes = is_kill(cause) && ++kills_[ended.trial] < most_kills;
-  rank_zero_warn(concat(SweepPlan::name_of(ended.trial), resumes ? " will resume: " : " has failed: ", printable(cause),
-                        "; see ", folder_.log_of(ended.trial)));
+  rank_zero_warn(concat(SweepPlan::name_of(ended.trial), resumes ? " will resume: " : " has failed: ",
+                        printable(cause), "; see ", folder_.log_of(ended.trial)));
   if (!resumes) folder_.record(ended.trial, rung, {.error = cause});
   return !resumes;
 }

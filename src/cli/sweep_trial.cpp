@@ -1,5 +1,6 @@
 #include "cli/sweep_trial.h"
 
+#include "core/snapshot.h"
 #include "core/text.h"
 #include "launch/children.h"
 #include "launch/rerun.h"
@@ -9,8 +10,8 @@ namespace {
 
 constexpr const char* pause_reason = "the trial has reached the end of its rung";
 
-/// Pauses a trial at the end of its rung. The Trainer's limits stay those of the whole run, so that a schedule
-/// does not depend on the rungs.
+/// Pauses a trial at the end of its rung. The Trainer's limits stay those of the whole run, so that a
+/// schedule does not depend on the rungs.
 class SweepTrial final : public Callback {
  public:
   SweepTrial(Value settings, std::int64_t rung, bool counts_epochs)
@@ -42,18 +43,39 @@ class SweepTrial final : public Callback {
   std::int64_t epochs_ = 0;
 };
 
+/// Keeps a trial from resuming another sweep's checkpoint. On a new disk, nothing else knows of that sweep.
+class SameSweep final : public Callback {
+ public:
+  explicit SameSweep(SweepIdentity identity) : identity_(std::move(identity)) {}
+
+  void on_save_checkpoint(Context& ctx) override {
+    ctx.checkpoint()["fulmen"]["sweep"] = to_value(identity_);
+  }
+  void on_load_checkpoint(Context& ctx) override {
+    const Value& then = lookup(lookup(ctx.checkpoint(), "fulmen"), "sweep");
+    if (!then.is_none())
+      expect_same_sweep(from_value<SweepIdentity>(then), identity_, ctx.options().default_root_dir);
+  }
+
+ private:
+  SweepIdentity identity_;
+};
+
 /// Puts first a `ModelCheckpoint` that ranks by the sweep's monitor, and keeps a file to resume from.
 void rank_checkpoints(const Monitor& monitor, Config& config) {
   const auto ranks_alike = [&](const Component& callback) {
-    return callback.key.starts_with("ModelCheckpoint") && show_members(callback.options).at("monitor") == show(monitor) &&
-           show_members(callback.options).at("save_weights_only") == Value(false);
+    if (!callback.key.starts_with("ModelCheckpoint")) return false;
+    const Value set = show_members(callback.options);
+    return set.at("monitor") == show(monitor) && set.at("save_weights_only") == Value(false) &&
+           set.at("save_top_k") != Value(0);
   };
   const auto own = std::ranges::find_if(config.callbacks, ranks_alike);
   const std::string key = own != config.callbacks.end() ? own->key : "ModelCheckpoint#sweep";
   Value options = Value::Dict{{"monitor", show(monitor)}, {"save_last", "true"}};
   if (own == config.callbacks.end()) options["filename"] = "best";
   config.set(Value::Dict{{"callbacks", Value::Dict{{key, options}}}});
-  std::ranges::stable_partition(config.callbacks, [&](const Component& callback) { return callback.key == key; });
+  std::ranges::stable_partition(config.callbacks,
+                                [&](const Component& callback) { return callback.key == key; });
 }
 
 std::string with_folder(std::string url, const std::string& name) {
@@ -63,7 +85,8 @@ std::string with_folder(std::string url, const std::string& name) {
 
 }  // namespace
 
-cli::Options as_trial(const SweepPlan& plan, const SweepFolder& folder, Config& config, cli::Options options) {
+cli::Options as_trial(const SweepPlan& plan, const SweepFolder& folder, Config& config,
+                      cli::Options options) {
   const auto [trial, rung, sweep_process] = plan.as_trial.value();
   if (!origin().place) die_with_parent(sweep_process, nullptr);
   const Value::Dict& settings = plan.trials().at(trial);
@@ -75,14 +98,21 @@ cli::Options as_trial(const SweepPlan& plan, const SweepFolder& folder, Config& 
   rank_checkpoints(plan.monitor.value(), config);
 
   const bool counts_epochs = plan.halving && plan.halving->min_epochs;
-  options.configure = [settings, length = rung, counts_epochs, own = options.configure](Trainer& trainer) {
+  options.configure = [settings, length = rung, counts_epochs, own = options.configure,
+                       identity = identity_of_trial(folder.identity(), trial)](Trainer& trainer) {
+    trainer.add<SameSweep>(identity);
     trainer.add<SweepTrial>(settings, length, counts_epochs);
     if (own) own(trainer);
   };
-  options.report = [folder, number = trial, length = rung, name = plan.monitor->name()](const cli::Results& results) {
+  options.report = [folder, number = trial, length = rung,
+                    name = plan.monitor->name()](const cli::Results& results) {
     const FitResult& fit = results.fit.value();
-    if (fit.stop_reason == StopReason::interrupted) throw Error("the trial was stopped by SIGTERM or its like");
-    if (!fit.best || std::isnan(fit.best->score)) throw Error("the trial has ended before it measured ", name);
+    if (fit.stop_reason == StopReason::interrupted)
+      throw Error("the trial was stopped by SIGTERM or its like");
+    if (!fit.best || std::isnan(fit.best->score)) {
+      throw Error("the trial has no value of ", name, " by step ", fit.global_step,
+                  "; log it, and let a validation come within the first rung and the config's limits");
+    }
     folder.record(number, length,
                   {.checkpoint = fit.best->path.lexically_proximate(folder.path()),
                    .paused = fit.stop_message == pause_reason,

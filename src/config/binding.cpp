@@ -170,8 +170,9 @@ BatchAmount parse_amount(const Value& given) {
 
 BatchInterval parse_interval(const Value& given) {
   const std::string text = scalar(given);
-  const bool is_time = text.find(':') != std::string::npos ||
-                       (!text.empty() && std::string_view("smhd").find(text.back()) != std::string_view::npos);
+  const bool is_time =
+      text.find(':') != std::string::npos ||
+      (!text.empty() && std::string_view("smhd").find(text.back()) != std::string_view::npos);
   return is_time ? BatchInterval(parse_duration(given)) : BatchInterval(parse_amount(given));
 }
 

@@ -1,5 +1,7 @@
 #include "config/config.h"
 
+#include <regex>
+
 #include <fulmen/core/messages.h>
 
 #include "config/config_file.h"
@@ -34,6 +36,18 @@ class SaveConfig : public Callback {
   bool data_is_random_;
 };
 
+/// A run's folder is shared and uploaded, so it must not hold the password in a server's address.
+Value without_credentials(Value config) {
+  const Value loggers = config.at("loggers");
+  for (const auto& [name, options] : loggers.as_dict()) {
+    if (const Value* uri = options.find("tracking_uri")) {
+      config["loggers"][name.as_string()]["tracking_uri"] =
+          std::regex_replace(uri->as_string(), std::regex("://[^/]*@"), "://");
+    }
+  }
+  return config;
+}
+
 }  // namespace
 
 Config::Config(const std::vector<Binding>& sections)
@@ -62,7 +76,7 @@ Trainer Config::make_trainer() const {
 std::uint64_t Config::settle_seed(Trainer& made, bool draws_data) {
   const bool is_random = !seed;
   if (is_random) seed = made.broadcast(static_cast<std::int64_t>(global_seed()));
-  made.add<SaveConfig>(yaml_text(values()), is_random && draws_data);
+  made.add<SaveConfig>(yaml_text(without_credentials(values())), is_random && draws_data);
   return static_cast<std::uint64_t>(*seed);
 }
 

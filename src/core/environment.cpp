@@ -1,8 +1,8 @@
 #include "core/environment.h"
 
 #include <cstdlib>
-#include <sys/utsname.h>
 #include <iomanip>
+#include <sys/utsname.h>
 
 #include "core/text.h"
 

@@ -61,9 +61,9 @@ void add_files(const std::filesystem::path& folder, std::vector<std::filesystem:
 
 void expect_local(const fs::path& path) {
   if (!is_url(path.native())) return;
-  throw Error(
-      "the path ", path,
-      " is a URL, and Fulmen reads and writes local files only; give a local path, and set remote_dir to keep a copy of the run there");
+  throw Error("the path ", path,
+              " is a URL, and Fulmen reads and writes local files only; give a local path, and set "
+              "remote_dir to keep a copy of the run there");
 }
 
 void throw_errno(const std::string& action) {

@@ -177,7 +177,8 @@ bool RunLoaders::validates_in_this_epoch() const {
 }
 
 bool RunLoaders::validates_once_per_epoch() const {
-  return evaluation_.empty() || (!validation_interval_ && !options_.val_check_interval.time() && options_.check_val_every_n_epoch.value_or(0) == 1);
+  return evaluation_.empty() || (!validation_interval_ && !options_.val_check_interval.time() &&
+                                 options_.check_val_every_n_epoch.value_or(0) == 1);
 }
 
 bool RunLoaders::validation_is_overdue(double elapsed) const {

@@ -20,29 +20,45 @@ fs::file_time_type file_time(std::chrono::system_clock::time_point time) {
   return std::chrono::file_clock::from_sys(time);
 }
 
+void download_file(RemoteStore& store, const fs::path& folder, const std::string& name,
+                   const RemoteStore::File& listed) {
+  AtomicFile file = AtomicFile::create(folder / name);
+  if (!store.read(folder.filename() / name, [&](std::string_view part) { file.write(part); })) {
+    throw Error(name, " has gone from there, as a job is still writing the run; try again");
+  }
+  file.commit();
+  fs::last_write_time(folder / name, file_time(listed.modified));
+}
+
 /// The index comes last, so a folder that has one is whole.
 void download(RemoteStore& store, const fs::path& folder, const std::string& history) {
   const RunFolder locked(folder);
-  const std::string run = folder.filename();
-  const auto get = [&](const std::string& name, const RemoteStore::File& listed) {
-    AtomicFile file = AtomicFile::create(folder / name);
-    if (!store.read(run + '/' + name, [&](std::string_view part) { file.write(part); })) {
-      throw Error(name, " has gone from there, as a job is still writing the run; try again");
-    }
-    file.commit();
-    fs::last_write_time(folder / name, file_time(listed.modified));
-  };
   fs::remove(folder / index_name);
-  const RemoteStore::Listing listing = store.list(run);
+  const RemoteStore::Listing listing = store.list(folder.filename());
   Uploaded uploaded;
   for (const auto& [name, listed] : listing) {
     if (!is_copied(name) || name == index_name) continue;
-    get(name, listed);
+    download_file(store, folder, name, listed);
     uploaded[name] = version_of_file(folder / name);
   }
   write_uploaded(folder, uploaded);
   write_file(folder / history_name, concat(history, fetched_line));
-  if (listing.contains(index_name)) get(index_name, listing.at(index_name));
+  if (listing.contains(index_name)) download_file(store, folder, index_name, listing.at(index_name));
+}
+
+/// Brings back what the folder has lost. With no checkpoint left, one that it has replaced is better than
+/// none.
+void download_lost_files(RemoteStore& store, const std::string& url, const fs::path& folder) {
+  if (RunFolder::is_locked(folder)) return;
+  const RunFolder locked(folder);
+  const std::set<std::string> unretired = unretired_files(folder);
+  const bool has_checkpoint = !RunFolder::checkpoints(folder).empty();
+  for (const auto& [name, listed] : store.list(folder.filename())) {
+    const bool is_needed = !name.ends_with(".ckpt") || unretired.contains(name) || !has_checkpoint;
+    if (!is_copied(name) || !is_needed || fs::exists(folder / name)) continue;
+    rank_zero_info(concat("fetching the missing ", folder / name, " from ", url));
+    download_file(store, folder, name, listed);
+  }
 }
 
 fs::path move_aside(const fs::path& folder) {
@@ -59,7 +75,10 @@ void bring_up_to_date(RemoteStore& store, const std::string& url, const fs::path
   const std::string theirs = remote_history(store, folder.filename());
   const std::string ours = contents_of(folder / history_name);
   if (RunFolder::has_index(folder) && !ours.ends_with(fetched_line)) {
-    if (ours.starts_with(theirs)) return;
+    if (ours.starts_with(theirs)) {
+      download_lost_files(store, url, folder);
+      return;
+    }
     if (ours.empty() || !theirs.starts_with(ours)) {
       throw Diverged("the run in ", folder, " and the one of that name under ", url,
                      " have been trained apart; move one of them away, or choose another run_name");
@@ -83,7 +102,8 @@ std::optional<std::string> newest_remote(const RemoteStore::Listing& listing, co
   if (!newest) return std::nullopt;
   const auto& [modified, length, run] = *newest;
   const std::optional<fs::path> own = RunFolder::newest(root);
-  const bool own_is_newer = own && own->filename() != run && fs::last_write_time(*own / index_name) > modified;
+  const bool own_is_newer =
+      own && own->filename() != run && fs::last_write_time(*own / index_name) > modified;
   return own_is_newer ? std::nullopt : std::optional(run);
 }
 
@@ -114,10 +134,12 @@ RunFolder::Taken fetch_run(const TrainerOptions& options, const fs::path& ckpt_p
   } catch (const Diverged&) {
     throw;
   } catch (const Error& error) {
-    const std::optional<fs::path> own = options.run_name.empty() ? RunFolder::newest(root) : root / options.run_name;
+    const std::optional<fs::path> own =
+        options.run_name.empty() ? RunFolder::newest(root) : root / options.run_name;
     const std::string fault = concat("cannot read remote_dir, ", options.remote_dir, ": ", error.what());
-    if ((resumes || is_requeued) && !RunFolder::has_index(own.value_or(""))) {
-      throw Error(fault, "; it may have the run to go on from, so try again, or leave ckpt_path out to start afresh");
+    if ((resumes || is_requeued) && (!own || RunFolder::checkpoints(*own).empty())) {
+      throw Error(
+          fault, "; it may have the run to go on from, so try again, or leave ckpt_path out to start afresh");
     }
     rank_zero_warn(fault + "; going on with what this disk has");
   }

@@ -1,11 +1,14 @@
 #include "runs/remote_run.h"
 
 #include <iomanip>
+#include <random>
 #include <sys/stat.h>
 
 #include <fulmen/core/options.h>
 
+#include "core/environment.h"
 #include "core/text.h"
+#include "runs/run_index.h"
 
 namespace fulmen::detail {
 namespace {
@@ -23,15 +26,23 @@ void check_remote_dir(const std::string& url) {
   }
   if (may_be_secret) {
     throw Error(
-        "Trainer: remote_dir has an @, or a setting other than endpoint_override, region and scheme; it is saved "
+        "Trainer: remote_dir has an @, or a setting other than endpoint_override, region and scheme; it is "
+        "saved "
         "with the run, so give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in ~/.aws");
   }
   const std::size_t scheme = url.find("://");
-  OptionCheck("Trainer").that(scheme != std::string::npos && scheme > 0 && url.size() > scheme + 3, "remote_dir",
-                              std::quoted(printable(url)), "a URL such as s3://bucket/path");
+  OptionCheck("Trainer").that(scheme != std::string::npos && scheme > 0 && url.size() > scheme + 3,
+                              "remote_dir", std::quoted(printable(url)), "a URL such as s3://bucket/path");
   if (open_remote_store == nullptr) {
     throw Error("Trainer: remote_dir needs Apache Arrow; build fulmen::arrow, and link the program with it");
   }
+}
+
+void enter_history(const std::filesystem::path& folder) {
+  std::string history = contents_of(folder / history_name);
+  if (history.ends_with(fetched_line)) history.resize(history.size() - fetched_line.size());
+  std::random_device random;
+  write_file(folder / history_name, concat(history, host_name(), ' ', std::hex, random(), random(), '\n'));
 }
 
 std::string remote_history(RemoteStore& store, const std::string& run) {
@@ -45,6 +56,16 @@ bool is_copied(const std::filesystem::path& name) {
   const std::string last = name.filename();
   return std::ranges::count(name, "..") == 0 && name.is_relative() &&
          (!last.starts_with('.') || last == ".attempt");
+}
+
+std::set<std::string> unretired_files(const std::filesystem::path& folder) {
+  std::set<std::string> names;
+  for (const IndexEntry& entry : read_index(folder)) {
+    const std::string name = entry.path.lexically_relative(normal_path(folder));
+    if (entry.kind <= IndexEntry::Kind::weights) names.insert(name);
+    if (entry.kind == IndexEntry::Kind::replaced) names.erase(name);
+  }
+  return names;
 }
 
 std::string version_of_file(const std::filesystem::path& path) {

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 
 #include "core/remote_store.h"
@@ -18,11 +19,16 @@ inline constexpr const char* history_name = ".history";
 /// Ends the history of a folder that has been fetched, and in which no fit has run since.
 inline constexpr std::string_view fetched_line = "fetched\n";
 
+/// Adds the fit that is starting in a locked folder.
+void enter_history(const std::filesystem::path& folder);
 /// Empty if there is no such run.
 std::string remote_history(RemoteStore& store, const std::string& run);
 
 /// Whether a file of a run's folder belongs in the copy.
 bool is_copied(const std::filesystem::path& name);
+
+/// The checkpoints that a run has saved and has not replaced since, whether or not they are still there.
+std::set<std::string> unretired_files(const std::filesystem::path& folder);
 
 /// Tells the contents that a name has had apart. Empty if there is no such file.
 std::string version_of_file(const std::filesystem::path& path);

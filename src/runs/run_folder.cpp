@@ -116,7 +116,8 @@ RunFolder RunFolder::create_next(const fs::path& root, const Taken& taken) {
 RunFolder RunFolder::create_free(const fs::path& root, const std::string& name, const Taken& taken) {
   create_folder(root);
   fs::path path = root / name;
-  for (int number = 2; taken.contains(path.filename()) || !claim(path); ++number) path = root / concat(name, '-', number);
+  for (int number = 2; taken.contains(path.filename()) || !claim(path); ++number)
+    path = root / concat(name, '-', number);
   return RunFolder(path);
 }
 

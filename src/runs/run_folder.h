@@ -5,8 +5,8 @@
 #include <set>
 #include <vector>
 
-#include "runs/run_index.h"
 #include "core/files.h"
+#include "runs/run_index.h"
 
 namespace fulmen::detail {
 
@@ -20,7 +20,8 @@ class RunFolder {
   /// The next free `version_N` under `root`.
   static RunFolder create_next(const std::filesystem::path& root, const Taken& taken);
   /// `name` under `root`, or else the first that is free of "name-2", "name-3" and so on.
-  static RunFolder create_free(const std::filesystem::path& root, const std::string& name, const Taken& taken);
+  static RunFolder create_free(const std::filesystem::path& root, const std::string& name,
+                               const Taken& taken);
 
   /// Whether a job is using the folder.
   static bool is_locked(const std::filesystem::path& folder);

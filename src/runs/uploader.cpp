@@ -1,9 +1,7 @@
 #include "runs/uploader.h"
 
 #include <algorithm>
-#include <random>
 
-#include "core/environment.h"
 #include "core/messages.h"
 #include "core/text.h"
 #include "runs/run_index.h"
@@ -27,19 +25,12 @@ bool is_amid_save(const fs::path& folder) {
 
 }  // namespace
 
-Uploader::Uploader(std::string url, fs::path folder, bool is_fit)
+Uploader::Uploader(std::string url, fs::path folder)
     : url_(std::move(url)),
       folder_(std::move(folder)),
       run_(folder_.filename()),
-      history_(contents_of(folder_ / history_name)) {
-  if (is_fit) {
-    if (history_.ends_with(fetched_line)) history_.resize(history_.size() - fetched_line.size());
-    std::random_device random;
-    history_ += concat(host_name(), ' ', std::hex, random(), random(), '\n');
-    write_file(folder_ / history_name, history_);
-  }
-  thread_ = std::jthread([this](const std::stop_token& stop) { keep_up(stop); });
-}
+      history_(contents_of(folder_ / history_name)),
+      thread_([this](const std::stop_token& stop) { keep_up(stop); }) {}
 
 void Uploader::keep_up(const std::stop_token& stop) {
   std::mutex mutex;
@@ -105,7 +96,8 @@ bool Uploader::claim_copy() {
   Uploaded remembered = read_uploaded(folder_);
   Uploaded present;
   for (const auto& [name, file] : store_->list(run_)) {
-    if (is_copied(name)) present[name] = remembered[name].starts_with(concat(file.size, '-')) ? remembered[name] : "?";
+    if (is_copied(name))
+      present[name] = remembered[name].starts_with(concat(file.size, '-')) ? remembered[name] : "?";
   }
   uploaded_ = std::move(present);
   return true;
@@ -120,7 +112,7 @@ bool Uploader::send_changes() {
   }
   if (view.has_more) return false;
   for (auto file = uploaded_->begin(); file != uploaded_->end();) {
-    const bool is_gone = !view.versions.contains(file->first);
+    const bool is_gone = !view.versions.contains(file->first) && !view.unretired.contains(file->first);
     if (is_gone) store_->remove(run_ + '/' + file->first);
     file = is_gone ? uploaded_->erase(file) : std::next(file);
   }
@@ -132,7 +124,8 @@ bool Uploader::send_changes() {
 Uploaded Uploader::local_versions() const {
   Uploaded versions;
   std::error_code gone;
-  for (const auto& entry : fs::recursive_directory_iterator(folder_, fs::directory_options::follow_directory_symlink, gone)) {
+  for (const auto& entry :
+       fs::recursive_directory_iterator(folder_, fs::directory_options::follow_directory_symlink, gone)) {
     const fs::path name = entry.path().lexically_relative(folder_);
     if (is_copied(name) && entry.is_regular_file(gone)) versions[name] = version_of_file(entry.path());
   }
@@ -150,7 +143,7 @@ Uploader::View Uploader::take_view() const {
     const std::string index = version_of_file(folder_ / index_name);
     if (index.empty()) throw Error("the run's folder has lost its ", index_name);
     if (is_amid_save(folder_)) continue;
-    View view{.versions = local_versions(), .changes = {}};
+    View view{.versions = local_versions(), .unretired = unretired_files(folder_), .changes = {}};
     std::vector<std::string> changed;
     for (const auto& [name, version] : view.versions) {
       if (!uploaded_->contains(name) || uploaded_->at(name) != version) changed.push_back(name);
@@ -160,7 +153,8 @@ Uploader::View Uploader::take_view() const {
     if (view.has_more) changed.resize(most_open_files);
     try {
       for (const std::string& name : changed) {
-        view.changes.push_back({name, view.versions[name], reading(name, [&] { return InputFile(folder_ / name); })});
+        view.changes.push_back(
+            {name, view.versions[name], reading(name, [&] { return InputFile(folder_ / name); })});
       }
     } catch (const Error&) {
       if (version_of_file(folder_ / index_name) == index) throw;
@@ -173,10 +167,12 @@ Uploader::View Uploader::take_view() const {
 void Uploader::warn_of_outside_files() {
   if (has_warned_of_outside_) return;
   for (const IndexEntry& entry : read_index(folder_)) {
-    if (entry.kind > IndexEntry::Kind::weights || *entry.path.lexically_relative(folder_).begin() != "..") continue;
+    if (entry.kind > IndexEntry::Kind::weights || *entry.path.lexically_relative(folder_).begin() != "..")
+      continue;
     has_warned_of_outside_ = true;
-    report(MessageLevel::warning, concat(entry.path, " is outside the run's folder, so remote_dir does not get it; "
-                                                     "leave dirpath unset for the checkpoints that are to go there"));
+    report(MessageLevel::warning, concat(entry.path,
+                                         " is outside the run's folder, so remote_dir does not get it; "
+                                         "leave dirpath unset for the checkpoints that are to go there"));
     return;
   }
 }

@@ -13,8 +13,8 @@ namespace fulmen::detail {
 /// the folder has by then, so a store that is slow or away costs neither memory nor disk.
 class Uploader {
  public:
-  /// A fit enters itself in the run's history. The folder must be locked.
-  Uploader(std::string url, std::filesystem::path folder, bool is_fit);
+  /// The folder must be locked.
+  Uploader(std::string url, std::filesystem::path folder);
 
   /// Sends what is left, and warns of what has not arrived.
   void finish();
@@ -28,6 +28,8 @@ class Uploader {
   /// The folder between two saves.
   struct View {
     Uploaded versions;
+    /// If one of these is lost here, the copy keeps it.
+    std::set<std::string> unretired;
     /// In the order in which to send them.
     std::vector<Change> changes;
     /// Whether there were too many to hold open.
@@ -48,7 +50,7 @@ class Uploader {
   const std::string url_;
   const std::filesystem::path folder_;
   const std::string run_;
-  std::string history_;
+  const std::string history_;
   // Only the thread uses these, and `finish` after it.
   std::unique_ptr<RemoteStore> store_;
   /// What the copy has, once that has been asked.

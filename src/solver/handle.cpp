@@ -35,9 +35,9 @@ struct OpenFit {
   SolverSetup setup;
   SolverState& state = setup.trainer.add<SolverState>();
   MeanLoss* loss = setup.trainer.world_size() > 1 ? &setup.trainer.add<MeanLoss>() : nullptr;
-  ReplayBuffer<c::Batch>* replay = setup.replay.capacity > 0 ? &setup.trainer.add<ReplayBuffer<c::Batch>>(
-                                                                   {.capacity = setup.replay.capacity})
-                                                             : nullptr;
+  ReplayBuffer<c::Batch>* replay =
+      setup.replay.capacity ? &setup.trainer.add<ReplayBuffer<c::Batch>>({.capacity = *setup.replay.capacity})
+                            : nullptr;
   AnyStepper stepper{model->start(setup.trainer, setup.run)};
 };
 
@@ -53,9 +53,10 @@ class Handle final : public fulmen_trainer {
   void register_state(const char* name, const fulmen_array& block) override { fit().state.add(name, block); }
 
   void step(Arrays inputs, Arrays targets, double* loss) override {
+    if (fit().setup.predict_only) throw Error("the config has predict_only; leave that out to train");
     const auto own = generator_.use();
-    const c::Batch batch =
-        fit().replay != nullptr ? replayed(read_batch(inputs, targets)) : tried(read_batch(inputs, targets));
+    const c::Batch batch = fit().replay != nullptr ? replayed(checked(read_batch(inputs, targets)))
+                                                   : tried(checked(read_batch(inputs, targets)));
     at::Tensor own_loss;
     lend(batch, [&](const AnyBatch& lent) { go_on([&] { own_loss = fit_->stepper.step_any(lent); }); });
     if (loss == nullptr) return;
@@ -65,7 +66,7 @@ class Handle final : public fulmen_trainer {
 
   void validate(Arrays inputs, Arrays targets, double* loss) override {
     const auto own = generator_.use();
-    fit();
+    if (!fit().model->can_validate()) throw Error("the model has no validation_step; override it");
     Metrics metrics;
     lend(tried(read_batch(inputs, targets)), [&](const AnyBatch& lent) {
       const auto once = [lent](StreamPosition& at) {
@@ -80,7 +81,10 @@ class Handle final : public fulmen_trainer {
     const auto own = generator_.use();
     AnyStepper& stepper = fit().stepper;
     const c::Batch batch = read_batch(inputs, {});
-    if (samples_in(batch) == 0) return;
+    if (samples_in(batch) == 0) {
+      if (outputs.empty() || SolverArray(outputs.front(), "the output", 0).view().numel() == 0) return;
+      throw Error("the input has no samples, and the array for the output has some; give both as many");
+    }
     const auto run = [&](const AnyBatch& lent) { write_outputs(stepper.predict_any(lent), outputs); };
     if (!try_first(predicted_, batch, run)) lend(batch, run);
   }
@@ -171,13 +175,22 @@ class Handle final : public fulmen_trainer {
   /// A batch that does not fit the model is refused here, before it could end the fit.
   c::Batch tried(c::Batch batch) {
     if (samples_in(batch) == 0) return batch;
-    try_first(scored_, batch,
-              [&](const AnyBatch& copy) { fit_->model->try_loss([&] { fit_->stepper.predict_any(copy); }); });
+    try_first(scored_, batch, [&](const AnyBatch& copy) { try_loss(copy); });
     return batch;
   }
 
+  /// The same for values that are not finite. A model may mask those, so its loss decides.
+  c::Batch checked(c::Batch batch) {
+    if (!all_finite(batch)) try_loss(fit_->model->batch_of(copy_of(batch)));
+    return batch;
+  }
+
+  void try_loss(const AnyBatch& batch) {
+    fit_->model->try_loss([&] { fit_->stepper.predict_any(batch); });
+  }
+
   c::Batch replayed(c::Batch fresh) {
-    const std::int64_t size = fit_->setup.replay.batch_size;
+    const std::int64_t size = fit_->setup.replay.batch_size.value();
     if (samples_in(fresh) > 0) {
       tried(changed(fresh, [&](const at::Tensor& rows) {
         std::vector<std::int64_t> shape = rows.sizes().vec();

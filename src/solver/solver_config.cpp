@@ -1,6 +1,7 @@
 #include "solver/solver_config.h"
 
 #include "config/config.h"
+#include "core/messages.h"
 
 namespace fulmen::detail {
 namespace {
@@ -39,13 +40,47 @@ void read_solver_config(const Config& config, const char* file) {
   config.values();
 }
 
+/// A program that only predicts loads the weights as an evaluation does, and writes nothing.
+void keep_from_writing(Config& config) {
+  if (config.run.ckpt_path.empty()) throw Error("predict_only needs a ckpt_path: a file, last or best");
+  config.callbacks.clear();
+  config.loggers.clear();
+  TrainerOptions& options = config.trainer;
+  options.enable_checkpointing = options.enable_model_summary = options.enable_progress_bar = options.logger =
+      false;
+  options.limit_predict_batches = batches(0);
+}
+
+/// A solver has no epochs, at whose end the default callback would save.
+void save_at_the_end(Config& config) {
+  const auto saves = [](const Component& callback) { return callback.key.starts_with("ModelCheckpoint"); };
+  if (!config.trainer.enable_checkpointing || std::ranges::any_of(config.callbacks, saves)) return;
+  config.set(
+      Value::Dict{{"callbacks.ModelCheckpoint", Value::Dict{{"save_last", "true"}, {"save_top_k", "0"}}}});
+}
+
+void build_together(SolverModel& model, Trainer& trainer) {
+  std::exception_ptr failure;
+  try {
+    model.build();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  const std::vector<std::string> errors = trainer.all_gather(failure ? describe(failure) : "");
+  if (failure) std::rethrow_exception(failure);
+  if (const auto first = std::ranges::find_if_not(errors, &std::string::empty); first != errors.end()) {
+    throw JobError("rank ", first - errors.begin(), " cannot build its model: ", *first);
+  }
+}
+
 }  // namespace
 
 SolverSetup set_up_solver(SolverModel& model, const char* config_file,
                           const fulmen_communicator* communicator) {
   ReplaySection replay;
   std::vector<Binding> sections = model.sections();
-  sections.push_back(bind_option("replay", replay));
+  bool predict_only = false;
+  sections.insert(sections.end(), {bind_option("predict_only", predict_only), bind_option("replay", replay)});
   Config config(sections);
   config.trainer.handle_signals = config.trainer.manage_threads = false;
   if (communicator != nullptr) config.trainer.communicator = communicator_of(*communicator);
@@ -55,6 +90,7 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
     read_solver_config(config, config_file);
     OptionCheck("replay").at_least(1, "batch_size", replay.batch_size);
     OptionCheck("replay").at_least(0, "capacity", replay.capacity);
+    predict_only ? keep_from_writing(config) : save_at_the_end(config);
   } catch (const Error&) {
     failure = std::current_exception();
   }
@@ -64,7 +100,16 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
   Trainer trainer = config.make_trainer();
   // Not `seed_everything`: `rand` is the solver's.
   torch::manual_seed(config.settle_seed(trainer, /*draws_data=*/false));
-  return {.trainer = std::move(trainer), .run = config.run, .replay = replay};
+  build_together(model, trainer);
+  if (predict_only) model.load_weights(trainer, std::exchange(config.run, {}));
+
+  SolverSetup setup{
+      .trainer = std::move(trainer), .run = config.run, .replay = {}, .predict_only = predict_only};
+  if ((replay.batch_size || replay.capacity) && replay.capacity != 0) {
+    setup.replay = {.batch_size = replay.batch_size.value_or(32),
+                    .capacity = replay.capacity.value_or(10'000)};
+  }
+  return setup;
 }
 
 }  // namespace fulmen::detail

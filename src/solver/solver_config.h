@@ -4,22 +4,23 @@
 
 namespace fulmen::detail {
 
-/// The `replay` section.
+/// The `replay` section. Either entry turns it on, unless the capacity is 0.
 struct ReplaySection {
-  /// The samples that each rank draws for a step.
-  std::int64_t batch_size = 32;
-  /// The samples that each rank keeps. With 0, a step trains on those that it is given.
-  std::int64_t capacity = 0;
+  /// The samples that each rank draws for a step, and that it keeps.
+  std::optional<std::int64_t> batch_size;
+  std::optional<std::int64_t> capacity;
   FULMEN_FIELDS(batch_size, capacity)
 };
 
 struct SolverSetup {
   Trainer trainer;
   RunOptions run;
+  /// Both are set, or neither.
   ReplaySection replay;
+  bool predict_only = false;
 };
 
-/// Reads a solver's config into `model` and a Trainer, and seeds LibTorch. Collective.
+/// Makes a Trainer from a solver's config, seeds LibTorch, and builds the model. Collective.
 SolverSetup set_up_solver(SolverModel& model, const char* config_file,
                           const fulmen_communicator* communicator);
 

@@ -15,10 +15,13 @@ SolverState::SolverState() {
 
 void SolverState::add(const std::string& name, const fulmen_array& memory) {
   const std::string called = concat("the state ", std::quoted(printable(name)));
-  if (blocks_.contains(name)) throw Error(called, " is registered already; give each block its own name");
-  if (closed_) throw Error(called, " comes too late for a resume; register it before the first step");
   const SolverArray block(memory, "the block", 0);
   block.expect_writable();
+  if (const auto earlier = blocks_.find(name); earlier != blocks_.end()) {
+    earlier->second = block;
+    return;
+  }
+  if (closed_) throw Error(called, " comes too late for a resume; register it before the first step");
   if (const auto saved = unclaimed_.find(name); saved != unclaimed_.end()) {
     if (tensor_text(saved->second) != tensor_text(block.view())) {
       throw Error(called, " is ", tensor_text(block.view()), ", and the checkpoint has ",

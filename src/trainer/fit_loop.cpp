@@ -43,7 +43,12 @@ std::optional<StopReason> FitLoop::run_epoch() {
   if (at_.exhausted && at_.position.batches == 0) return StopReason::no_batches;
 
   // A run that is told to stop gets a last score. One that reaches max_steps does not, as in Lightning.
-  const bool last_score = run_.stop.told_to_stop() && run_.loaders.validates_in_this_epoch() &&
+  // Where validations go by the clock, any end gets one, or a short fit would have neither score nor
+  // checkpoint.
+  const bool ends_by_count = run_.stop.reason() || run_.options.max_epochs.value_or(-1) == at_.epoch + 1;
+  const bool wants_score =
+      run_.stop.told_to_stop() || (ends_by_count && run_.options.val_check_interval.time());
+  const bool last_score = wants_score && run_.loaders.validates_in_this_epoch() &&
                           at_.validated_at != at_.total_batches && at_.position.batches > 0;
   if (last_score || !at_.exhausted) run_.mark_cut();
   if (last_score && !evaluate(run_, OnSignal::abandon)) {
@@ -130,8 +135,9 @@ void FitLoop::run_out_of_data() {
   if (at_.position.batches == 0) return;
   flush_gradients(run_, [&] {
     run_.learner.count_epoch();
-    const bool ends_with_validation =
-        run_.options.check_val_every_n_epoch && !run_.options.val_check_interval.time() && run_.loaders.validates_in_this_epoch();
+    const bool ends_with_validation = run_.options.check_val_every_n_epoch &&
+                                      !run_.options.val_check_interval.time() &&
+                                      run_.loaders.validates_in_this_epoch();
     at_.validation_owed =
         at_.validation_owed || (ends_with_validation && at_.validated_at != at_.total_batches);
     at_.due = Due::step_wrap_up;

@@ -10,8 +10,8 @@
 
 namespace fulmen::detail {
 
-void hand_back(Group& group, const Participants& participants, const Optimizers& optimizers,
-               Outcome outcome, const Descriptor& file) {
+void hand_back(Group& group, const Participants& participants, const Optimizers& optimizers, Outcome outcome,
+               const Descriptor& file) {
   const auto shared_state = [&] {
     Value::List states;
     for (const Listener& listener : participants.listeners()) states.push_back(listener.hooks->save_state());

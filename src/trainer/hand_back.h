@@ -15,8 +15,8 @@ struct Outcome {
 };
 
 /// Writes the weights, all registered state and the outcome, if this is its node's first rank. Collective.
-void hand_back(Group& group, const Participants& participants, const Optimizers& optimizers,
-               Outcome outcome, const Descriptor& file);
+void hand_back(Group& group, const Participants& participants, const Optimizers& optimizers, Outcome outcome,
+               const Descriptor& file);
 
 /// Puts them into the caller's objects.
 Outcome take_back(const Participants& participants, Descriptor file);

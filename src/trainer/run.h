@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/checkpointer.h"
+#include "checkpoint/final_state.h"
 #include "checkpoint/model_state.h"
 #include "data/run_loaders.h"
 #include "devices/device_placement.h"
@@ -23,15 +24,6 @@ struct Call {
   Participants participants;
   DataPlan data;
   std::filesystem::path ckpt_path;
-};
-
-/// A fit as it has ended.
-struct FinalState {
-  /// It lacks the `state_dict`, which the model has, and what `on_save_checkpoint` adds.
-  Value checkpoint;
-  /// Why it lacks what a resume needs, if it does.
-  std::string fault;
-  FULMEN_FIELDS(checkpoint, fault)
 };
 
 /// One rank's part in a call: the owners of its state, wired together. Its functions are those that need
@@ -103,7 +95,8 @@ struct Run : Call {
   void mark_cut();
   void keep_final_state();
   /// `Trainer::save_checkpoint`, in a run that is made for nothing else.
-  std::filesystem::path save_final_state(const FinalState& kept, const std::filesystem::path& path, const SaveOptions& how);
+  std::filesystem::path save_final_state(const FinalState& kept, const Value& spots, const FitResult& fit,
+                                         const std::filesystem::path& path, const SaveOptions& how);
 
   // A resume has three parts, since hooks that run on every start lie between them.
   void restore_after_setup(LoadedCheckpoint& saved);

@@ -83,21 +83,33 @@ void Run::keep_final_state() {
   final_state.checkpoint["state_dict"] = Value();
 }
 
-std::filesystem::path Run::save_final_state(const FinalState& kept, const std::filesystem::path& path,
-                                            const SaveOptions& how) {
+std::filesystem::path Run::save_final_state(const FinalState& kept, const Value& spots, const FitResult& fit,
+                                            const std::filesystem::path& path, const SaveOptions& how) {
   if (!kept.fault.empty() && (!how.weights_only || kept.checkpoint.is_none())) {
     throw Error("save_checkpoint: ", kept.fault);
   }
-  Value checkpoint = kept.checkpoint;
+  const bool changed = on_any_rank(group, "save_checkpoint", kept.spot_check(participants.model()) != spots);
+  if (changed && !how.weights_only) {
+    rank_zero_warn(concat(
+        "the weights or the registered state have changed since the fit, as by a test of \"best\", so ", path,
+        " does not resume it exactly; save before that, or set weights_only"));
+  }
+  checkpointer.reopen(fit.log_dir, /*listed=*/!changed);
+  Value checkpoint = kept.completed(participants.model(), changed);
   from_value(checkpoint.at("epoch"), progress.epoch);
   from_value(checkpoint.at("global_step"), progress.global_step);
-  checkpoint["state_dict"] = module_state(participants.model());
+  for (const auto& [name, value] : fit.metrics) metrics.log_between_steps(name, value);
+  metrics.close_step();  // The hooks see them.
   const ShardedParts sharded(group, checkpoint);
   SaveOptions at_once = how;
   at_once.timing = SaveTiming::now;
   std::filesystem::path name = checkpointer.request(path, at_once);
   let_hooks_edit(checkpoint);
   checkpointer.write(checkpointer.take_request(), std::move(checkpoint), sharded, progress.global_step);
+  from_rank_zero(group, "the end of save_checkpoint", [&] {
+    checkpointer.close();
+    return Value();
+  });
   return name;
 }
 

@@ -91,7 +91,8 @@ void TrainerState::conclude(Stage stage, const Participants& participants, Outco
   latest_metrics = result.metrics;
   if (stage != Stage::fit) return;
   last_fit = result;
-  finished_fit.emplace(FinishedFit{std::move(final_state), participants, {}});
+  Value spots = final_state.spot_check(participants.model());
+  finished_fit.emplace(FinishedFit{std::move(final_state), std::move(spots), participants, {}});
   for (const Listener& listener : participants.listeners()) {
     finished_fit->lifetimes.push_back(Lifetime::of(*listener.hooks));
   }
@@ -166,11 +167,13 @@ EvalResult Trainer::evaluate(Stage stage, ModelBase& model, const detail::DataPl
   return {.metrics = std::move(result.metrics), .outputs = std::move(result.outputs)};
 }
 
-std::filesystem::path Trainer::save_checkpoint(const std::filesystem::path& path, const SaveOptions& options) {
+std::filesystem::path Trainer::save_checkpoint(const std::filesystem::path& path,
+                                               const SaveOptions& options) {
   detail::TrainerState& trainer = *state_;
   const detail::Busy busy(trainer);
   const auto& fit = trainer.finished_fit;
-  if (!fit) throw Error("save_checkpoint: no fit of this Trainer has returned; fit first, or use save_weights");
+  if (!fit)
+    throw Error("save_checkpoint: no fit of this Trainer has returned; fit first, or use save_weights");
   if (std::ranges::any_of(fit->lifetimes, &std::weak_ptr<const bool>::expired)) {
     throw Error("save_checkpoint: the fit's model or data module is gone; save while both exist");
   }
@@ -181,7 +184,7 @@ std::filesystem::path Trainer::save_checkpoint(const std::filesystem::path& path
   on_host.devices = {};
   detail::Run run({Stage::fit, on_host, fit->participants, {}, {}}, trainer.plan, trainer.group());
   try {
-    return run.save_final_state(fit->state, path, options);
+    return run.save_final_state(fit->state, fit->spots, trainer.last_fit, path, options);
   } catch (...) {
     run.tell_other_ranks(std::current_exception());
     throw;

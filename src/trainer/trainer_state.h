@@ -45,6 +45,7 @@ struct TrainerState {
   /// For `save_checkpoint`. The participants are only there while none of their `lifetimes` has expired.
   struct FinishedFit {
     FinalState state;
+    Value spots;
     Participants participants;
     std::vector<std::weak_ptr<const bool>> lifetimes;
   };

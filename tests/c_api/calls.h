@@ -48,13 +48,15 @@ inline int predict(const Handle& handle, const Tensors& x, const Tensors& y) {
   return fulmen_predict(handle.get(), described(x).data(), x.size(), described(y).data(), y.size());
 }
 
-inline const std::string quiet_config =
-    "seed: 0\ntrainer.accelerator: cpu\ntrainer.enable_model_summary: false\ntrainer.enable_progress_bar: "
-    "false\n";
+inline std::string quiet_config() {
+  return "seed: 0\ntrainer.accelerator: cpu\ntrainer.enable_model_summary: "
+         "false\ntrainer.enable_progress_bar: "
+         "false\n";
+}
 
 /// A model from 4 numbers to 8, with batch norm and dropout.
 inline std::string block_config() {
-  return quiet_config + "model: {loss: mse, file: '" + data_file("exported/block.pt2").string() + "'}\n";
+  return quiet_config() + "model: {loss: mse, file: '" + data_file("exported/block.pt2").string() + "'}\n";
 }
 
 inline Handle create(const std::string& config, const fulmen_model* model = nullptr,

@@ -111,7 +111,8 @@ TEST_F(Communicators, ADeadRankIsAnErrorAtTheOthersNextCall) {
       return first + ", " + outcome(fulmen_finish(handle.get()));
     });
     const std::string cause = "rank " + std::to_string(victim) + " died";
-    const std::string error = "3 step: " + cause + ", 2 finish: the fit has failed earlier: " + cause;
+    const std::string error =
+        detail::concat("3 step: ", cause, ", 2 finish: the fit has failed earlier: ", cause);
     EXPECT_EQ(said[1], error);
     EXPECT_EQ(said[2 - static_cast<std::size_t>(victim)], error);
   }
@@ -124,6 +125,14 @@ TEST_F(Communicators, AConfigThatOneRankCannotUseFailsOnAll) {
   });
   EXPECT_TRUE(contains(said[0], "rank 1 cannot use its config"));
   EXPECT_TRUE(contains(said[1], "did you mean \"seed\""));
+}
+
+TEST_F(Communicators, AModelThatOneRankCannotReadFailsOnAll) {
+  const std::vector<std::string> said = on_ranks(2, [](const fulmen_communicator& ranks) {
+    create(block_config() + (ranks.rank == 1 ? "model.file: none.pt2" : ""), nullptr, &ranks);
+    return std::string("made");
+  });
+  EXPECT_TRUE(contains(said[0], "rank 1 cannot build its model: cannot read \"none.pt2\""));
 }
 
 TEST_F(Communicators, ConflictingOptionsAreRefused) {

@@ -62,6 +62,8 @@ TEST_F(CApi, ABadCallIsRefusedAndChangesNothing) {
       refused(step(handle, {x, x}, {y}), "2");
       refused(step(handle, {x}, {}), "0 targets");
       refused(step(handle, {x}, {y, y}), "2 targets for the model's 1 output");
+      refused(step(handle, {x}, {y.log()}), "has a NaN");
+      refused(predict(handle, {waves(0, 4)}, {y.clone()}), "has no samples");
       refused(validate(handle, {x}, {waves(5, 7)}), "for a target of float32[5, 7]");
       refused(predict(handle, {x}, {torch::zeros({8, 5})}), "give it that shape");
       refused(predict(handle, {x}, {torch::zeros({5, 8}, at::kInt)}), "int32 cannot hold");
@@ -94,7 +96,7 @@ TEST_F(CApi, ABadConfigIsNamed) {
   EXPECT_ERROR("did you mean \"optimizer.lr\"", create(block_config() + "optimizer.lrr: 1"));
   EXPECT_ERROR("the solver gives the data", create(block_config() + "data: {train: x.npz}"));
   EXPECT_ERROR("capacity is -1", create(block_config() + "replay.capacity: -1"));
-  EXPECT_ERROR("there is no model", create(quiet_config));
+  EXPECT_ERROR("there is no model", create(quiet_config()));
   EXPECT_ERROR("use ddp", create(block_config() + "trainer.strategy: ddp_spawn"));
   auto* made = reinterpret_cast<fulmen_trainer*>(this);
   EXPECT_TRUE(
@@ -128,12 +130,16 @@ TEST_F(CApi, ResumesWithItsReplayBufferAndTheSolversMemory) {
   EXPECT_TRUE(contains(add("field"), "is float32[3], and the checkpoint has float64[2, 4]"));
   ::testing::internal::CaptureStderr();  // The shared library has no sink.
   EXPECT_EQ(add("other"), "0");
-  EXPECT_TRUE(contains(add("other"), "registered already"));
+  const torch::Tensor moved = torch::ones({2});
+  must(fulmen_register_state(handle.get(), "other", described({moved}).data()));
   must(step(handle, {}, {}));
   const std::string warnings = ::testing::internal::GetCapturedStderr();
   EXPECT_TRUE(contains(warnings, "nothing for the state \"other\""));
   EXPECT_TRUE(contains(warnings, "\"field\", which the solver has not registered"));
   EXPECT_TRUE(contains(add("late"), "before the first step"));
+  must(fulmen_save(handle.get(), "moved.ckpt"));
+  const Value rank = read_checkpoint("moved.ckpt").at("fulmen").at("resume").at("ranks").as_list().front();
+  EXPECT_EQ(rank.at("state").at("SolverState").at("blocks").at("other"), Value(moved));
 }
 
 TEST_F(CApi, ValidationsRankCheckpointsAndStopTheFit) {
@@ -152,6 +158,30 @@ TEST_F(CApi, ValidationsRankCheckpointsAndStopTheFit) {
   EXPECT_EQ(files_in("runs/version_0/checkpoints"), std::set<std::string>{"step=1.ckpt"});
 }
 
+TEST_F(CApi, ALaterProgramPredictsWithTheFinalWeightsAndWritesNothing) {
+  const std::string config = block_config() + "ckpt_path: last\ncallbacks.EMAWeightAveraging.decay: 0.5\n";
+  EXPECT_ERROR("there is no checkpoint", create(config + "predict_only: true"));
+  EXPECT_ERROR("needs a ckpt_path", create(block_config() + "predict_only: true"));
+  const torch::Tensor then = torch::zeros({3, 8});
+  const torch::Tensor now = torch::zeros({3, 8});
+  const Handle trained = create(config + "optimizer: {name: SGD, lr: 0.1}\nreplay.batch_size: 3");
+  for (int round = 0; round < 4; ++round) {
+    if (round == 2) must(validate(trained, {waves(5, 4)}, {waves(5, 8)}));
+    must(step(trained, {waves(1, 4, round)}, {waves(1, 8)}));
+  }
+  must(predict(trained, {waves(3, 4)}, {then}));
+  must(fulmen_finish(trained.get()));
+  const std::string saved = read_text("runs/version_0/checkpoints/last.ckpt");
+
+  const Handle user = create(config + "predict_only: true\ncallbacks.ModelCheckpoint.save_last: true");
+  must(predict(user, {waves(3, 4)}, {now}));
+  EXPECT_TRUE(now.equal(then));
+  EXPECT_EQ(step(user, {waves(3, 4)}, {now}), FULMEN_REFUSED);
+  must(fulmen_finish(user.get()));
+  EXPECT_TRUE(read_text("runs/version_0/checkpoints/last.ckpt") == saved);
+  EXPECT_EQ(files_in("runs"), std::set<std::string>{"version_0"});
+}
+
 TEST_F(CApi, LeavesTheProcessAsItFoundIt) {
   const auto surroundings = [] {
     struct sigaction action{};
@@ -161,6 +191,7 @@ TEST_F(CApi, LeavesTheProcessAsItFoundIt) {
   };
   const torch::Tensor x = waves(5, 4);
   const torch::Tensor y = torch::full({5, 8}, 3e38);  // Its square overflows.
+  // NOLINTBEGIN(*-rand,*-random-generator-seed): a solver in C uses these.
   std::srand(5);
   const int next = std::rand();
   std::srand(5);
@@ -172,6 +203,7 @@ TEST_F(CApi, LeavesTheProcessAsItFoundIt) {
   fedisableexcept(FE_ALL_EXCEPT);
   EXPECT_EQ(during, before);
   EXPECT_EQ(std::rand(), next);
+  // NOLINTEND(*-rand,*-random-generator-seed)
 
   const Handle asks = create(block_config() + "trainer.handle_signals: true");
   EXPECT_FALSE(surroundings().as_list().front().as_bool());
@@ -204,7 +236,7 @@ struct Sums : Model<c::Batch> {
 };
 
 TEST_F(CApi, TrainsAModelOfOnesOwnOnTheSolversMemory) {
-  const Handle handle = create(quiet_config + "model.start: 5", c::model<Sums>());
+  const Handle handle = create(quiet_config() + "model.start: 5", c::model<Sums>());
   const torch::Tensor x = torch::tensor({1.F, 2.F, 3.F});
   const torch::Tensor ones = torch::ones({3}, at::kLong);
   double loss = 0;
@@ -221,12 +253,14 @@ TEST_F(CApi, TrainsAModelOfOnesOwnOnTheSolversMemory) {
   EXPECT_TRUE(outputs[0].allclose(torch::tensor({9., 6., 3.}, at::kDouble)));
   EXPECT_TRUE(outputs[1].eq(2).all().item<bool>());
 
+  EXPECT_TRUE(
+      contains(outcome(validate(handle, {x}, {ones})), "1 validate: the model has no validation_step"));
   EXPECT_EQ(step(handle, {x}, {ones}), FULMEN_ENDED);
   EXPECT_TRUE(contains(outcome(step(handle, {x, ones}, {ones, ones})), "the fit has failed earlier"));
 }
 
 TEST_F(CApi, AModelThatWritesToItsBatchIsNamedAndThenGetsACopy) {
-  const Handle handle = create(quiet_config + "model.spoils: true", c::model<Sums>());
+  const Handle handle = create(quiet_config() + "model.spoils: true", c::model<Sums>());
   const torch::Tensor x = torch::zeros({3});
   for (int round = 0; round < 3; ++round) must(step(handle, {x, x.clone()}, {x.clone(), x.clone()}));
   EXPECT_EQ(x[0].item<float>(), 1);

@@ -125,8 +125,8 @@ struct Choices {
   /// When it comes, such as every `val_batches` batches.
   std::string validation;
   FULMEN_FIELDS(accumulate, callbacks, compile, data, kills, log_every_n_steps, max_epochs, max_steps,
-                min_epochs, model, optimizer, precision, ranks, remote, save_frozen_weights, seed, shard, val_batches,
-                validation)
+                min_epochs, model, optimizer, precision, ranks, remote, save_frozen_weights, seed, shard,
+                val_batches, validation)
 };
 
 /// A combination that Fulmen is to accept. It depends on the seed alone.

@@ -95,8 +95,10 @@ void check_resume(const Choices& choices, Breaks& breaks) {
   if (choices.remote) {
     const Value own = files_under("run/runs");
     Value::Dict copied = own.as_dict();
-    std::erase_if(copied, [](const auto& file) { return file.first.as_string().find("/.") != std::string::npos; });
-    EXPECT_EQ(differences(files_under("run/remote"), copied, 0), "") << "the copy differs from the run's folder";
+    std::erase_if(copied,
+                  [](const auto& file) { return file.first.as_string().find("/.") != std::string::npos; });
+    EXPECT_EQ(differences(files_under("run/remote"), copied, 0), "")
+        << "the copy differs from the run's folder";
   }
   if (started_again) {
     fs::remove_all("run/remote/drawn/earlier");

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from jobs import Job, free_port, scenario, wait_until
@@ -275,3 +276,20 @@ def test_credentials(env, header):
             "fit", env=env | {"MLFLOW_TRACKING_URI": uri}, loggers__MLFlowLogger__close_timeout=1
         ).succeed()
     assert seen == {header} and "HTTP 401" in job.err
+
+
+def test_a_password_in_the_address_is_sent_and_never_saved():
+    seen = set()
+
+    def doorman(request, _):
+        seen.add(request.headers["Authorization"])
+        return 401, {}, b""
+
+    with serving(doorman) as uri:
+        logger = {"tracking_uri": uri.replace("://", "://u:hunter2@"), "close_timeout": 1}
+        job = scenario(
+            "fit", **{f"loggers__MLFlowLogger__{name}": value for name, value in logger.items()}
+        ).succeed()
+    assert seen == {"Basic " + base64.b64encode(b"u:hunter2").decode()} and "hunter2" not in job.err
+    assert uri in Path("runs/version_0/config.yaml").read_text()
+    assert not any(b"hunter2" in file.read_bytes() for file in Path("runs").rglob("*") if file.is_file())

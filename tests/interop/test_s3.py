@@ -224,6 +224,34 @@ def test_machines_never_overwrite_each_others_runs(store):
     wait_until(lambda: "uploads nothing more" in slow.err)
 
 
+def test_training_without_remote_dir_in_a_fetched_folder_is_kept(store):
+    store.run("a", "fit", trainer__max_epochs=1).succeed()
+    store.run("b", "test").succeed()
+    scenario("fit", cwd="b", ckpt_path="last", trainer__max_epochs=2).succeed()
+    assert store.run("b", "fit").succeed().lines("TRAINING") == [["0", "24"]]
+    assert "checkpoints/epoch=2-step=36.ckpt" in store.read("version_0/checkpoints.index").decode()
+
+
+def test_checkpoints_that_the_disk_has_lost_stay_in_the_copy_and_come_back(store):
+    every = {"callbacks__ModelCheckpoint__save_top_k": -1}
+    job = store.run("disk", "fit", trainer__max_epochs=2, model__pause=0.15, **every)
+    wait_until(store.indexed)
+    Path("disk/runs/version_0/checkpoints/epoch=0-step=12.ckpt").unlink()
+    job.succeed()
+    assert store.checkpoints() == ["epoch=0-step=12.ckpt", "epoch=1-step=24.ckpt"]
+    shutil.rmtree("disk/runs/version_0/checkpoints")
+    Path("disk/runs/version_0/metrics.csv").unlink()
+    resumed = store.run("disk", "fit", **every).succeed()
+    assert resumed.lines("TRAINING") == [["0", "24"]] and len(store.checkpoints()) == 3
+    assert resumed.weights() == scenario("fit", **every).succeed().weights()
+    assert store.read("version_0/metrics.csv") == Path("runs/version_0/metrics.csv").read_bytes()
+
+
+def test_a_misspelt_bucket_does_not_pass_for_an_empty_one(store):
+    job = store.run("disk", "fit", trainer__remote_dir="s3://misspelt/path")
+    assert job.finish() == 1 and 'there is no bucket "misspelt"' in job.err
+
+
 def test_checkpoints_outside_the_runs_folder_are_named(store):
     job = store.run("disk", "fit", callbacks__ModelCheckpoint__dirpath="elsewhere").succeed()
     assert "remote_dir does not get it" in job.err

@@ -74,6 +74,8 @@ def test_the_table_has_what_differs_and_sorts():
     )
     assert list(listed_runs("runs/b")) == ["b"]
     shutil.rmtree("runs/old")
+    scenario("test", ckpt_path="last").succeed()
+    assert listed_runs()["version_0"]["hyperparameters"] == {}
     assert "width" not in Job(FULMEN, "runs").succeed().out
 
 

@@ -1,6 +1,7 @@
 """The sweep command, in a program that is made with cli::run."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -57,6 +58,9 @@ def test_a_sweep_that_is_killed_twice_ends_with_the_same_table():
     assert Path("killed/runs/sweep", name.split(",")[0], "metrics.csv").read_text() == logged
     assert float(name.split()[-1]) == listed_runs()["version_0"]["best"]["score"]
     assert Path(checkpoint.split(": ")[1]).exists()
+    config = f"--config=whole/runs/sweep/{winner}/config.yaml"
+    assert "resuming" not in scenario("fit", config, trainer__run_name="anew").succeed().err
+    scenario("test", config, ckpt_path="best").succeed()
 
 
 def test_trials_on_two_ranks_fail_alone_and_resume_within_an_epoch():
@@ -115,6 +119,47 @@ def test_more_draws_add_trials_and_another_config_is_refused():
     ]:
         job = sweep(plan + "trials: 3", *words)
         assert job.finish() == 2 and f"began with {name}" in job.err
+
+
+def test_halving_takes_no_more_trials_and_no_other_rungs_later():
+    plan = MONITOR + "random: {model.lr: [0.01, 0.1]}\ntrials: 2\nhalving: {factor: 2, min_epochs: 1}"
+    own = {"callbacks__ModelCheckpoint": "{monitor: minimize(val_loss), save_top_k: 0}"}
+    sweep(plan, **own).succeed()
+    for flag in ("--sweep.trials=4", "--sweep.halving.min_epochs=2"):
+        job = sweep(plan, flag, **own)
+        assert job.finish() == 2 and "began with halving as 2 trials by a factor of 2" in job.err
+
+
+def test_a_trial_resumes_no_checkpoint_of_another_sweep():
+    plan = MONITOR + "grid: {model.lr: [0.1]}"
+    first = sweep(plan).succeed()
+    shutil.rmtree("runs/sweep/.sweep")  # It is all that remote_dir does not bring to a new disk.
+    other = sweep(plan.replace("0.1", "0.2"))
+    assert other.finish() == 1 and "began with trial_000 as {model.lr: 0.1}" in other.out
+    assert listed_runs()["sweep/trial_000"]["status"] == "finished"
+    assert sweep(plan, "--sweep.retry_failed").succeed().out == first.out
+
+
+def test_a_config_that_is_edited_amid_a_sweep_stops_it_and_fails_no_trial():
+    config, plan = Path("config.yaml"), MONITOR + "grid: {model.lr: [0.1, 0.2]}"
+    for edited in ("seed: 2", "seed: ["):
+        shutil.rmtree("runs", ignore_errors=True)
+        config.write_text("seed: 1")
+        job = sweep(plan, "--config=config.yaml", model__pause=0.03)
+        wait_until(Path("runs/sweep/trial_000/run.json").exists)
+        config.write_text(edited)
+        assert job.finish() == 1 and "have changed while it ran" in job.err
+    config.write_text("seed: 1")
+    job = sweep(plan, "--config=config.yaml", model__pause=0.03).succeed()
+    assert [row[0] for row in table(job).values()] == ["finished"] * 2 and job.err.count("starting") == 1
+
+
+def test_a_file_that_a_setting_names_is_watched():
+    plan, fault = MONITOR + "grid: {model.lr: [0.1]}", "{once: input.txt}"
+    Path("input.txt").write_text("a")
+    assert "warning" not in sweep(plan, model__fault=fault).succeed().err
+    Path("input.txt").write_text("ab")
+    assert '"input.txt" has been written since' in sweep(plan, model__fault=fault).succeed().err
 
 
 def test_mistakes_are_named_before_any_trial_starts():

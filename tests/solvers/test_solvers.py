@@ -43,7 +43,7 @@ def prefix(tmp_path_factory):
 @pytest.fixture(scope="module")
 def examples(prefix, tmp_path_factory):
     folder = shutil.copytree(ROOT / "examples/solvers", tmp_path_factory.mktemp("examples") / "solvers")
-    output(sys.executable, "export.py", cwd=folder)
+    output(sys.executable, "surrogates.py", cwd=folder)
     return folder
 
 

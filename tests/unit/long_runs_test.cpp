@@ -19,9 +19,12 @@ TEST_F(LongRuns, ValidateByTheClockAtTheSameStepsOnAllRanks) {
     std::vector<std::pair<std::int64_t, double>> validations;
   } model;
   model.in_training = [](Context& ctx) { std::this_thread::sleep_for(ctx.rank() * 10ms); };
-  TrainerOptions options = quiet({.devices = 2, .max_epochs = 20, .num_sanity_val_steps = 0, .val_check_interval = 50ms});
+  TrainerOptions options =
+      quiet({.devices = 2, .max_epochs = 20, .num_sanity_val_steps = 0, .val_check_interval = 50ms});
   Trainer(options).fit(model, loader_of(16), loader_of(4));
   ASSERT_GE(model.validations.size(), 7);  // 40 steps take 400 ms at least.
+  EXPECT_EQ(model.validations.back().first, 40);
+  model.validations.pop_back();  // The last one does not wait for the clock.
   for (double before = 0; const auto& [step, seconds] : model.validations) {
     EXPECT_GE(seconds - std::exchange(before, seconds), 0.05) << step;
   }
@@ -29,8 +32,9 @@ TEST_F(LongRuns, ValidateByTheClockAtTheSameStepsOnAllRanks) {
   model.validations.clear();
   options.val_check_interval = 1h;
   options.max_epochs = 2;
-  Trainer(options).fit(model, loader_of(16), loader_of(4));
-  EXPECT_TRUE(model.validations.empty());
+  options.enable_checkpointing = true;
+  EXPECT_EQ(Trainer(options).fit(model, loader_of(16), loader_of(4)).best.value().step, 4);
+  EXPECT_EQ(model.validations.size(), 1);
   EXPECT_ERROR("val_check_interval is 0", Trainer({.val_check_interval = 0s}));
 }
 
@@ -48,7 +52,8 @@ TEST_F(LongRuns, ACheckpointAfterTheFitResumesExactly) {
       };
       Trainer trainer(quiet({.devices = devices, .max_steps = steps}));
       if (averages) trainer.add<EMAWeightAveraging>({.decay = 0.5});
-      trainer.add<LambdaCallback>({.on_save_checkpoint = [](Context& ctx) { ctx.checkpoint()["own"] = ctx.global_step(); }});
+      trainer.add<LambdaCallback>(
+          {.on_save_checkpoint = [](Context& ctx) { ctx.checkpoint()["own"] = ctx.global_step(); }});
       trainer.fit(model, loader_of(48, {.batch_size = 4, .shuffle = true}), {.ckpt_path = from});
       trainer.test(model, loader_of(4));
       EXPECT_EQ(trainer.save_checkpoint("after.ckpt"), fs::absolute("after.ckpt"));
@@ -62,6 +67,27 @@ TEST_F(LongRuns, ACheckpointAfterTheFitResumesExactly) {
     const Value resumed = train(30, "after.ckpt");
     EXPECT_EQ(resumed, train(30, "")) << kind;
   }
+}
+
+TEST_F(LongRuns, ACheckpointAfterTheFitIsItsRunsLastUnlessTheWeightsHaveChanged) {
+  Net model;
+  Trainer trainer(logged({.enable_checkpointing = false, .max_steps = 3}));
+  trainer.add<EMAWeightAveraging>({.decay = 0.5});
+  trainer.add<LambdaCallback>({.on_save_checkpoint = [](Context& ctx) {
+    ctx.checkpoint()["own"] =
+        Value::List{ctx.callback_metrics().at("val_loss"), ctx.log_dir().filename().string()};
+  }});
+  const FitResult fit = trainer.fit(model, loader_of(12), loader_of(4));
+  const fs::path whole = trainer.save_checkpoint("whole.ckpt");
+  EXPECT_EQ(read_checkpoint(whole).at("own"), Value(Value::List{fit.metrics.at("val_loss"), "version_0"}));
+  EXPECT_EQ(said("have changed since the fit"), 0);
+
+  model.fc1->weight.detach().mul_(2);
+  trainer.save_checkpoint("changed.ckpt");
+  EXPECT_EQ(said("have changed since the fit"), 1);
+  EXPECT_EQ(read_checkpoint("changed.ckpt").find("current_model_state"), nullptr);
+  EXPECT_EQ(trainer.fit(model, loader_of(12), loader_of(4), {.ckpt_path = "last"}).log_dir, fit.log_dir);
+  EXPECT_EQ(said("whole.ckpt\", at step 3"), 1);
 }
 
 TEST_F(LongRuns, ACheckpointAfterTheFitIsRefusedWhereItCannotBeWhole) {

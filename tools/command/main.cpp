@@ -3,10 +3,10 @@
 #include <fulmen/cli/cli.h>
 
 #include "command/file_data.h"
+#include "compare/commands.h"
 #include "config/file_model.h"
 #include "core/files.h"
 #include "inspect.h"
-#include "compare/commands.h"
 
 namespace fulmen::detail {
 namespace {
@@ -66,11 +66,14 @@ int run_command(int argc, const char* const* argv) {
 }  // namespace
 }  // namespace fulmen::detail
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   const std::string_view command = argc > 1 ? argv[1] : "";
   if (command == "runs" || command == "report") return fulmen::detail::compare_runs(argc - 1, argv + 1);
   if (command == "inspect") {
     return fulmen::detail::inspect("fulmen inspect", {argv + 2, argv + argc});
   }
   return fulmen::detail::run_command(argc, argv);
+} catch (...) {
+  fulmen::detail::report_once(std::current_exception());
+  return 1;
 }

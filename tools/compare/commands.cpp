@@ -7,11 +7,11 @@
 
 #include <fulmen/cli/binding.h>
 
+#include "compare/report.h"
 #include "core/files.h"
 #include "core/messages.h"
 #include "core/text.h"
 #include "formats/json.h"
-#include "compare/report.h"
 
 namespace fulmen::detail {
 namespace {
@@ -28,12 +28,15 @@ const Json& value_in(const ListedRun& run, const Json::json_pointer& place) {
 
 std::vector<Column> columns_of(const std::vector<ListedRun>& runs) {
   const Json::json_pointer top;
-  std::vector<Column> columns = {{"name", top / "name"}, {"status", top / "status"}, {"step", top / "global_step"}};
+  std::vector<Column> columns = {
+      {"name", top / "name"}, {"status", top / "status"}, {"step", top / "global_step"}};
   const Column best = {"best", top / "best" / "score"};
-  if (std::ranges::any_of(runs, [&](const ListedRun& run) { return value_in(run, best.second).is_number(); })) {
+  if (std::ranges::any_of(runs,
+                          [&](const ListedRun& run) { return value_in(run, best.second).is_number(); })) {
     columns.push_back(best);
   }
-  for (const std::string& name : differing_hyperparameters(runs)) columns.emplace_back(name, top / "hyperparameters" / name);
+  for (const std::string& name : differing_hyperparameters(runs))
+    columns.emplace_back(name, top / "hyperparameters" / name);
   std::set<std::string> metrics;
   for (const ListedRun& run : runs) {
     for (const auto& metric : run.record.at("metrics").items()) metrics.insert(metric.key());

@@ -95,6 +95,7 @@ class Chart {
       pen.stroke(new Path2D(`M52 ${Math.round(toY(tick)) + 0.5}H${width - 8}`));
       pen.fillText(format(tick), 46, toY(tick) + 4, 46);
     }
+    if (this.joins) pen.fillText("step", 30, height - 4);
     pen.textAlign = "center";
     for (const tick of xs.ticks) pen.fillText(format(tick), toX(tick), height - 4, (width - 68) / xs.ticks.length);
 

@@ -151,9 +151,12 @@ std::vector<std::string> differing_hyperparameters(const std::vector<ListedRun>&
       count += *first == value ? 1 : 0;
     }
   }
+  // An evaluation has none, which says nothing about the others.
+  const auto with_any = std::ranges::count_if(
+      runs, [](const ListedRun& run) { return !run.record.at("hyperparameters").empty(); });
   std::vector<std::string> names;
   for (const auto& [name, seen] : first_value_and_count) {
-    if (seen.second != runs.size()) names.push_back(name);
+    if (std::cmp_not_equal(seen.second, with_any)) names.push_back(name);
   }
   return names;
 }

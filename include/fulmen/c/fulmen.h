@@ -70,7 +70,8 @@ int fulmen_create(fulmen_trainer** trainer, const char* config, const fulmen_com
                   const fulmen_model* model);
 
 /** Has each checkpoint hold this rank's `block`, which must live until `fulmen_finish`. After a resume, this
- * call writes the saved contents to it. Call it before the first step. */
+ * call writes the saved contents to it. Call it before the first step, and again with the same name
+ * whenever the block moves. */
 int fulmen_register_state(fulmen_trainer* trainer, const char* name, const fulmen_array* block);
 
 /** Collective. Trains on this rank's samples, which may be none. `loss` may be null; it gets the mean over
@@ -101,7 +102,7 @@ int fulmen_should_stop(fulmen_trainer* trainer, int* stop);
  * folder. */
 int fulmen_save(fulmen_trainer* trainer, const char* path);
 
-/** Collective. Ends the fit, writes its last checkpoint and logs, and frees the model. */
+/** Collective. Ends the fit, waits for its checkpoints and logs, and frees the model. */
 int fulmen_finish(fulmen_trainer* trainer);
 
 /** Frees the handle, which may be null. Without `fulmen_finish`, it saves nothing more. */

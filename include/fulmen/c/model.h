@@ -35,8 +35,11 @@ class SolverModel {
   virtual ~SolverModel() = default;
   /// Its parts of the config.
   virtual std::vector<Binding> sections() = 0;
-  /// Builds the model, and starts its fit.
+  virtual void build() = 0;
+  /// These call the Trainer's `predict`, with a loader that it does not read, and its `stepper`.
+  virtual void load_weights(Trainer& trainer, const RunOptions& options) = 0;
   virtual StepperBase start(Trainer& trainer, const RunOptions& options) = 0;
+  virtual bool can_validate() const { return true; }
   virtual AnyBatch batch_of(c::Batch arrays) const = 0;
   /// If the model can, has `predict` compute the loss, which shows whether a batch would end the fit.
   virtual void try_loss(const std::function<void()>& /*predict*/) {}
@@ -74,13 +77,25 @@ class OwnSolverModel final : public SolverModel {
     }
   }
 
-  StepperBase start(Trainer& trainer, const RunOptions& options) override {
+  void build() override {
     if constexpr (HasFields<Options>) {
       model_ = std::make_unique<AnyModel>(options_);
     } else {
       model_ = std::make_unique<AnyModel>();
     }
+  }
+
+  void load_weights(Trainer& trainer, const RunOptions& options) override {
+    trainer.predict(*model_, stream_loader([] { return Batch(); }), options);
+  }
+  StepperBase start(Trainer& trainer, const RunOptions& options) override {
     return trainer.stepper(*model_, options);
+  }
+
+  bool can_validate() const override {
+    return !requires {
+      requires std::same_as<decltype(&AnyModel::validation_step), decltype(&Model<Batch>::validation_step)>;
+    };
   }
 
   AnyBatch batch_of(c::Batch arrays) const override {

@@ -51,8 +51,9 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
 namespace fulmen::cli {
 
 /// A whole `main`: it builds a model and a data module from the command line, and runs `fit`, `validate`,
-/// `test`, `predict` or a `sweep`. Each of the two has an `Options` struct with `FULMEN_FIELDS`, and a constructor that
-/// takes it. Returns 0, or 2 for a bad command line or config, or 1 for any other error, after printing it.
+/// `test`, `predict` or a `sweep`. Each of the two has an `Options` struct with `FULMEN_FIELDS`, and a
+/// constructor that takes it. Returns 0, or 2 for a bad command line or config, or 1 for any other error,
+/// after printing it.
 template <class AnyModel, class Data>
 int run(int argc, const char* const* argv, const Options& options = {}) {
   typename AnyModel::Options model_options{};

@@ -61,7 +61,8 @@ constexpr BatchAmount fraction(double share) {
 
 std::ostream& operator<<(std::ostream& out, const BatchAmount& amount);
 
-/// How often something happens: `batches(100)`, `fraction(0.25)`, or a time such as `10min`.
+/// How often something happens: `batches(100)`, `fraction(0.25)`, or a time such as
+/// `std::chrono::minutes(10)`.
 class BatchInterval : public BatchAmount {
  public:
   constexpr BatchInterval(BatchAmount amount) : BatchAmount(amount) {}
@@ -74,8 +75,10 @@ class BatchInterval : public BatchAmount {
   /// The time, if this came from one. As an amount, it then is `fraction(1)`.
   constexpr std::optional<std::chrono::duration<double>> time() const { return time_; }
 
-  bool operator==(const BatchInterval&) const = default;
-  bool operator==(const BatchAmount& amount) const { return *this == BatchInterval(amount); }
+  friend bool operator==(const BatchInterval&, const BatchInterval&) = default;
+  friend bool operator==(const BatchInterval& interval, const BatchAmount& amount) {
+    return interval == BatchInterval(amount);
+  }
 
  private:
   std::optional<std::chrono::duration<double>> time_;

@@ -18,7 +18,7 @@ struct StateOptions {
 namespace detail {
 struct RankState;
 struct Lifetime;
-}
+}  // namespace detail
 
 /// Something whose members go into checkpoints and come back from `ddp_spawn`: a model, a callback, a
 /// logger, or an optimizer of your own. It cannot be copied, as it refers to those members.

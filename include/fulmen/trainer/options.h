@@ -35,7 +35,7 @@ struct TrainerOptions {
   /// Stores parameters and batches of four dimensions channels-last. Convolutions get faster; `view` may
   /// fail.
   bool channels_last = false;
-  /// Validates in every n-th epoch. If it is empty, `val_check_interval` counts batches across epochs.
+  /// Validates only in every n-th epoch. If it is empty, `val_check_interval` counts batches across epochs.
   std::optional<Count> check_val_every_n_epoch = 1;
   /// The ranks to train on, for a program that has them already: `mpi_communicator(comm)`. They all meet in
   /// the Trainer's constructor.
@@ -103,8 +103,8 @@ struct TrainerOptions {
   bool profiler = false;
   /// Asks the data module for its loaders again every n epochs; 0 means never.
   Count reload_dataloaders_every_n_epochs = 0;
-  /// A URL such as "s3://bucket/path", under which a thread keeps a copy of the run's folder. "last" and "best"
-  /// fetch the run from there if need be. The program must link `fulmen::arrow`.
+  /// A URL such as "s3://bucket/path", under which a thread keeps a copy of the run's folder. "last" and
+  /// "best" fetch the run from there if need be. The program must link `fulmen::arrow`.
   std::string remote_dir = {};
   /// For a program that has ranks already, and no `communicator`.
   std::optional<Rendezvous> rendezvous = std::nullopt;
@@ -125,8 +125,8 @@ struct TrainerOptions {
   /// Gives float32 matrix products to oneDNN, on processors where that is faster. Results differ by rounding
   /// only.
   bool tuned_kernels = true;
-  /// How often to validate within an epoch. A time, such as `10min`, counts training time across epochs, and
-  /// takes the place of the validation at an epoch's end.
+  /// How often to validate within an epoch. A time, such as `std::chrono::minutes(10)`, counts training time
+  /// across epochs. The fit then validates at its end too, and not at each epoch's. A stepper ignores this.
   BatchInterval val_check_interval = fraction(1);
 };
 

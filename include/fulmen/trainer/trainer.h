@@ -100,9 +100,9 @@ class Trainer final : public Collectives {
     return {*state_, model, options};
   }
 
-  /// Collective. After a fit: writes its checkpoint, with the weights that the model has now, and returns the
-  /// file's absolute name. The model and the data module must still exist. For this, the Trainer holds on to
-  /// the optimizers' state until its next fit.
+  /// Collective. Writes the checkpoint of the fit that has returned last, and returns the file's absolute
+  /// name. The model and the data module must still exist. If their state has changed since, it warns. For
+  /// this call, the Trainer holds on to the optimizers' state until its next fit.
   std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& options = {});
 
   /// As the last call left them.
