@@ -34,7 +34,7 @@ void print(const std::string& name, const Value& value, std::size_t indent, bool
 }
 
 Value contents_to_show(const std::filesystem::path& path) {
-  const std::string extension = lower_case(path.extension());
+  const std::string extension = extension_of(path);
   if (extension == ".npy") return read_npy(path);
   if (extension == ".npz") {
     Value::Dict arrays;

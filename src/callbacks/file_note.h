@@ -1,6 +1,5 @@
 #pragma once
 
-#include <charconv>
 #include <iomanip>
 #include <optional>
 #include <sstream>
@@ -24,11 +23,7 @@ inline std::string file_note(const std::string& owner, const CheckpointInfo& fil
 
 /// Empty if the note is someone else's.
 inline std::optional<CheckpointInfo> read_file_note(const std::string& owner, const std::string& note) {
-  const auto number = [](const std::string& text) {
-    double value = 0;
-    std::from_chars(text.data(), text.data() + text.size(), value);
-    return value;
-  };
+  const auto number = [](const std::string& text) { return parse_number<double>(text).value_or(0); };
   std::istringstream words(note);
   words.imbue(std::locale::classic());
   CheckpointInfo file;

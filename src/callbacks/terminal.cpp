@@ -12,13 +12,6 @@
 #include "core/text.h"
 
 namespace fulmen::detail {
-namespace {
-
-bool continues_character(char byte) {
-  return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80;
-}
-
-}  // namespace
 
 bool stdout_is_terminal() {
   return isatty(STDOUT_FILENO) != 0 && variable("TERM") != "dumb";
@@ -40,16 +33,6 @@ bool terminal_has_unicode() {
 
 std::string styled(std::string_view style, const std::string& text) {
   return stdout_is_terminal() && !variable("NO_COLOR") ? concat("\033[", style, 'm', text, "\033[0m") : text;
-}
-
-int display_width(std::string_view text) {
-  int width = 0;
-  for (const char byte : text) {
-    const auto lead = static_cast<unsigned char>(byte);
-    // East Asian scripts and emoji, near enough.
-    if (!continues_character(byte)) width += (lead >= 0xe3 && lead <= 0xed) || lead >= 0xf0 ? 2 : 1;
-  }
-  return width;
 }
 
 std::string shorten(std::string text, int width) {

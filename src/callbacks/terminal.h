@@ -15,9 +15,7 @@ bool terminal_has_unicode();
 /// Wraps `text` in an ANSI style, unless standard output is no terminal or NO_COLOR is set.
 std::string styled(std::string_view style, const std::string& text);
 
-/// The columns that UTF-8 text takes.
-int display_width(std::string_view text);
-/// Shortens text to that width, with a mark where it is cut.
+/// Shortens text to that `display_width`, with a mark where it is cut.
 std::string shorten(std::string text, int width);
 
 /// The first row is the heading. The first `text_columns` are set left and shrink to fit; the others are

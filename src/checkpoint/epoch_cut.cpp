@@ -71,8 +71,7 @@ void EpochCut::apply_to(Value& checkpoint) const {
   } else if (!unchanged) {
     rank_zero_warn(
         "the fit stopped within an epoch, and hooks have changed the weights since, so this checkpoint "
-        "cannot "
-        "resume exactly; add a ModelCheckpoint, or save once before the stop");
+        "cannot resume exactly; add a ModelCheckpoint, or save once before the stop");
     return;
   }
   checkpoint["fulmen"]["resume"] = std::move(resume);

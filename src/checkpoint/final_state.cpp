@@ -1,17 +1,9 @@
 #include "checkpoint/final_state.h"
 
 #include "checkpoint/module_state.h"
+#include "core/snapshot.h"
 
 namespace fulmen::detail {
-namespace {
-
-Value without(const Value& dict, const char* key) {
-  Value::Dict kept = dict.as_dict();
-  std::erase_if(kept, [&](const auto& entry) { return entry.first == Value(key); });
-  return kept;
-}
-
-}  // namespace
 
 Value FinalState::spot_check(const torch::nn::Module& model) const {
   const Value& own = lookup(checkpoint, "fulmen");
@@ -30,10 +22,10 @@ Value FinalState::spot_check(const torch::nn::Module& model) const {
 }
 
 Value FinalState::completed(const torch::nn::Module& model, bool changed) const {
-  Value whole = changed ? without(checkpoint, training_weights_key) : checkpoint;
+  Value whole = changed ? without(checkpoint, {training_weights_key}) : checkpoint;
   whole["state_dict"] = module_state(model);
   if (const Value* resume = whole.at("fulmen").find("resume"); resume != nullptr && changed) {
-    whole["fulmen"]["resume"] = without(*resume, "weights");
+    whole["fulmen"]["resume"] = without(*resume, {"weights"});
   }
   return whole;
 }

@@ -26,11 +26,6 @@ AtomicFile create_free_version(const fs::path& path, const std::vector<fs::path>
 }  // namespace
 
 Value without_resume_state(Value checkpoint) {
-  const auto without = [](const Value& dict, std::initializer_list<Value> keys) {
-    Value::Dict kept = dict.as_dict();
-    std::erase_if(kept, [&](const auto& entry) { return std::ranges::count(keys, entry.first) > 0; });
-    return kept;
-  };
   if (checkpoint.find("state_dict") == nullptr) return checkpoint;
   checkpoint = without(checkpoint, {"callbacks", "optimizer_states", "lr_schedulers", "MixedPrecision"});
   if (const Value* own = checkpoint.find("fulmen")) checkpoint["fulmen"] = without(*own, {"resume"});

@@ -240,7 +240,7 @@ void save_weights(const torch::nn::Module& module, const std::filesystem::path& 
     if (weights.empty())
       throw Error("save_weights: the filter keeps nothing for ", path, "; let it pass a weight");
   }
-  if (detail::lower_case(path.extension().string()) != ".safetensors") {
+  if (detail::extension_of(path) != ".safetensors") {
     write_checkpoint(weights, path);
     return;
   }

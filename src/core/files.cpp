@@ -81,7 +81,8 @@ Descriptor::~Descriptor() {
 }
 
 Descriptor unnamed_file(const std::filesystem::path& folder) {
-  std::string name = folder / ".scratch-XXXXXX";
+  if (Descriptor file{open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600)}) return file;
+  std::string name = folder / ".scratch-XXXXXX";  // NFS has no O_TMPFILE.
   Descriptor file(mkostemp(name.data(), O_CLOEXEC));
   if (!file) throw_errno(concat("make a file in ", folder));
   unlink(name.c_str());

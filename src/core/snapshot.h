@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <set>
 #include <string>
@@ -8,7 +9,7 @@
 #include <fulmen/core/convert.h>
 
 // The parts of a checkpoint, to which each owner of state writes its own, and from which it reads it back.
-// docs/checkpoints.md lists the keys.
+// docs/formats.md lists the keys.
 namespace fulmen::detail {
 
 inline constexpr std::int64_t format_version = 1;
@@ -25,6 +26,12 @@ inline const Value& nothing() {
 inline const Value& lookup(const Value& dict, std::string_view key) {
   const Value* found = dict.find(key);
   return found != nullptr ? *found : nothing();
+}
+
+inline Value without(const Value& dict, std::initializer_list<Value> keys) {
+  Value::Dict kept = dict.as_dict();
+  std::erase_if(kept, [&](const auto& entry) { return std::ranges::count(keys, entry.first) > 0; });
+  return kept;
 }
 
 /// Visits the tensors of a checkpoint that ranks may hold in shares: the optimizers' state, and gradients

@@ -81,11 +81,19 @@ std::string tensor_text(const at::Tensor& tensor) {
   return concat(c10::getDtypeNames(tensor.scalar_type()).first, tensor.sizes());
 }
 
+int display_width(std::string_view text) {
+  int width = 0;
+  for (const unsigned char byte : text) {
+    if (std::countl_one(byte) == 1) continue;  // It continues a character.
+    width +=
+        (byte >= 0xe3 && byte <= 0xed) || byte >= 0xf0 ? 2 : 1;  // East Asian scripts and emoji, near enough.
+  }
+  return width;
+}
+
 std::string table_text(const std::vector<std::vector<std::string>>& rows) {
-  const auto width_of = [](const std::string& cell) {
-    return std::ranges::count_if(printable(cell), [](char byte) { return (byte & 0xc0) != 0x80; });
-  };
-  std::vector<std::ptrdiff_t> widths;
+  const auto width_of = [](const std::string& cell) { return display_width(printable(cell)); };
+  std::vector<int> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
@@ -93,7 +101,7 @@ std::string table_text(const std::vector<std::vector<std::string>>& rows) {
   std::string text;
   for (const auto& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i) {
-      text.append(printable(row[i])).append(static_cast<std::size_t>(widths[i] + 2 - width_of(row[i])), ' ');
+      text.append(printable(row[i])).append(static_cast<std::size_t>(widths[i] - width_of(row[i])) + 2, ' ');
     }
     text.erase(text.find_last_not_of(' ') + 1) += '\n';
   }

@@ -50,6 +50,9 @@ std::string lower_case(std::string text);
 /// A tensor's type and shape, as in "float32[8, 4]".
 std::string tensor_text(const at::Tensor& tensor);
 
+/// The columns that UTF-8 text takes on a terminal.
+int display_width(std::string_view text);
+
 /// Rows of cells, made printable and aligned in columns.
 std::string table_text(const std::vector<std::vector<std::string>>& rows);
 

@@ -126,7 +126,7 @@ Value read_safetensors(const InputFile& file, const OnUnread& on_unread) {
   return tensors;
 }
 
-void write_safetensors(const NamedTensors& tensors, const ByteSink& sink) {
+void write_safetensors(const StateDict& tensors, const ByteSink& sink) {
   // The metadata maps each name that is left out to the one that is kept, as Python's save_model does.
   std::string text = R"({"__metadata__":{"format":"pt")";
   std::vector<std::string> kept;

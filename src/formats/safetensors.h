@@ -11,6 +11,6 @@ bool is_safetensors(const InputFile& file);
 /// The tensors by name, in the order of their data.
 Value read_safetensors(const InputFile& file, const OnUnread& on_unread);
 /// Writes a tied weight once, under its first name.
-void write_safetensors(const NamedTensors& tensors, const ByteSink& sink);
+void write_safetensors(const StateDict& tensors, const ByteSink& sink);
 
 }  // namespace fulmen::detail

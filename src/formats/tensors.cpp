@@ -86,7 +86,7 @@ at::Tensor plain_tensor(const at::Tensor& tensor) {
   return (tensor.layout() == at::kStrided ? tensor : tensor.to_dense()).detach().resolve_conj().resolve_neg();
 }
 
-std::vector<std::vector<std::string>> tied_names(const NamedTensors& tensors) {
+std::vector<std::vector<std::string>> tied_names(const StateDict& tensors) {
   std::vector<std::vector<std::string>> groups;
   std::map<ViewIdentity, std::size_t> places;
   for (const auto& item : tensors) {

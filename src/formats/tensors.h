@@ -4,7 +4,8 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
-#include <torch/ordered_dict.h>
+
+#include <fulmen/core/value.h>
 
 #include "core/files.h"
 
@@ -38,10 +39,8 @@ at::Tensor view_of(const at::Tensor& memory, const TensorView& view);
 /// The same elements in a tensor whose memory holds them as they are: not sparse, conjugated or negated.
 at::Tensor plain_tensor(const at::Tensor& tensor);
 
-using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
-
 /// The names of each distinct tensor, in the order of their first appearance. Tied weights have several: they
 /// are one tensor, or the same view of the same memory.
-std::vector<std::vector<std::string>> tied_names(const NamedTensors& tensors);
+std::vector<std::vector<std::string>> tied_names(const StateDict& tensors);
 
 }  // namespace fulmen::detail

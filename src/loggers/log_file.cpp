@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdlib>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -19,14 +18,6 @@ namespace {
 constexpr std::uint64_t chunk_size = 1U << 20U;
 // A look at the path is a round trip on a network file system.
 constexpr std::chrono::milliseconds check_interval(100);
-
-Descriptor create_unnamed(const std::filesystem::path& folder) {
-  if (Descriptor file{open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600)}) return file;
-  std::string name = folder / ".log-XXXXXX";  // NFS has no O_TMPFILE.
-  Descriptor file(mkostemp(name.data(), O_CLOEXEC));
-  if (file) unlink(name.c_str());
-  return file;
-}
 
 bool has_size(const Descriptor& file, std::uint64_t size) {
   struct stat status{};
@@ -108,8 +99,8 @@ void LogFile::verify() {
 
 void LogFile::start_copy(std::string_view contents) {
   create_folder(path_.parent_path());
-  Descriptor copy = create_unnamed(path_.parent_path());
-  if (!copy || !write_all(copy, contents)) throw_errno(concat("write ", path_));
+  Descriptor copy = unnamed_file(path_.parent_path());
+  if (!write_all(copy, contents)) throw_errno(concat("write ", path_));
   copy_ = std::move(copy);
   size_ = contents.size();
 }

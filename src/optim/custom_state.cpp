@@ -20,11 +20,6 @@ namespace optim = torch::optim;
 using torch::serialize::InputArchive;
 using torch::serialize::OutputArchive;
 
-bool is_built_in(const std::type_info& type) {
-  return type == typeid(optim::SGD) || type == typeid(optim::Adam) || type == typeid(optim::AdamW) ||
-         type == typeid(optim::RMSprop) || type == typeid(optim::Adagrad) || type == typeid(optim::LBFGS);
-}
-
 InputArchive reopen(OutputArchive& written, std::optional<at::Device> device) {
   std::stringstream bytes;
   written.save_to(bytes);
@@ -102,7 +97,7 @@ void fill(OutputArchive& archive, const Value& data) {
 }  // namespace
 
 Value save_custom_state(const optim::Optimizer& optimizer, bool covered) {
-  if (is_built_in(typeid(optimizer))) return {};
+  if (is_element_wise(optimizer) || typeid(optimizer) == typeid(optim::LBFGS)) return {};
   if (const auto* stateful = dynamic_cast<const Stateful*>(&optimizer)) {
     return Value::Dict{{"registered", stateful->save_state()}};
   }

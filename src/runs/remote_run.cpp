@@ -27,8 +27,8 @@ void check_remote_dir(const std::string& url) {
   if (may_be_secret) {
     throw Error(
         "Trainer: remote_dir has an @, or a setting other than endpoint_override, region and scheme; it is "
-        "saved "
-        "with the run, so give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in ~/.aws");
+        "saved with the run, so give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in "
+        "~/.aws");
   }
   const std::size_t scheme = url.find("://");
   OptionCheck("Trainer").that(scheme != std::string::npos && scheme > 0 && url.size() > scheme + 3,

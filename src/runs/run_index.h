@@ -8,7 +8,7 @@
 #include <fulmen/core/fields.h>
 
 // The index in a run's folder: a log of the files that the run has saved, wherever they are.
-// docs/checkpoints.md describes its form.
+// docs/formats.md describes its form.
 namespace fulmen::detail {
 
 struct IndexEntry {

@@ -59,7 +59,10 @@ def test_the_table_has_what_differs_and_sorts():
     for name, rate in {"b": 0.001, "c": 0.1, "a,\x1b[2J損": 0.01}.items():
         scenario("fit", trainer__run_name=name, model__lr=rate).succeed()
     shutil.copytree(ROOT / "tests/data/format-1", "runs/old/version_9")
-    lines = [line.split() for line in Job(FULMEN, "runs", "--sort=val_loss").succeed().out.splitlines()]
+    table = Job(FULMEN, "runs", "--sort=val_loss").succeed().out
+    statuses = {line.replace("損", "xx").index("finished") for line in table.splitlines() if "finished" in line}
+    assert statuses == {table.index("status")}, "a wide character takes two columns"
+    lines = [line.split() for line in table.splitlines()]
     assert lines[0][:5] == ["name", "status", "step", "best", "lr"] and "val_loss" in lines[0]
     assert "a,?[2J損" in [line[0] for line in lines]
 

@@ -133,6 +133,23 @@ def test_the_same_data_gives_the_same_weights_in_each_language():
     assert weights("cpp-0.ckpt") != weights("cpp-1.ckpt")
 
 
+def test_the_manuals_cpp_model_trains_behind_fortran(prefix):
+    manual = (ROOT / "docs/solvers.md").read_text().split("## A model in C++")[1]
+    model, targets = re.findall(r"```\w.*\n((?s:.*?))```", manual)
+    Path("closure.cpp").write_text(model)
+    Path("CMakeLists.txt").write_text(f"""cmake_minimum_required(VERSION 3.25)
+project(solver CXX Fortran)
+find_package(fulmen REQUIRED)
+add_executable(solver "{HERE}/closure.f90")
+target_link_libraries(solver PRIVATE fulmen::fortran)
+{targets}""")
+    cmake = [ROOT / "scripts/env", "env", "FC=gfortran", "cmake"]
+    Job(*cmake, "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}").succeed()
+    Job(*cmake, "--build", "build").succeed(250)
+    Path("config.yaml").write_text(QUIET + "trainer.max_steps: 8000")
+    assert float(Job("build/solver", env={"OMP_NUM_THREADS": 1}).succeed().lines("ERROR")[0][0]) < 0.05
+
+
 class Line(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,4 @@
-// The `fulmen` command: it trains a model from a file on data from files. docs/python-models.md describes
-// it.
+// The `fulmen` command trains a model from a file on data from files. docs/python-models.md describes it.
 #include <fulmen/cli/cli.h>
 
 #include "command/file_data.h"
