@@ -110,7 +110,7 @@ bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b)
   return a == b;
 }
 
-at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, const std::string& name) {
+at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, std::string_view name) {
   if (tensor.scalar_type() == type) return tensor;
   const bool rounds_only = at::isComplexType(type) || (at::isFloatingType(type) && !tensor.is_complex());
   if (rounds_only) return tensor.to(type);

@@ -26,6 +26,6 @@ bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b)
 
 /// `tensor` in another type, unless that would change whole numbers or drop fractions. `name` is for an
 /// error.
-at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, const std::string& name);
+at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, std::string_view name);
 
 }  // namespace fulmen::detail
