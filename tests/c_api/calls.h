@@ -49,9 +49,10 @@ inline int predict(const Handle& handle, const Tensors& x, const Tensors& y) {
 }
 
 inline std::string quiet_config() {
-  return "seed: 0\ntrainer.accelerator: cpu\ntrainer.enable_model_summary: "
-         "false\ntrainer.enable_progress_bar: "
-         "false\n";
+  return "seed: 0\n"
+         "trainer.accelerator: cpu\n"
+         "trainer.enable_model_summary: false\n"
+         "trainer.enable_progress_bar: false\n";
 }
 
 /// A model from 4 numbers to 8, with batch norm and dropout.

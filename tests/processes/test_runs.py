@@ -60,7 +60,9 @@ def test_the_table_has_what_differs_and_sorts():
         scenario("fit", trainer__run_name=name, model__lr=rate).succeed()
     shutil.copytree(ROOT / "tests/data/format-1", "runs/old/version_9")
     table = Job(FULMEN, "runs", "--sort=val_loss").succeed().out
-    statuses = {line.replace("損", "xx").index("finished") for line in table.splitlines() if "finished" in line}
+    statuses = {
+        line.replace("損", "xx").index("finished") for line in table.splitlines() if "finished" in line
+    }
     assert statuses == {table.index("status")}, "a wide character takes two columns"
     lines = [line.split() for line in table.splitlines()]
     assert lines[0][:5] == ["name", "status", "step", "best", "lr"] and "val_loss" in lines[0]
