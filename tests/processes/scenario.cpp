@@ -244,9 +244,9 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
   if (name == "save_after") {
     trainer.save_checkpoint("after.ckpt");
     options.max_steps = 5;
-    fulmen::Trainer(options).fit(model, data, {.ckpt_path = "after.ckpt"});
     fulmen::Trainer(options).fit(model, data,
                                  {.ckpt_path = "runs/version_0/checkpoints/epoch=0-step=2.ckpt"});
+    fulmen::Trainer(options).fit(model, data, {.ckpt_path = "after.ckpt"});
     return 0;
   }
   if (name == "late_failure") return trainer.rank() * 3;
