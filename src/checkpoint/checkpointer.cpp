@@ -132,7 +132,6 @@ Value Checkpointer::assemble(Snapshot state) {
     state.own["resume"] = std::move(state.resume);
   }
   state.file["fulmen"] = std::move(state.own);
-  if (cut_) cut_->apply_to(state.file);
   return std::move(state.file);
 }
 

@@ -58,8 +58,9 @@ class Checkpointer {
 
   /// Makes a checkpoint of the parts. Only rank 0's has the state of every rank. Collective.
   Value assemble(Snapshot state);
-  /// From now on, a checkpoint resumes from `state`: see `EpochCut`. Collective.
+  /// From now on, `apply_cut` makes a checkpoint resume from `state`: see `EpochCut`. Collective.
   void set_cut(Snapshot state, const std::vector<std::string>& savers);
+  [[nodiscard]] bool apply_cut(Value& checkpoint) const { return !cut_ || cut_->apply_to(checkpoint); }
   void drop_cut() { cut_.reset(); }
 
  private:

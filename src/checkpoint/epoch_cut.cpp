@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include <fulmen/core/error.h>
-#include <fulmen/core/messages.h>
 
 #include "core/binary.h"
 #include "core/random.h"
@@ -55,7 +54,7 @@ EpochCut::EpochCut(const Value& checkpoint, const std::vector<std::string>& save
   }
 }
 
-void EpochCut::apply_to(Value& checkpoint) const {
+bool EpochCut::apply_to(Value& checkpoint) const {
   Value now = trained_tensors(checkpoint);
   Value resume = resume_;
   const bool unchanged = !trained_.is<Value::Dict>() && trained_ == hash_of_tensors(now);
@@ -63,20 +62,18 @@ void EpochCut::apply_to(Value& checkpoint) const {
       at_cut.is<Value::Dict>()) {
     // Printed, tensors show their shapes. The optimizers' state has followed a resize, and there is no way
     // back.
-    if (concat(now) != concat(at_cut)) return;
+    if (concat(now) != concat(at_cut)) return true;
     now.for_each_tensor([](at::Tensor& tensor) { tensor = tensor.cpu(); });
     for (const auto& [key, then] : at_cut.as_dict()) {
       if (then != now.at(key.as_string())) resume[key.as_string()] = then;
     }
   } else if (!unchanged) {
-    rank_zero_warn(
-        "the fit stopped within an epoch, and hooks have changed the weights since, so this checkpoint "
-        "cannot resume exactly; add a ModelCheckpoint, or save once before the stop");
-    return;
+    return false;
   }
   checkpoint["fulmen"]["resume"] = std::move(resume);
   checkpoint["fulmen"]["model_state"] = model_state_;
   for (const auto& [key, state] : callbacks_) checkpoint["callbacks"][key.as_string()] = state;
+  return true;
 }
 
 }  // namespace fulmen::detail

@@ -20,7 +20,8 @@ class EpochCut {
            const std::optional<std::filesystem::path>& scratch);
 
   /// Makes a later checkpoint say that the epoch goes on. Its `state_dict` stays as the hooks have left it.
-  void apply_to(Value& checkpoint) const;
+  /// Returns false if the hooks have changed weights that were not kept.
+  bool apply_to(Value& checkpoint) const;
 
  private:
   /// A copy, or else a hash.

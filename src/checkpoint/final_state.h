@@ -12,7 +12,9 @@ struct FinalState {
   Value checkpoint;
   /// Why it lacks what a resume needs, if it does.
   std::string fault;
-  FULMEN_FIELDS(checkpoint, fault)
+  /// Whether `EpochCut::apply_to` has failed on it.
+  bool lost_cut = false;
+  FULMEN_FIELDS(checkpoint, fault, lost_cut)
 
   /// Some values of each weight and of each registered tensor, which show whether they have changed since.
   Value spot_check(const torch::nn::Module& model) const;

@@ -45,7 +45,7 @@ FileModel::FileModel(const Options& options, const OptimizerConfig& optimization
 
 std::vector<std::string> FileModel::input_names() const {
   std::vector<std::string> names;
-  std::ranges::transform(wanted_, std::back_inserter(names), &ExportedModule::Input::name);
+  std::ranges::transform(net_->inputs(), std::back_inserter(names), &ExportedModule::Input::name);
   return names;
 }
 
@@ -66,14 +66,15 @@ Optimizers FileModel::configure_optimizers(Context& ctx) {
 }
 
 std::vector<at::Tensor> FileModel::outputs_for(const Batch& batch) {
-  // NumPy's usual types are float64 and, on some systems, int32.
+  // NumPy's usual types are float64 and, on some systems, int32. The model's follow the Trainer's precision.
+  const std::vector<ExportedModule::Input> wanted = net_->inputs();
   std::vector<at::Tensor> inputs = batch.inputs;
   if (options_.loss == Loss::output) std::ranges::copy(batch.targets, std::back_inserter(inputs));
-  for (std::size_t i = 0; i < std::min(inputs.size(), wanted_.size()); ++i) {
+  for (std::size_t i = 0; i < std::min(inputs.size(), wanted.size()); ++i) {
     const at::Tensor& like = inputs[i].is_floating_point() && leader_.defined() ? leader_ : inputs[i];
-    const at::ScalarType type = wanted_[i].type.value_or(like.scalar_type());
+    const at::ScalarType type = wanted[i].type.value_or(like.scalar_type());
     if (inputs[i].scalar_type() == type) continue;
-    inputs[i] = with_type(inputs[i], type, "the array for the input " + wanted_[i].name);
+    inputs[i] = with_type(inputs[i], type, "the array for the input " + wanted[i].name);
   }
   std::vector<at::Tensor> outputs = net_->run(inputs);
   if (outputs.empty()) throw Error("the model has no output");

@@ -48,7 +48,6 @@ class FileModel : public Model<c::Batch> {
 
   Options options_;
   std::shared_ptr<ExportedModule> net_;
-  std::vector<ExportedModule::Input> wanted_ = net_->inputs();
   at::Tensor leader_;
   const OptimizerConfig& optimization_;
 };

@@ -19,6 +19,12 @@ void restoring(const LoadedCheckpoint& saved, const char* what, const Work& work
   }
 }
 
+void warn_of_lost_cut() {
+  rank_zero_warn(
+      "the fit stopped within an epoch, and hooks have changed the weights since, so this checkpoint "
+      "cannot resume exactly; add a ModelCheckpoint, or save once before the stop");
+}
+
 }  // namespace
 
 std::filesystem::path Run::save_checkpoint(const std::filesystem::path& path, const SaveOptions& how) {
@@ -44,6 +50,7 @@ void Run::save_requested() {
   Snapshot state = whole_snapshot();
   const ShardedParts sharded(group, Value::List{state.file, state.resume});
   Value checkpoint = checkpointer.assemble(std::move(state));
+  if (!checkpointer.apply_cut(checkpoint)) warn_of_lost_cut();
   weight_swap.save(checkpoint);
   let_hooks_edit(checkpoint);
   model_state.leave_out_base(checkpoint);
@@ -79,6 +86,7 @@ void Run::keep_final_state() {
     return;
   }
   final_state.checkpoint = checkpointer.assemble(std::move(state));
+  final_state.lost_cut = !checkpointer.apply_cut(final_state.checkpoint);
   weight_swap.save(final_state.checkpoint);
   final_state.checkpoint["state_dict"] = Value();
 }
@@ -94,6 +102,7 @@ std::filesystem::path Run::save_final_state(const FinalState& kept, const Value&
         "the weights or the registered state have changed since the fit, as by a test of \"best\", so ", path,
         " does not resume it exactly; save before that, or set weights_only"));
   }
+  if (kept.lost_cut && !how.weights_only) warn_of_lost_cut();
   checkpointer.reopen(fit.log_dir, /*listed=*/!changed);
   Value checkpoint = kept.completed(participants.model(), changed);
   from_value(checkpoint.at("epoch"), progress.epoch);

@@ -76,6 +76,13 @@ def test_a_table_gives_what_its_arrays_do():
     assert table == arrays
 
 
+@pytest.mark.parametrize(("precision", "kind"), [("fp64", "float64"), ("bf16_true", "bfloat16")])
+def test_the_arrays_follow_the_precision(precision, kind):
+    Job(FULMEN, "fit", *FIT, f"--trainer.precision={precision}").succeed()
+    (saved,) = Path("runs").glob("*/checkpoints/*.ckpt")
+    assert f" {kind}[8" in Job(FULMEN, "inspect", saved).succeed().out
+
+
 def test_the_saved_config_runs_again():
     Job(
         FULMEN, "fit", *FIT, "--optimizer.momentum=0.5", "--optimizer.name=sgd", "--scheduler.name=StepLR"

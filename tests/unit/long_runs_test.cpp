@@ -90,6 +90,18 @@ TEST_F(LongRuns, ACheckpointAfterTheFitIsItsRunsLastUnlessTheWeightsHaveChanged)
   EXPECT_EQ(said("whole.ckpt\", at step 3"), 1);
 }
 
+TEST_F(LongRuns, OnlyASaveWarnsThatACutEpochCannotResume) {
+  Net model;
+  model.register_buffer("ballast", torch::zeros({20'000'000}, torch::kByte));
+  Trainer trainer(quiet({.max_steps = 1}));
+  trainer.add<LambdaCallback>({.on_train_epoch_end = [&](Context&) { model.fc1->weight.detach().mul_(2); }});
+  trainer.fit(model, loader_of(16));
+  trainer.save_checkpoint("weights.ckpt", {.weights_only = true});
+  EXPECT_EQ(said("cannot resume exactly"), 0);
+  trainer.save_checkpoint("whole.ckpt");
+  EXPECT_EQ(said("cannot resume exactly"), 1);
+}
+
 TEST_F(LongRuns, ACheckpointAfterTheFitIsRefusedWhereItCannotBeWhole) {
   Trainer trainer(quiet({.devices = 2, .max_steps = 2, .shard = Shard::optimizer}));
   EXPECT_ERROR("fit first", trainer.save_checkpoint("x.ckpt"));
