@@ -37,7 +37,7 @@ void hand_back(Group& group, const Participants& participants, const Optimizers&
                ", which the optimizer has trained and the model does not own; use register_parameter"));
   }
 
-  if (auto& [checkpoint, fault] = outcome.final_state; !ShardedParts(group, checkpoint).empty()) {
+  if (auto& [checkpoint, fault, lost_cut] = outcome.final_state; !ShardedParts(group, checkpoint).empty()) {
     checkpoint = without_resume_state(std::move(checkpoint));
     fault =
         "the optimizers' state was sharded among ranks that have ended; set weights_only, or use ddp or a "
