@@ -128,6 +128,7 @@ void ModelCheckpoint::setup(Context& ctx) {
       detail::normal_path(options_.dirpath.empty() ? ctx.log_dir() / "checkpoints" : options_.dirpath));
   state_ = {.dirpath = folder_, .run_dir = ctx.log_dir()};
   kept_.clear();
+  deleted_late_.clear();
   saved_files_ = Value::List();
   fitting_ = true;
   if (ctx.is_global_zero() && (options_.save_top_k != 0 || options_.save_last)) {
@@ -162,7 +163,7 @@ void ModelCheckpoint::on_train_start(Context& ctx) {
         std::erase_if(kept_, [](const CheckpointInfo& file) { return !fs::exists(file.path); }) == 0;
     for (const fs::path& old : std::exchange(state_.replaced, {})) {
       if (all_there && may_delete(ctx, old) && std::ranges::count(kept_, old, &CheckpointInfo::path) == 0) {
-        fs::remove(old);
+        if (fs::remove(old)) deleted_late_.push_back(old);
       }
     }
   }
@@ -329,9 +330,11 @@ void ModelCheckpoint::save_if_good(Context& ctx) {
   };
   if (redone != kept_.end()) drop(redone);
   while (is_full()) drop(monitor ? worst_of(kept_, *monitor) : kept_.cbegin());
+  std::vector<fs::path> replaces = std::exchange(deleted_late_, {});
+  replaces.insert(replaces.end(), state_.replaced.begin(), state_.replaced.end());
   fresh.path = ctx.save_checkpoint(
       folder_ / name, {.overwrite = !options_.enable_version_counter,
-                       .replaces = state_.replaced,
+                       .replaces = std::move(replaces),
                        .timing = options_.background ? SaveTiming::background : SaveTiming::after_hook,
                        .weights_only = options_.save_weights_only});
   // Files that nothing ranks and nothing deletes need not be remembered.

@@ -30,6 +30,16 @@ void download_file(RemoteStore& store, const fs::path& folder, const std::string
   fs::last_write_time(folder / name, file_time(listed.modified));
 }
 
+/// A kill may have come before the copy was rid of the files that its run had replaced.
+void remove_retired(const fs::path& folder, const RemoteStore::Listing& fetched) {
+  const std::set<std::string> unretired = unretired_files(folder);
+  for (const IndexEntry& entry : read_index(folder)) {
+    const std::string name = entry.path.lexically_relative(normal_path(folder));
+    const bool is_retired = entry.kind == IndexEntry::Kind::replaced && !unretired.contains(name);
+    if (is_retired && is_copied(name) && fetched.contains(name)) fs::remove(entry.path);
+  }
+}
+
 /// The index comes last, so a folder that has one is whole.
 void download(RemoteStore& store, const fs::path& folder, const std::string& history) {
   const RunFolder locked(folder);
@@ -44,6 +54,7 @@ void download(RemoteStore& store, const fs::path& folder, const std::string& his
   write_uploaded(folder, uploaded);
   write_file(folder / history_name, concat(history, fetched_line));
   if (listing.contains(index_name)) download_file(store, folder, index_name, listing.at(index_name));
+  remove_retired(folder, listing);
 }
 
 /// Brings back what the folder has lost. With no checkpoint left, one that it has replaced is better than

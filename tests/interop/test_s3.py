@@ -96,6 +96,9 @@ class Store:
     def read(self, name):
         return self.client.get_object(Bucket=self.bucket, Key=f"some path/{name}")["Body"].read()
 
+    def write(self, name, body):
+        self.client.put_object(Bucket=self.bucket, Key=f"some path/{name}", Body=body)
+
     def checkpoints(self):
         return sorted(Path(name).name for name in self.listing() if name.endswith(".ckpt"))
 
@@ -171,6 +174,28 @@ def test_a_kill_within_a_multipart_upload_leaves_the_checkpoint_before(store):
     assert resumed.weights() == scenario("fit", **large).succeed().weights()
     Path("copy.ckpt").write_bytes(store.read("version_0/checkpoints/epoch=2-step=6.ckpt"))
     assert torch.load("copy.ckpt", weights_only=True)["global_step"] == 6
+
+
+def test_files_that_a_kill_has_left_undeleted_go_after_the_resume(store):
+    store.run("a", "fit").succeed()
+    for name in ("epoch=0-step=12.ckpt", "epoch=1-step=24.ckpt"):
+        store.write(f"version_0/checkpoints/{name}", b"replaced")
+    store.run("b", "fit", trainer__max_epochs=4).succeed()
+    assert store.checkpoints() == ["epoch=3-step=48.ckpt"]
+    store.expect_copy_of("b")
+
+
+def test_a_kill_just_before_the_upload_of_the_index_leaves_nothing_behind(store):
+    last = {"callbacks__ModelCheckpoint__save_last": True}
+    store.run("a", "fit", trainer__max_epochs=1, **last).succeed()
+    names = ("version_0/checkpoints.index", "version_0/checkpoints/epoch=0-step=12.ckpt")
+    earlier = {name: store.read(name) for name in names}
+    store.run("a", "fit", trainer__max_epochs=2, **last).succeed()
+    for name, body in earlier.items():
+        store.write(name, body)
+    assert store.run("b", "fit", **last).succeed().lines("TRAINING") == [["0", "24"]]
+    assert store.checkpoints() == ["epoch=2-step=36.ckpt", "last.ckpt"]
+    store.expect_copy_of("b")
 
 
 def test_training_goes_on_while_the_server_is_away(store):

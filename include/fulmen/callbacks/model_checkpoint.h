@@ -110,6 +110,9 @@ class ModelCheckpoint : public Callback {
   } state_;
   /// Oldest first.
   std::vector<CheckpointInfo> kept_;
+  /// What a resume has deleted of `replaced`. The next save says so, or a remote copy would keep them as
+  /// lost.
+  std::vector<std::filesystem::path> deleted_late_;
   std::filesystem::path folder_;
   std::vector<std::string> needed_metrics_;
   bool fitting_ = false;
