@@ -15,6 +15,11 @@ function(fulmen_find_arrow)
     endif()
     list(APPEND libraries ${FULMEN_${name}_LIBRARY})
   endforeach()
+  # Newer releases of Arrow have S3 in a library of its own.
+  string(REPLACE /libarrow. /libarrow_s3. s3 ${FULMEN_arrow_LIBRARY})
+  if(EXISTS ${s3})
+    list(PREPEND libraries ${s3})
+  endif()
   # In a conda prefix, GNU's iconv.h comes before the C library's.
   if(EXISTS ${root}/lib/libiconv.so)
     list(APPEND libraries ${root}/lib/libiconv.so)

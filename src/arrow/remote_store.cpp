@@ -8,6 +8,7 @@
 #include <arrow/filesystem/filesystem.h>
 #include <arrow/filesystem/s3fs.h>
 #include <arrow/io/interfaces.h>
+#include <arrow/util/config.h>
 #include <arrow/util/uri.h>
 #include <c10/util/ScopeExit.h>
 
@@ -28,6 +29,7 @@ std::string escaped(std::string_view url) {
   return text;
 }
 
+#ifdef ARROW_S3
 std::shared_ptr<arrow::fs::FileSystem> open_s3(const std::string& url, std::string& root) {
   expect_ok(arrow::fs::EnsureS3Initialized());
   // Arrow must be finalized before the statics that it makes for its first client are destroyed. So the
@@ -47,6 +49,11 @@ std::shared_ptr<arrow::fs::FileSystem> open_s3(const std::string& url, std::stri
   had_client = true;
   return files;
 }
+#else
+std::shared_ptr<arrow::fs::FileSystem> open_s3(const std::string& /*url*/, std::string& /*root*/) {
+  throw Error("this Arrow was built without S3; install conda-forge's libarrow, or pip's pyarrow");
+}
+#endif
 
 class ArrowStore final : public RemoteStore {
  public:

@@ -49,7 +49,7 @@ SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_
     return;
   }
 
-  c10::SmallVector<std::int64_t, 8> strides(array.strides, array.strides + array.dimensions);
+  std::vector<std::int64_t> strides(array.strides, array.strides + array.dimensions);
   auto* lowest = static_cast<char*>(array.data);
   for (std::size_t i = 0; i < strides.size(); ++i) {
     if (std::abs(static_cast<double>(strides[i])) * static_cast<double>(shape[i]) > most_elements) {
