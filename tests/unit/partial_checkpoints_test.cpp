@@ -200,7 +200,9 @@ TEST_F(PartialCheckpoints, LargeOutputsAreSavedOnlyIfTrainingReadsThem) {
       model.in_evaluation = [](Context& ctx) { ctx.collect("large", torch::ones({base_floats})); };
       Trainer trainer(quiet({.max_epochs = 1}));
       trainer.add<LambdaCallback>({.on_train_epoch_end = [&](Context& ctx) {
-        if (reads) EXPECT_TRUE(ctx.outputs().contains("large"));
+        if (reads) {
+          EXPECT_TRUE(ctx.outputs().contains("large"));
+        }
         ctx.save_checkpoint("end.ckpt");
       }});
       return trainer.fit(model, loader_of(4), loader_of(4), {.ckpt_path = from}).outputs;

@@ -39,7 +39,9 @@ TEST_F(Steppers, PredictionsLeaveTheBitsOfAFitAlone) {
       auto stepper = trainer.stepper(model);
       for (int step = 0; step < 9; ++step) {
         if (predicts && dice() % 2 == 0) stepper.predict(samples(3));
-        if (predicts && dice() % 3 == 0) EXPECT_ANY_THROW(stepper.predict({torch::ones({2, 7}), {}}));
+        if (predicts && dice() % 3 == 0) {
+          EXPECT_ANY_THROW(stepper.predict({torch::ones({2, 7}), {}}));
+        }
         stepper.step(samples(4 + step));
       }
       const Metrics metrics = stepper.finish().metrics;
