@@ -25,7 +25,9 @@ struct Uneven : Net {
       auto adam = std::make_shared<optim::AdamW>(fc1->parameters(), optim::AdamWOptions(0.01).amsgrad(true));
       std::vector<torch::Tensor> rest = parameters(false);
       std::ranges::copy(fc2->parameters(), std::back_inserter(rest));
-      adam->add_param_group({rest, std::make_unique<optim::AdamWOptions>(0.02)});
+      // Only newer LibTorch gives a group the optimizer's value for an option that the group leaves out.
+      const auto faster = optim::AdamWOptions(0.02).amsgrad(true);
+      adam->add_param_group({rest, std::make_unique<optim::AdamWOptions>(faster)});
       return Optimizers(adam);
     };
     to(torch::kDouble);
