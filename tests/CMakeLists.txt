@@ -17,13 +17,19 @@ include(GoogleTest)
 # The tests below are the CPU's. Where LibTorch sees a GPU, one backward pass rules out forking ranks.
 set(no_gpu CUDA_VISIBLE_DEVICES=)
 
+# Further arguments are properties of the tests.
+function(discover_tests suite filter)
+  gtest_discover_tests(${suite}_tests TEST_FILTER ${filter} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       PROPERTIES ENVIRONMENT ${no_gpu} TIMEOUT 600 ${ARGN})
+endfunction()
+set(memory_tests Memory.*:*TakeNoMoreMemory*)
+
 # Tests within one process, or within the ranks that it forks. support/main.cpp repeats the latter on Gloo.
 function(add_suite name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
   fulmen_add_program(${name}_tests ${sources})
   target_link_libraries(${name}_tests PRIVATE test_support fulmen_json)
-  gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES ENVIRONMENT ${no_gpu}
-                                                                                             TIMEOUT 600)
+  discover_tests(${name} -${memory_tests})
 endfunction()
 
 add_library(test_support STATIC support/main.cpp support/support.cpp)
@@ -32,6 +38,8 @@ target_link_libraries(test_support PUBLIC test_subjects GTest::gtest)
 target_compile_definitions(test_support PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 add_suite(reference)
 add_suite(unit)
+# These measure the process's memory, so AddressSanitizer must not hold on to what they free.
+discover_tests(unit ${memory_tests} ENVIRONMENT_MODIFICATION ASAN_OPTIONS=path_list_append:quarantine_size_mb=0)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_suite(combinations)
 target_link_libraries(combinations_tests PRIVATE $<TARGET_NAME_IF_EXISTS:fulmen_arrow>)
