@@ -201,14 +201,14 @@ def test_a_signal_in_a_validation_leaves_no_half_drawn_bar(capfd):
     output = on_terminal(
         80,
         "--model.fault={hook: validation_step, kind: term, step: 24}",
-        "--model.pause=0",
         "--model.validation_pause=0.11",  # Longer than the bar waits between two drawings.
         "--trainer.limit_val_batches=3",
         "--trainer.num_sanity_val_steps=0",
         status=-signal.SIGTERM,
     )
     assert re.findall(r"Validating.*?(\d+)/3", output) == ["1", "2", "3", "1"]
-    screen = "\n".join(left_on_screen(output))
+    # The program's own line would scroll a part of the bar out of Fulmen's reach.
+    screen = "\n".join(left_on_screen(output.replace("FAULT term\r\n", "")))
     assert re.findall(r"Epoch (\d)/3.*?(\d+)/12", screen) == [("1", "12")], screen
     assert "interrupted.ckpt" in capfd.readouterr().err
     assert not re.search(r"Validating|\b(left|nan|inf)\b", screen), screen
