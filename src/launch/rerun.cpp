@@ -21,12 +21,14 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* handover_variable = "FULMEN_HANDOVER";
+// A copy enters its folder by itself, as posix_spawn can do that only from glibc 2.29 on.
+constexpr const char* folder_variable = "FULMEN_HANDOVER_FOLDER";
 
 std::string handover_text(const Origin& origin, const Placement& place) {
   std::string text =
-      concat(getpid(), ' ', origin.folder, ' ', origin.seed, ' ', place.rank, ' ', place.world_size, ' ',
-             place.local_rank, ' ', place.local_size, ' ', place.node_rank, ' ', place.num_nodes, ' ',
-             place.agent_store, ' ', std::quoted(place.address), ' ', std::quoted(place.token));
+      concat(getpid(), ' ', origin.seed, ' ', place.rank, ' ', place.world_size, ' ', place.local_rank, ' ',
+             place.local_size, ' ', place.node_rank, ' ', place.num_nodes, ' ', place.agent_store, ' ',
+             std::quoted(place.address), ' ', std::quoted(place.token));
   for (const int port : place.ports) text += concat(' ', port);
   return text;
 }
@@ -34,15 +36,13 @@ std::string handover_text(const Origin& origin, const Placement& place) {
 void take_over(Origin& origin, const std::string& handover) {
   Placement& place = origin.place.emplace();
   std::istringstream text(handover);
-  text >> origin.parent >> origin.folder >> origin.seed >> place.rank >> place.world_size >>
-      place.local_rank >> place.local_size >> place.node_rank >> place.num_nodes >> place.agent_store >>
+  text >> origin.parent >> origin.seed >> place.rank >> place.world_size >> place.local_rank >>
+      place.local_size >> place.node_rank >> place.num_nodes >> place.agent_store >>
       std::quoted(place.address) >> std::quoted(place.token);
   place.ports.assign(std::istream_iterator<int>(text), {});
   unsetenv(handover_variable);  // What this rank starts is not a rank.
 
   set_process_rank(place.rank);
-  std::error_code ignored;
-  fs::current_path(origin.folder, ignored);
   // A program that never seeds must still make the same random data on every rank.
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   generator.set_current_seed(origin.seed);
@@ -59,6 +59,10 @@ const Origin& origin() {
   static const Origin* const instance = [] {
     auto* made = new Origin;
     std::error_code ignored;
+    if (const auto folder = variable(folder_variable)) {
+      fs::current_path(*folder, ignored);
+      unsetenv(folder_variable);
+    }
     made->folder = fs::current_path(ignored);
     std::ifstream command("/proc/self/cmdline");
     for (std::string argument; std::getline(command, argument, '\0');) made->arguments.push_back(argument);
@@ -77,6 +81,8 @@ pid_t run_again(const Placement& place) {
 pid_t run_again(const std::string& name, Restart more) {
   auto& [arguments, environment, log] = more;
   arguments.insert(arguments.begin(), origin().arguments.begin(), origin().arguments.end());
+  // The final slash keeps a blank at the end of the name from being trimmed.
+  environment.push_back(concat(folder_variable, '=', (origin().folder / "").string()));
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
   const auto pointers = [](std::vector<std::string>& texts) {
     std::vector<char*> list;
@@ -90,6 +96,11 @@ pid_t run_again(const std::string& name, Restart more) {
   fs::path program = fs::read_symlink("/proc/self/exe", error);
   if (!fs::equivalent(program, "/proc/self/exe", error)) program = "/proc/self/exe";
 
+  // In any other folder, a trial's relative paths would name other files.
+  if (!log.empty() && access(origin().folder.c_str(), X_OK) != 0) {
+    throw_errno(concat("start ", name, " in ", origin().folder));
+  }
+
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
@@ -97,7 +108,6 @@ pid_t run_again(const std::string& name, Restart more) {
     posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_APPEND | O_CREAT,
                                      0666);
     posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-    posix_spawn_file_actions_addchdir_np(&actions, origin().folder.c_str());
   }
   pid_t pid = 0;
   const int failure = posix_spawn(&pid, program.c_str(), &actions, nullptr, pointers(arguments).data(),

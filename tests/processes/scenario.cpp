@@ -310,6 +310,7 @@ int run_scenario(int argc, char** argv) try {
 }  // namespace
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is a scenario.
+  if (const char* folder = std::getenv("SCENARIO_ENTERS")) std::filesystem::current_path(folder);
   if (argc != 4 || std::string_view(argv[1]) != "uncaught") return run_scenario(argc, argv);
   fit_without_a_catch(argv[2], std::stoi(argv[3]));
 }

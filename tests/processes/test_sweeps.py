@@ -179,3 +179,18 @@ def test_mistakes_are_named_before_any_trial_starts():
     ]:
         job = sweep(text)
         assert job.finish() == 2 and cause in job.err and not Path("runs").exists(), job.err
+
+
+def test_trials_and_their_ranks_begin_in_the_folder_where_the_program_began():
+    os.makedirs("ends in a blank /inner")
+    Path("ends in a blank /inner/sweep.yaml").write_text(MONITOR + "grid: {model.width: [4, 16]}\n")
+    job = scenario(
+        "sweep",
+        "sweep.yaml",
+        cwd="ends in a blank ",
+        env={"SCENARIO_ENTERS": "inner"},
+        trainer__strategy="ddp",
+        trainer__devices=2,
+    ).succeed()
+    assert [row[0] for row in table(job).values()] == ["finished", "finished"]
+    assert os.listdir("ends in a blank ") == ["inner"]
