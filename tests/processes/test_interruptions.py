@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -126,7 +127,10 @@ def test_two_live_jobs_cannot_share_a_folder():
 
 
 def test_slurms_warning_without_scontrol_keeps_the_checkpoint():
-    slurm = {"SLURM_JOB_ID": 77, "PATH": "/nonexistent"}
+    os.mkdir("bin")
+    for symbolizer in filter(None, map(shutil.which, ("llvm-symbolizer", "addr2line"))):
+        Path("bin", Path(symbolizer).name).symlink_to(symbolizer)  # tests/lsan.supp needs one.
+    slurm = {"SLURM_JOB_ID": 77, "PATH": Path("bin").absolute()}
     fault = {"model__fault": "{hook: training_step, kind: usr1, once: struck, step: 5}"}
     job = scenario(env=slurm, **fault)
     assert job.finish() == -signal.SIGUSR1
