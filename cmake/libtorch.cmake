@@ -17,7 +17,9 @@ endfunction()
 
 if(NOT TARGET fulmen::libtorch)
   add_library(fulmen::libtorch INTERFACE IMPORTED GLOBAL)
-  find_path(Torch_DIR TorchConfig.cmake PATHS ${Torch_ROOT} ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH
+  # In find_package's order. An active conda environment may set none of the others.
+  find_path(Torch_DIR TorchConfig.cmake
+            PATHS ${Torch_ROOT} ENV Torch_ROOT ${CMAKE_PREFIX_PATH} ENV Torch_DIR ENV CMAKE_PREFIX_PATH ENV CONDA_PREFIX
             PATH_SUFFIXES share/cmake/Torch Torch NO_DEFAULT_PATH)
   cmake_path(SET fulmen_libtorch_root NORMALIZE "${Torch_DIR}/../../..")
   if(NOT TARGET torch AND EXISTS ${fulmen_libtorch_root}/lib/libtorch_cuda.so)
