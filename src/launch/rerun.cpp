@@ -59,8 +59,8 @@ const Origin& origin() {
   static const Origin* const instance = [] {
     auto* made = new Origin;
     std::error_code ignored;
-    if (const auto folder = variable(folder_variable)) {
-      fs::current_path(*folder, ignored);
+    if (const std::string folder = raw_variable(folder_variable); !folder.empty()) {
+      fs::current_path(folder, ignored);
       unsetenv(folder_variable);
     }
     made->folder = fs::current_path(ignored);
@@ -81,8 +81,7 @@ pid_t run_again(const Placement& place) {
 pid_t run_again(const std::string& name, Restart more) {
   auto& [arguments, environment, log] = more;
   arguments.insert(arguments.begin(), origin().arguments.begin(), origin().arguments.end());
-  // The final slash keeps a blank at the end of the name from being trimmed.
-  environment.push_back(concat(folder_variable, '=', (origin().folder / "").string()));
+  environment.push_back(concat(folder_variable, '=', origin().folder.string()));
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
   const auto pointers = [](std::vector<std::string>& texts) {
     std::vector<char*> list;
