@@ -119,7 +119,7 @@ void ProgressBar::draw(const Context& ctx, const Phase& phase, bool final) {
     line = concat(styled("1", phase.title), ' ', bar(share, std::min((room - 1) / 6 * 6, 24)), ' ', status,
                   styled("36", spark), metrics);
   }
-  // The cursor waits at the start of the line, so that whatever else is printed replaces the bar.
+  // The cursor waits at the start of the line, so that whatever else is printed is written over the bar.
   detail::print(concat("\r", line, "\033[K", final ? "\n" : "\r"));
 }
 
