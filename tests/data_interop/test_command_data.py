@@ -7,7 +7,7 @@ import numpy
 import pandas
 import pytest
 import torch
-from jobs import BUILD, Job
+from jobs import FULMEN, Job
 from PIL import Image
 from torch import nn
 from torch.nn import functional
@@ -23,7 +23,7 @@ def save(model, example):
 
 def fulmen(*words):
     common = ["--model.file=net.pt2", "--model.loss=cross_entropy", "--trainer.accelerator=cpu", "--seed=0"]
-    return Job(BUILD / "tools/fulmen", *words, *common, "--optimizer.lr=0.05", "--ckpt_path=last").succeed()
+    return Job(FULMEN, *words, *common, "--optimizer.lr=0.05", "--ckpt_path=last").succeed()
 
 
 def load_trained(model):

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from jobs import BUILD, Job
+from jobs import FULMEN, Job
 from torch import nn
 from torch.nn import functional
 
-FULMEN = BUILD / "tools/fulmen"
 LOSSES = {
     "mse": (1, lambda x: x.sum(1), lambda out, y: functional.mse_loss(out[:, 0], y.float())),
     "l1": (4, lambda x: x[:, :4], lambda out, y: functional.l1_loss(out, y.float())),

@@ -51,6 +51,16 @@ void write_text(const fs::path& path, const std::string& text) {
   std::ofstream(path, std::ios::binary) << text;
 }
 
+void write_legacy(const fs::path& path, const std::string& opcodes, const std::string& storages) {
+  write_text(path, "\x80\2\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\2M\xe9\3.\x80\2}.\x80\2" +
+                       opcodes + "." + storages);
+}
+
+void write_safetensors(const fs::path& path, const std::string& header, const std::string& data) {
+  const std::uint64_t size = header.size();
+  write_text(path, std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + data);
+}
+
 std::set<std::string> files_in(const fs::path& folder) {
   std::set<std::string> names;
   if (!fs::exists(folder)) return names;

@@ -29,6 +29,9 @@ class Sandbox : public ::testing::Test {
 fs::path data_file(const std::string& name);
 std::string read_text(const fs::path& path);
 void write_text(const fs::path& path, const std::string& text);
+/// A file of torch.save's older format around the opcodes of a pickle. By default it has no storages.
+void write_legacy(const fs::path& path, const std::string& opcodes, const std::string& storages = "\x80\2].");
+void write_safetensors(const fs::path& path, const std::string& header, const std::string& data);
 std::set<std::string> files_in(const fs::path& folder);
 
 }  // namespace fulmen::testing

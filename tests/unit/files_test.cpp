@@ -11,13 +11,6 @@ using Files = Sandbox;
 using namespace std::chrono_literals;
 using namespace std::string_literals;
 
-/// A file of the older format around the opcodes of a pickle.
-void write_legacy(const fs::path& path, const std::string& opcodes,
-                  const std::string& storages = "\x80\2].") {
-  write_text(path, "\x80\2\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\2M\xe9\3.\x80\2}.\x80\2" +
-                       opcodes + "." + storages);
-}
-
 Value random_value(std::mt19937& random, int depth) {
   const std::array types = {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf,
                             at::kLong,  at::kBool,   at::kByte};
@@ -89,8 +82,7 @@ TEST_F(Files, UnknownObjectsAreNeverRunAndBombsAreRefused) {
 
 TEST_F(Files, SafetensorsHeadersAreReadAsJson) {
   const auto read = [](const std::string& header) {
-    const std::uint64_t size = header.size();
-    write_text("w", std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + "\5\6");
+    write_safetensors("w", header, "\5\6");
     return read_checkpoint("w");
   };
   const std::string entry =

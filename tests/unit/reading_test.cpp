@@ -26,16 +26,8 @@ class Reading : public Sandbox {
 
   /// Reads a file of the older format around a pickle. Its one storage, "k", has the bytes 5, 6 and 7.
   static Value read_pickle(const std::string& opcodes, bool with_storage = false) {
-    write_text("old.pt",
-               "\x80\2\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\2M\xe9\3.\x80\2}.\x80\2" +
-                   opcodes + (with_storage ? ".\x80\2]U\1ka.\3\0\0\0\0\0\0\0\5\6\7"s : ".\x80\2]."));
+    write_legacy("old.pt", opcodes, with_storage ? "\x80\2]U\1ka.\3\0\0\0\0\0\0\0\5\6\7"s : "\x80\2].");
     return read_checkpoint("old.pt");
-  }
-
-  static void write_header(const std::string& header, const std::string& data) {
-    const std::uint64_t size = header.size();
-    write_text("w.safetensors",
-               std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + data);
   }
 };
 
@@ -169,7 +161,7 @@ TEST_F(Reading, NarrowTypes) {
 TEST_F(Reading, AnUnknownTypeSpoilsOnlyItsTensor) {
   const std::string header = R"({"odd":{"dtype":"F6_E2M3","shape":[4],"data_offsets":[0,3]},)"
                              R"("w":{"dtype":"U8","shape":[2],"data_offsets":[3,5]}})";
-  write_header(header, "abc\5\5");
+  write_safetensors("w.safetensors", header, "abc\5\5");
   EXPECT_EQ(read_checkpoint("w.safetensors"), Value(Entries{{"odd", {}}, {"w", filled(5).to(at::kByte)}}));
   EXPECT_EQ(said("odd (F6_E2M3)"), 1);
   EXPECT_ERROR("odd (F6_E2M3)", read_state_dict("w.safetensors"));
@@ -179,7 +171,7 @@ TEST_F(Reading, AnUnknownTypeSpoilsOnlyItsTensor) {
   load_weights(module, "w.safetensors",
                {.rename = [](const std::string& name) { return name == "w" ? name : ""; }});
   EXPECT_TRUE(module.buffers()[0].equal(filled(5)));
-  write_header(header, "abc\5\5more");
+  write_safetensors("w.safetensors", header, "abc\5\5more");
   EXPECT_ERROR("4 bytes belong to no tensor", read_checkpoint("w.safetensors"));
 }
 
