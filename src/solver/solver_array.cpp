@@ -4,6 +4,7 @@
 #include <span>
 
 #include <ATen/MemoryOverlap.h>
+#include <c10/core/alignment.h>
 #include <c10/util/safe_numerics.h>
 #include <torch/types.h>
 
@@ -64,7 +65,9 @@ SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_
 }
 
 at::Tensor SolverArray::read() const {
-  return (backwards_.empty() ? view_ : view_.flip(backwards_)).contiguous();
+  at::Tensor dense = (backwards_.empty() ? view_ : view_.flip(backwards_)).contiguous();
+  if (reinterpret_cast<std::uintptr_t>(dense.const_data_ptr()) % c10::gAlignment != 0) return dense.clone();
+  return dense;
 }
 
 void SolverArray::expect_writable() const {

@@ -18,8 +18,8 @@ class SolverArray {
   /// It has the array's type and shape, but may run backwards.
   const at::Tensor& view() const { return view_; }
 
-  /// The memory itself if it has C's order and no gaps. Anything else is gathered, as kernels round
-  /// differently on other layouts.
+  /// The memory itself if it has C's order, no gaps and the alignment of LibTorch's own. Anything else is
+  /// copied, as kernels round differently on other layouts, and MKL's also at other addresses.
   at::Tensor read() const;
   /// Throws unless each element has memory of its own.
   void expect_writable() const;

@@ -259,6 +259,16 @@ TEST_F(CApi, TrainsAModelOfOnesOwnOnTheSolversMemory) {
   EXPECT_TRUE(contains(outcome(step(handle, {x, ones}, {ones, ones})), "the fit has failed earlier"));
 }
 
+// Only some processors and builds of MKL show the difference in the bits.
+TEST_F(CApi, AModelSeesAlignedMemoryWhereverAnArrayStarts) {
+  const Handle handle = create(quiet_config(), c::model<Sums>());
+  for (std::int64_t offset = 0; offset < 16; ++offset) {
+    const torch::Tensor x = torch::ones({20}).narrow(0, offset, 3);
+    must(step(handle, {x, x}, {x, x}));
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(seen_address) % 64, 0) << offset;
+  }
+}
+
 TEST_F(CApi, AModelThatWritesToItsBatchIsNamedAndThenGetsACopy) {
   const Handle handle = create(quiet_config() + "model.spoils: true", c::model<Sums>());
   const torch::Tensor x = torch::zeros({3});
