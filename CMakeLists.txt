@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(
   fulmen
-  VERSION 0.1.0
+  VERSION 0.3.0
   DESCRIPTION "A trainer for LibTorch"
   LANGUAGES C CXX)
 
@@ -13,10 +13,13 @@ endif()
 include(cmake/readers.cmake)
 
 option(FULMEN_BUILD_CHECKS "Build the device checks and the benchmarks, which need no more than the library" ${PROJECT_IS_TOP_LEVEL})
-option(FULMEN_BUILD_CLI "Build fulmen::cli, which needs CLI11 and yaml-cpp" ${PROJECT_IS_TOP_LEVEL})
+option(FULMEN_BUILD_TOOLS "Build the fulmen command, which needs fulmen::cli" ${PROJECT_IS_TOP_LEVEL})
+if(PROJECT_IS_TOP_LEVEL OR FULMEN_BUILD_TOOLS)
+  set(cli_by_default ON)
+endif()
+option(FULMEN_BUILD_CLI "Build fulmen::cli, which needs CLI11 and yaml-cpp" ${cli_by_default})
 option(FULMEN_BUILD_EXAMPLES "Build the examples, which need zlib" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(FULMEN_BUILD_TOOLS "Build fulmen-inspect and, with the CLI, the fulmen command" ${PROJECT_IS_TOP_LEVEL})
 if(PROJECT_IS_TOP_LEVEL AND CURL_FOUND)
   set(mlflow_by_default ON)
 endif()
@@ -37,9 +40,6 @@ include(cmake/nccl.cmake)
 include(cmake/precompile.cmake)
 
 add_subdirectory(src)
-if(FULMEN_BUILD_TOOLS)
-  add_subdirectory(tools)
-endif()
 if(FULMEN_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()

@@ -44,8 +44,8 @@ def time_turns(commands: list[list[str]]) -> list[list[float]]:
 
 
 def main(build: Path) -> None:
-    sources = [build / "src/fortran/fulmen.F90", Path(__file__).with_suffix(".f90")]
-    library = [f"-L{build}/src/c", f"-Wl,-rpath,{build}/src/c", "-lfulmen_c"]
+    sources = [build / "src/frontends/fortran/fulmen.F90", Path(__file__).with_suffix(".f90")]
+    library = [f"-L{build}/src/frontends/c", f"-Wl,-rpath,{build}/src/frontends/c", "-lfulmen_c"]
     subprocess.run(["gfortran", "-O2", *map(str, sources), *library, "-o", "steps"], check=True)
     Path("steps.yaml").write_text(
         "model: {file: steps.pt2, loss: mse}\n"

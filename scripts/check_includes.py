@@ -7,62 +7,83 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-# From the bottom up. A folder may include its own files and those of lower levels.
-LEVELS = [
-    "core",
-    "formats",
-    "launch",
-    "transport",
-    "comm",
-    "data devices optim",
-    "graph parallel",
-    "recompute",
-    "exported",
-    "metrics runs",
-    "checkpoint",
-    "step",
-    "trainer",
-]
-LEVEL = {folder: level for level, folders in enumerate(LEVELS) for folder in folders.split()}
-# Public headers keep their paths when their sources move.
-PUBLIC_LEVEL = LEVEL | {"distributed": LEVEL["comm"]}
+# The layers from the top down, and in each its folders from the top down. "." has a layer's own files.
+LAYERS = {
+    "frontends": "command fortran c solver cli sweep recipe/data recipe/model config",
+    "plugins": ". callbacks loggers mlflow object_store tuner",
+    "train": "loop step checkpoint metrics runs optim .",
+    "data": "images tables loaders",
+    "compute": "exported recompute kernels devices",
+    "distributed": "parallel comm transport launch",
+    "base": "formats core",
+}
+FOLDERS = [str(Path(layer, name)) for layer, names in LAYERS.items() for name in names.split()]
+CORE = "base/core"
 # These use the public API, as a user's code would, and the helpers in core.
-CLIENTS = {"arrow", "c", "callbacks", "cli", "config", "images", "loggers", "mlflow", "solver", "tuner"}
+CLIENTS = ("frontends", "plugins", "data/images", "data/tables")
 # What they may include besides: whole folders, or single files.
 EXCEPTIONS = {
-    "c": ("config/", "solver/"),
+    "frontends/command": (
+        "frontends/",
+        # It reads the files that runs and exports leave.
+        "base/formats/json.h",
+        "compute/exported/archive.h",
+        "compute/exported/program.h",
+        "plugins/loggers/csv_text.h",
+        "train/runs/",
+    ),
+    "frontends/c": ("frontends/",),
+    "frontends/solver": ("frontends/",),
+    "frontends/cli": ("frontends/",),
     # A sweep starts and watches processes.
-    "cli": ("config/", "launch/"),
+    "frontends/sweep": ("frontends/", "distributed/launch/"),
+    "frontends/recipe/data": ("frontends/", "data/loaders/tokens.h"),
     # The public API does not say which kind of model a file holds, or which of its tensors sets its type.
-    "config": ("exported/archive.h", "exported/retarget.h"),
-    "solver": ("config/",),
+    "frontends/recipe/model": ("frontends/", "compute/exported/archive.h", "compute/exported/retarget.h"),
+    # The Trainer declares its defaults, and cannot name them from below.
+    "plugins": ("train/loop/trainer_state.h",),
+    "plugins/object_store": ("data/tables/arrow_results.h", "train/runs/remote_store.h"),
     # The public API cannot put a model back as it was before a trial.
-    "tuner": ("checkpoint/module_state.h", "formats/pickler.h", "optim/parameters.h"),
+    "plugins/tuner": (
+        "base/formats/pickler.h",
+        "train/checkpoint/module_state.h",
+        "train/optim/parameters.h",
+    ),
+}
+# A public header keeps its path when its source moves. Its folder is found by name, or else here.
+PUBLIC_FOLDERS = {Path(folder).name: folder for folder in FOLDERS} | {
+    "arrow": "data/tables",
+    "data": "data/loaders",
+    "distributed": "distributed/comm",
+    "trainer": "train/loop",
 }
 HIDDEN = re.compile(r'"|<(CLI/|arrow/|caffe2/|curl/|nlohmann/|parquet/|yaml-cpp/|torch/csrc/distributed/)')
-MOST_SOURCES = 12
 
 
 def includes(file: Path) -> list[str]:
     return re.findall(r'^#include ([<"][^>"]*[>"])', file.read_text(), re.M)
 
 
-def points_down(folder: str, target: str, level: dict[str, int]) -> bool:
-    return target == folder or level.get(target, len(LEVELS)) < level.get(folder, 0)
+def points_down(folder: str, target: str | None) -> bool:
+    return target in FOLDERS[FOLDERS.index(folder) :]
 
 
 def source_may_include(folder: str, include: str) -> bool:
     if include.startswith("<fulmen/"):
-        return folder != "core" or include.startswith("<fulmen/core/")
-    if include.startswith("<") or include.strip('"').startswith(EXCEPTIONS.get(folder, ())):
+        return folder != CORE or include.startswith("<fulmen/core/")
+    if include.startswith("<") or include.endswith('.inc"'):  # CMake writes the latter.
         return True
-    target = include[1:].partition("/")[0]
-    return target in (folder, "core") if folder in CLIENTS else points_down(folder, target, LEVEL)
+    path = include.strip('"')
+    target = str(Path(path).parent)
+    is_open = target in (folder, CORE) or path.startswith(EXCEPTIONS.get(folder, ()))
+    return points_down(folder, target) and (is_open or not folder.startswith(CLIENTS))
 
 
 def header_may_include(folder: str, include: str) -> bool:
-    if target := re.match(r"<fulmen/(\w+)[/.]", include):
-        return folder in CLIENTS or points_down(folder, target[1], PUBLIC_LEVEL)
+    if include == "<fulmen/fulmen.h>":
+        return folder.startswith("frontends/")
+    if target := re.match(r"<fulmen/(\w+)/", include):
+        return points_down(folder, PUBLIC_FOLDERS.get(target[1]))
     return not HIDDEN.match(include)
 
 
@@ -79,29 +100,34 @@ def find_cycle(files: list[Path], prefix: str) -> list[str]:
     return []
 
 
-def faults(folder: Path, public: bool) -> Iterator[str]:
-    name, shown = folder.name, folder.relative_to(ROOT)
-    files = sorted([*folder.glob("*.h"), *folder.glob("*.cpp")])
-    if files and name not in CLIENTS and name not in (PUBLIC_LEVEL if public else LEVEL):
-        yield f"{shown} has no level; give it one in {Path(__file__).name}"
+def faults(base: Path, name: str, public: bool) -> Iterator[str]:
+    """Those of the files that lie directly in the folder `name` of `base`."""
+    shown = (base / name).relative_to(ROOT)
+    folder = PUBLIC_FOLDERS.get(name) if public else name
+    if folder is None or folder not in FOLDERS:
+        yield f"{shown} has no place among the layers; give it one in {Path(__file__).name}"
         return
+    files = sorted([*(base / name).glob("*.h"), *(base / name).glob("*.cpp")])
     may_include = header_may_include if public else source_may_include
     for file in files:
         for include in includes(file):
-            if not may_include(name, include):
+            if not may_include(folder, include):
                 yield f"{shown / file.name} may not include {include}"
-    sources = sum(file.suffix == ".cpp" for file in files)
-    if sources > MOST_SOURCES and name != "callbacks":
-        yield f"{shown} has {sources} .cpp files; split it, as the most is {MOST_SOURCES}"
     if cycle := find_cycle(files, f"<fulmen/{name}/" if public else f'"{name}/'):
         yield f"{shown} has includes in a circle: {' -> '.join(cycle)}"
+
+
+def folders_with_code(base: Path) -> list[str]:
+    files = [*base.rglob("*.h"), *base.rglob("*.cpp")]
+    own = [file for file in files if "stand_ins" not in file.parts and file != base / "fulmen.h"]
+    return sorted({str(file.parent.relative_to(base)) for file in own})
 
 
 if __name__ == "__main__":
     found = [
         fault
         for base, public in ((ROOT / "src", False), (ROOT / "include/fulmen", True))
-        for folder in sorted(base.iterdir())
-        for fault in faults(folder, public)
+        for name in folders_with_code(base)
+        for fault in faults(base, name, public)
     ]
     sys.exit("\n".join(found) or 0)

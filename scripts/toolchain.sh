@@ -96,10 +96,12 @@ package_folder() {
   "$1" -c 'import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).submodule_search_locations[0])' "$2" 2>/dev/null
 }
 
-# use_ccache: has CMake use ccache, if there is one.
+# use_ccache ROOT: has CMake use ccache, if there is one, so that it serves every checkout and not only ROOT.
 use_ccache() {
   command -v ccache >/dev/null || return 0
   export CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  export CCACHE_BASEDIR=$1 CCACHE_PCH_EXTSUM=1
+  export CCACHE_DEPEND=1 # Otherwise, each miss would preprocess LibTorch once more.
   # Without these, it gives up on every file that uses the precompiled header.
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }

@@ -1,4 +1,4 @@
-# Each folder is compiled as one unit, as each file would otherwise instantiate the same parts of LibTorch.
+# Each innermost folder is compiled as one unit, as each file would otherwise instantiate the same parts of LibTorch.
 function(add_part target alias)
   list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
@@ -15,14 +15,13 @@ function(add_part target alias)
   install(TARGETS ${target} EXPORT fulmenTargets)
 endfunction()
 
-add_part(fulmen fulmen trainer step callbacks checkpoint comm core data devices exported formats graph launch
-         loggers metrics optim parallel recompute runs transport tuner)
-target_compile_definitions(fulmen PRIVATE FULMEN_VERSION="${PROJECT_VERSION}")
-target_sources(fulmen PRIVATE defaults.cpp)
+add_part(fulmen fulmen plugins plugins/callbacks plugins/loggers plugins/tuner train/* data/loaders compute/* distributed/* base/*)
+set_source_files_properties(base/core/version.cpp PROPERTIES COMPILE_DEFINITIONS FULMEN_VERSION="${PROJECT_VERSION}"
+                                                             SKIP_PRECOMPILE_HEADERS ON)
 target_compile_features(fulmen PUBLIC cxx_std_20)
 target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_include_directories(fulmen SYSTEM PRIVATE transport/stand_ins)
+target_include_directories(fulmen SYSTEM PRIVATE distributed/transport/stand_ins)
 target_link_libraries(fulmen PUBLIC fulmen::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:fulmen_json>)
 
 # It is called only on a processor that has these instructions. Without optimization, it would export code that uses them.
@@ -33,20 +32,20 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   list(APPEND vector_flags -Wno-maybe-uninitialized -Wno-uninitialized) # Its own AVX-512 header sets these off.
 endif()
-set_source_files_properties(graph/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS "${vector_flags}" SKIP_PRECOMPILE_HEADERS ON
+set_source_files_properties(compute/kernels/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS "${vector_flags}" SKIP_PRECOMPILE_HEADERS ON
                                                                 SKIP_UNITY_BUILD_INCLUSION ON)
 
 fulmen_find_nccl_headers(nccl_headers)
 if(nccl_headers)
-  target_sources(fulmen PRIVATE devices/nccl_present.cpp)
+  target_sources(fulmen PRIVATE compute/devices/nccl_present.cpp)
   target_include_directories(fulmen SYSTEM PRIVATE ${nccl_headers})
 else()
-  target_sources(fulmen PRIVATE devices/nccl_absent.cpp)
+  target_sources(fulmen PRIVATE compute/devices/nccl_absent.cpp)
 endif()
 
 if(FULMEN_BUILD_MLFLOW)
   find_package(CURL 7.66 REQUIRED)
-  add_part(fulmen_mlflow mlflow mlflow)
+  add_part(fulmen_mlflow mlflow plugins/mlflow)
   target_compile_definitions(fulmen_mlflow PRIVATE CURL_DISABLE_DEPRECATION) # Older releases lack what takes an option's place.
   target_link_libraries(fulmen_mlflow PUBLIC fulmen PRIVATE CURL::libcurl $<BUILD_INTERFACE:fulmen_json>)
 endif()
@@ -55,7 +54,7 @@ if(FULMEN_BUILD_ARROW)
   if(NOT TARGET fulmen::libarrow)
     message(FATAL_ERROR "fulmen::arrow needs Apache Arrow; install conda-forge's libarrow and libparquet, or pip's pyarrow")
   endif()
-  add_part(fulmen_arrow arrow arrow)
+  add_part(fulmen_arrow arrow data/tables plugins/object_store)
   target_link_libraries(fulmen_arrow PUBLIC fulmen PRIVATE fulmen::libarrow)
   target_link_options(fulmen_arrow INTERFACE LINKER:--undefined=offer_arrow_to_fulmen) # For remote_dir.
 endif()
@@ -64,7 +63,7 @@ if(FULMEN_BUILD_IMAGES)
   if(NOT TARGET fulmen::libcodecs)
     message(FATAL_ERROR "fulmen::images needs libjpeg-turbo and libpng; install them with their headers")
   endif()
-  add_part(fulmen_images images images)
+  add_part(fulmen_images images data/images)
   target_link_libraries(fulmen_images PUBLIC fulmen PRIVATE fulmen::libcodecs)
 endif()
 
@@ -74,15 +73,18 @@ if(FULMEN_BUILD_CLI)
   if(NOT TARGET yaml-cpp::yaml-cpp) # 0.7 has no namespace.
     add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
   endif()
-  add_part(fulmen_cli cli cli config solver)
+  add_part(fulmen_cli cli frontends/cli frontends/config frontends/recipe/model frontends/solver frontends/sweep)
   target_link_libraries(fulmen_cli PUBLIC fulmen PRIVATE yaml-cpp::yaml-cpp $<BUILD_INTERFACE:CLI11::CLI11>
                                                          $<BUILD_INTERFACE:fulmen_json>)
   if(FULMEN_BUILD_MLFLOW)
-    target_sources(fulmen_cli PRIVATE config/mlflow_present.cpp)
+    target_sources(fulmen_cli PRIVATE frontends/config/mlflow_present.cpp)
     target_link_libraries(fulmen_cli PRIVATE fulmen_mlflow)
   else()
-    target_sources(fulmen_cli PRIVATE config/mlflow_absent.cpp)
+    target_sources(fulmen_cli PRIVATE frontends/config/mlflow_absent.cpp)
   endif()
-  add_subdirectory(c)
-  add_subdirectory(fortran)
+  add_subdirectory(frontends/c)
+  add_subdirectory(frontends/fortran)
+  if(FULMEN_BUILD_TOOLS)
+    add_subdirectory(frontends/command)
+  endif()
 endif()

@@ -24,8 +24,8 @@ jobs:
           # The cluster tests need root.
           - {name: tests and lint, command: 'sudo --preserve-env env "PATH=$PATH" .ci/run'}
           - {name: GCC and pip's torch, command: scripts/test-pip}
-          - {name: ASan and UBSan, command: FULMEN_PRESET=asan scripts/test}
-          - {name: TSan, command: FULMEN_PRESET=tsan scripts/test}
+          - {name: ASan and UBSan, command: FULMEN_PRESET=asan scripts/test --all}
+          - {name: TSan, command: FULMEN_PRESET=tsan scripts/test --all}
           - {name: conda package, command: scripts/test-packages -k conda}
     steps:
       - uses: actions/checkout@v4

@@ -24,6 +24,7 @@
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
 #include <fulmen/core/seed.h>
+#include <fulmen/core/version.h>
 #include <fulmen/data/arrays.h>
 #include <fulmen/data/combined.h>
 #include <fulmen/data/image_transforms.h>

@@ -4,7 +4,7 @@ context:
 
 package:
   name: fulmen
-  version: 0.1.0
+  version: 0.3.0
 
 source:
   path: ../..
@@ -40,7 +40,7 @@ requirements:
 
 tests:
   - package_contents:
-      bin: [fulmen, fulmen-inspect]
+      bin: [fulmen]
       include: [fulmen/fulmen.h]
       files: [lib/libfulmen.a, lib/libfulmen_arrow.a, lib/libfulmen_images.a, lib/cmake/fulmen/fulmenConfig.cmake]
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import BUILD, ROOT, SCENARIO, Job, flags, reported, scenario, wait_until
+from jobs import BUILD, FULMEN, ROOT, SCENARIO, Job, flags, reported, scenario, wait_until
 
 TESTBED = Path(__file__).with_name("slurm-testbed")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
@@ -117,10 +117,10 @@ def test_mpirun(on_head, local):
 
 @pytest.mark.parametrize("interface", ["", "eth0", "lo", "none0"])
 def test_a_communicator_across_two_hosts_needs_no_address(on_head, interface):
-    library = [f"-L{BUILD}/src/c", f"-Wl,-rpath,{BUILD}/src/c", "-lfulmen_c"]
+    library = [f"-L{BUILD}/src/frontends/c", f"-Wl,-rpath,{BUILD}/src/frontends/c", "-lfulmen_c"]
     Job("mpicc", f"-I{ROOT}/include", ROOT / "tests/solvers/same_data.c", *library, "-o", "solver").succeed()
     Path("config.yaml").write_text(
-        f"model: {{file: {ROOT}/tests/data/exported/block.pt2, loss: mse}}\nseed: 0\n"
+        f"model: {{file: {ROOT}/tests/fixtures/exported/block.pt2, loss: mse}}\nseed: 0\n"
         f"trainer: {{accelerator: cpu, network_interface: '{interface}'}}"
     )
     # Each of the two groups has a rank on each host.
@@ -131,7 +131,7 @@ def test_a_communicator_across_two_hosts_needs_no_address(on_head, interface):
         assert job.finish() != 0 and cause in job.err, job.err
         return
     job.succeed()
-    shown = Job(BUILD / "tools/fulmen-inspect", "--all", "c-1.ckpt").succeed().out
+    shown = Job(FULMEN, "inspect", "--all", "c-1.ckpt").succeed().out
     assert "world_size: 2" in shown and "global_step: 20" in shown
 
 

@@ -1,7 +1,7 @@
 """A disk that really fills up. It is here because mounting one needs root."""
 
 import pytest
-from jobs import BUILD, SCENARIO, Job, flags
+from jobs import FULMEN, SCENARIO, Job, flags
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -13,4 +13,4 @@ def test_earlier_files_stay_whole(devices, tmp_path):
     assert job.lines("STATUS") == [["1"]] and 'epoch=2.ckpt": No space left on device' in job.err
     assert sorted(path.name for path in (tmp_path / "kept").iterdir()) == ["epoch=0.ckpt", "epoch=1.ckpt"]
     for path in (tmp_path / "kept").iterdir():
-        Job(BUILD / "tools/fulmen-inspect", path).succeed()
+        Job(FULMEN, "inspect", path).succeed()

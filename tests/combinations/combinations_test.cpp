@@ -1,6 +1,8 @@
 #include <csignal>
 #include <cstdlib>
 
+#include <fulmen/checkpoint/weights.h>
+
 #include "combinations/compare.h"
 #include "combinations/leg.h"
 #include "support/support.h"

@@ -6,6 +6,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <fulmen/checkpoint/weights.h>
+
 namespace fulmen::testing {
 namespace {
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include <fulmen/callbacks/replay_buffer.h>
+#include <fulmen/data/combined.h>
+#include <fulmen/data/stream.h>
+
 namespace fulmen::testing {
 namespace {
 

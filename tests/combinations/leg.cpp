@@ -6,6 +6,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <fulmen/callbacks/lambda.h>
+#include <fulmen/checkpoint/weights.h>
+
 #include "combinations/run.h"
 #include "support/support.h"
 

@@ -1,5 +1,8 @@
 #include "combinations/model.h"
 
+#include <fulmen/exported/exported_module.h>
+#include <fulmen/trainer/recompute.h>
+
 #include "combinations/optimizers.h"
 #include "support/support.h"
 

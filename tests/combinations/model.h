@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/exported/exported_module.h>
+
 #include "combinations/data.h"
 
 namespace fulmen::testing {

@@ -3,21 +3,10 @@
 namespace fulmen::testing {
 namespace {
 
-std::shared_ptr<torch::optim::Optimizer> optimizer_of(const std::string& kind,
-                                                      const std::vector<torch::Tensor>& all) {
-  namespace optim = torch::optim;
-  if (kind == "SGD") return std::make_shared<optim::SGD>(all, optim::SGDOptions(0.3).momentum(0.9));
-  if (kind == "Adam") return std::make_shared<optim::Adam>(all, optim::AdamOptions(0.02).amsgrad(true));
-  if (kind == "AdamW") return std::make_shared<optim::AdamW>(all, 0.02);
-  if (kind == "RMSprop") {
-    return std::make_shared<optim::RMSprop>(all, optim::RMSpropOptions(0.003).momentum(0.5).centered(true));
-  }
-  if (kind == "Adagrad") {
-    return std::make_shared<optim::Adagrad>(all, optim::AdagradOptions(0.05).lr_decay(0.1).eps(1e-6));
-  }
-  require(kind == "LBFGS", "there is an optimizer called " + kind);
-  return std::make_shared<optim::LBFGS>(all,
-                                        optim::LBFGSOptions(0.05).max_iter(2).max_eval(3).history_size(3));
+double rate_of(const std::string& kind) {
+  if (kind == "SGD") return 0.3;
+  if (kind == "RMSprop") return 0.003;
+  return kind.starts_with("Adam") ? 0.02 : 0.05;
 }
 
 template <class T>
@@ -52,7 +41,7 @@ std::shared_ptr<Scheduler> scheduler_of(const Choices& choices, double rate, con
 ScheduledOptimizer make_optimizer(const Choices& choices, const std::vector<torch::Tensor>& parameters,
                                   const Context& ctx) {
   const OptimizerChoices& chosen = choices.optimizer;
-  const auto optimizer = optimizer_of(chosen.kind, parameters);
+  const auto optimizer = optimizer_named(chosen.kind, parameters, rate_of(chosen.kind));
   if (chosen.scheduler.empty()) return optimizer;
   std::shared_ptr<Scheduler> scheduler = scheduler_of(choices, optimizer->defaults().get_lr(), ctx);
   if (chosen.warmup) {

@@ -2,6 +2,19 @@
 
 #include <fstream>
 
+#include <fulmen/callbacks/accumulation.h>
+#include <fulmen/callbacks/early_stopping.h>
+#include <fulmen/callbacks/every_n_steps.h>
+#include <fulmen/callbacks/finetuning.h>
+#include <fulmen/callbacks/guards.h>
+#include <fulmen/callbacks/lambda.h>
+#include <fulmen/callbacks/model_checkpoint.h>
+#include <fulmen/callbacks/monitors.h>
+#include <fulmen/callbacks/pruning.h>
+#include <fulmen/callbacks/weight_averaging.h>
+#include <fulmen/checkpoint/weights.h>
+#include <fulmen/core/seed.h>
+
 #include "combinations/model.h"
 #include "combinations/optimizers.h"
 

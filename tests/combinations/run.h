@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/callbacks/lambda.h>
+
 #include "combinations/choices.h"
 #include "support/subjects.h"
 

@@ -1,3 +1,9 @@
+#include <fulmen/callbacks/early_stopping.h>
+#include <fulmen/callbacks/lambda.h>
+#include <fulmen/callbacks/model_checkpoint.h>
+#include <fulmen/checkpoint/weights.h>
+#include <fulmen/data/stream.h>
+
 #include "reference/replay.h"
 
 namespace fulmen::testing {

@@ -5,9 +5,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include <fulmen/callbacks/early_stopping.h>
+#include <fulmen/callbacks/model_checkpoint.h>
+#include <fulmen/checkpoint/weights.h>
+
 #include "support/support.h"
 
-// Turns the recorded cases that tests/data/README.md describes into options.
+// Turns the recorded cases that tests/fixtures/README.md describes into options.
 namespace fulmen::testing {
 
 using Json = nlohmann::json;

@@ -3,6 +3,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <fulmen/callbacks/weight_averaging.h>
+#include <fulmen/checkpoint/weights.h>
+
 #include "reference/replay.h"
 
 namespace fulmen::testing {

@@ -100,7 +100,7 @@ def test_the_c_example_learns_when_make_builds_it(examples):
 
 @pytest.mark.usefixtures("prefix")
 def test_the_same_data_gives_the_same_weights_in_each_language():
-    shutil.copy(ROOT / "tests/data/exported/block.pt2", ".")
+    shutil.copy(ROOT / "tests/fixtures/exported/block.pt2", ".")
     Path("config.yaml").write_text(QUIET + "model: {file: block.pt2, loss: mse}\noptimizer: {lr: 0.01}\n")
     Path("own.yaml").write_text(QUIET)
     flags = [

@@ -2,6 +2,9 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <fulmen/checkpoint/weights.h>
+#include <fulmen/data/stream.h>
+
 namespace fulmen::testing {
 
 TrainerOptions logged(TrainerOptions options) {
@@ -102,6 +105,25 @@ Loader<torch::Tensor> stream_of_ones(std::int64_t count) {
   return stream_loader([count](StreamPosition& at) {
     return at.batch_idx < count ? std::optional(torch::ones({1})) : std::nullopt;
   });
+}
+
+std::shared_ptr<torch::optim::Optimizer> optimizer_named(const std::string& name,
+                                                         const std::vector<torch::Tensor>& parameters,
+                                                         double lr) {
+  namespace optim = torch::optim;
+  if (name == "SGD") return std::make_shared<optim::SGD>(parameters, optim::SGDOptions(lr).momentum(0.9));
+  if (name == "Adam") return std::make_shared<optim::Adam>(parameters, optim::AdamOptions(lr).amsgrad(true));
+  if (name == "AdamW") return std::make_shared<optim::AdamW>(parameters, lr);
+  if (name == "RMSprop") {
+    return std::make_shared<optim::RMSprop>(parameters,
+                                            optim::RMSpropOptions(lr).momentum(0.5).centered(true));
+  }
+  if (name == "Adagrad") {
+    return std::make_shared<optim::Adagrad>(parameters, optim::AdagradOptions(lr).lr_decay(0.1).eps(1e-6));
+  }
+  require(name == "LBFGS", "there is an optimizer called " + name);
+  return std::make_shared<optim::LBFGS>(parameters,
+                                        optim::LBFGSOptions(lr).max_iter(2).max_eval(3).history_size(3));
 }
 
 void require(bool holds, const std::string& what) {

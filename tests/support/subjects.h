@@ -1,18 +1,18 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
 
-#include <fulmen/fulmen.h>
+#include <torch/torch.h>
 
-// Optimizing test bodies would take most of the build's time, and gain nothing.
-#ifdef __clang__
-#pragma clang optimize off
-#endif
+#include <fulmen/data/indexed.h>
+#include <fulmen/trainer/trainer.h>
 
-// What the tests train, and on what. It needs no test framework.
+// What the tests train, and on what. It needs no test framework. A test includes the other headers that it
+// uses, and not fulmen.h, so that an edit to one of them rebuilds few tests.
 namespace fulmen::testing {
 
 namespace fs = std::filesystem;
@@ -74,6 +74,13 @@ Loader<torch::Tensor> numbers(const std::vector<double>& x, const LoaderOptions&
 Loader<torch::Tensor> ones(std::int64_t count = 4, const LoaderOptions& options = {});
 /// A stream that ends after `count` batches of one 1.
 Loader<torch::Tensor> stream_of_ones(std::int64_t count);
+
+/// LibTorch's optimizers, by the names that `optimizer_named` takes.
+inline constexpr std::array optimizer_names = {"SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "LBFGS"};
+/// With the options that give it the most state.
+std::shared_ptr<torch::optim::Optimizer> optimizer_named(const std::string& name,
+                                                         const std::vector<torch::Tensor>& parameters,
+                                                         double lr);
 
 struct Rows : Logger {
   Rows() { register_state("rows", rows); }

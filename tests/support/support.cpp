@@ -3,6 +3,9 @@
 #include <cstdlib>
 #include <fstream>
 
+#include <fulmen/core/messages.h>
+#include <fulmen/core/seed.h>
+
 namespace fulmen::testing {
 
 void Sandbox::SetUp() {

@@ -65,8 +65,7 @@ struct SaveWeightsOptions {
 
 /// Writes the parameters and buffers: as safetensors if the name ends in ".safetensors", else as `torch.save`
 /// would. A tied weight is stored once. The file appears whole or not at all.
-void save_weights(const torch::nn::Module& module, const std::filesystem::path& path);
 void save_weights(const torch::nn::Module& module, const std::filesystem::path& path,
-                  const SaveWeightsOptions& options);
+                  const SaveWeightsOptions& options = {});
 
 }  // namespace fulmen

@@ -35,7 +35,7 @@ struct Pass {
   int rank = 0;
   std::uint64_t seed = 0;
   bool shuffle = true;
-  /// Whether even a very large dataset is shuffled and split with a table, as the first release did it.
+  /// Whether even a very large dataset is shuffled and split with a table, as release 0.1 did it.
   bool shuffles_in_memory = false;
   int world_size = 1;
 };
@@ -62,7 +62,7 @@ struct RankBatch {
   /// Whether the ranks have parts of different sizes.
   bool uneven = false;
   /// Cuts that batch into `of` slices instead, and gives those from `first` to before `end`.
-  std::function<RankBatch(std::int64_t first, std::int64_t end, std::int64_t of)> recut = {};
+  std::function<RankBatch(std::int64_t first, std::int64_t end, std::int64_t of)> reslice = {};
 };
 
 /// The position that follows `from` once `batch` has been used.

@@ -19,11 +19,11 @@ enum class Strategy : std::uint8_t {
   ddp_spawn,
 };
 
-/// What the ranks share out among themselves, to save memory. Results differ by rounding only.
+/// What the ranks divide among themselves, to save memory. Results differ by rounding only.
 enum class Shard : std::uint8_t {
   /// Every rank holds everything.
   none,
-  /// Each rank keeps and steps its share of the gradients and of the optimizers' state.
+  /// Each rank keeps and steps its shard of the gradients and of the optimizers' state.
   optimizer,
 };
 

@@ -115,7 +115,7 @@ struct TrainerOptions {
   /// If false, checkpoints leave out the frozen parameters that the fit has not changed. They record their
   /// checksums, and load only into a model that has the same values there.
   bool save_frozen_weights = true;
-  /// With `optimizer`, each rank holds only its share of the gradients and of the optimizers' state.
+  /// With `optimizer`, each rank holds only its shard of the gradients and of the optimizers' state.
   Shard shard = Shard::none;
   /// How several ranks start: `ddp` runs the program again for each, and `ddp_spawn` forks them for each
   /// call.

@@ -1,0 +1,123 @@
+#include <chrono>
+#include <dlfcn.h>
+#include <fstream>
+#include <iomanip>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <ATen/Context.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <fulmen/devices/accelerator.h>
+
+#include "base/core/text.h"
+#include "compute/devices/nccl.h"
+#include "compute/devices/streamed_accelerator.h"
+
+namespace fulmen {
+namespace {
+
+class Cpu final : public Accelerator {
+ public:
+  Cpu() : Accelerator(at::kCPU) {}
+
+  int auto_device_count() const override { return 1; }
+  at::Device select_device(int /*index*/) override { return at::kCPU; }
+
+  Metrics device_stats(const at::Device& /*device*/) override {
+    double pages = 0;
+    double resident_pages = 0;
+    std::ifstream("/proc/self/statm") >> pages >> resident_pages;
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    const Times now;
+    const Times before = std::exchange(last_, now);
+    const double busy = static_cast<double>(now.cpu - before.cpu) / CLOCKS_PER_SEC;
+    return {{"cpu_percent", 100 * busy / std::chrono::duration<double>(now.wall - before.wall).count()},
+            {"memory_mb", resident_pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / 1e6},
+            {"peak_memory_mb", static_cast<double>(usage.ru_maxrss) * 1024 / 1e6}};
+  }
+
+ private:
+  struct Times {
+    std::clock_t cpu = std::clock();
+    std::chrono::steady_clock::time_point wall = std::chrono::steady_clock::now();
+  } last_;
+};
+
+bool libtorch_ships_cuda() {
+  Dl_info library{};
+  std::error_code ignored;
+  return dladdr(reinterpret_cast<void*>(&at::globalContext), &library) != 0 &&
+         std::filesystem::exists(
+             std::filesystem::path(library.dli_fname).replace_filename("libtorch_cuda.so"), ignored);
+}
+
+class Cuda final : public detail::StreamedAccelerator {
+ public:
+  Cuda() : StreamedAccelerator(at::kCUDA) {}
+
+  std::optional<std::string> why_unavailable() const override {
+    if (auto_device_count() > 0) return std::nullopt;
+    if (dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
+      return "CUDA finds no device; check nvidia-smi and CUDA_VISIBLE_DEVICES";
+    }
+    if (libtorch_ships_cuda()) {
+      return "the linker dropped libtorch_cuda.so from this program; link with -Wl,--no-as-needed";
+    }
+    return "this LibTorch is built for the CPU only; build against a CUDA one";
+  }
+
+  c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                                       int world_size) override {
+    return detail::make_nccl(store, rank, world_size);
+  }
+};
+
+/// A device type whose vendor ships its runtime as a Python package only.
+class PythonBound final : public Accelerator {
+ public:
+  using Accelerator::Accelerator;
+
+  std::optional<std::string> why_unavailable() const override {
+    if (c10::impl::hasDeviceGuardImpl(type())) return Accelerator::why_unavailable();
+    return detail::concat("no ", c10::DeviceTypeName(type()),
+                          " backend is loaded, and its vendor ships no runtime that "
+                          "works without Python; if you have built one, pass it to fulmen::load_backend");
+  }
+};
+
+std::shared_ptr<Accelerator> built_in(std::string_view name) {
+  if (name == "cpu") return std::make_shared<Cpu>();
+  if (name == "cuda" || name == "gpu") return std::make_shared<Cuda>();
+  if (name == "tpu" || name == "xla") return std::make_shared<PythonBound>(at::kXLA);
+  if (name == "hpu") return std::make_shared<PythonBound>(at::kHPU);
+  if (name == "mps") return std::make_shared<Accelerator>(at::kMPS);
+  if (name == "xpu") return std::make_shared<Accelerator>(at::kXPU);
+  if (name == c10::get_privateuse1_backend()) return std::make_shared<Accelerator>(at::kPrivateUse1);
+  return nullptr;
+}
+
+}  // namespace
+
+AcceleratorChoice::AcceleratorChoice(std::string name) : name_(detail::lower_case(std::move(name))) {
+  detail::OptionCheck("Trainer").that(
+      name_ == "auto" || built_in(name_), "accelerator", std::quoted(name_),
+      "auto, cpu, cuda, mps, xpu, tpu, hpu, or the name of a backend that load_backend has loaded");
+}
+
+std::shared_ptr<Accelerator> AcceleratorChoice::resolve() const {
+  if (name_ == "auto") {
+    const std::string loaded = c10::get_privateuse1_backend();
+    for (const char* name : {loaded.c_str(), "tpu", "hpu", "cuda", "xpu", "mps", "cpu"}) {
+      if (auto accelerator = built_in(name); !accelerator->why_unavailable()) return accelerator;
+    }
+  }
+  std::shared_ptr<Accelerator> accelerator = own_ ? own_ : built_in(name_);
+  const std::optional<std::string> why =
+      accelerator ? accelerator->why_unavailable() : "it is a null pointer";
+  if (why) throw Error("Trainer: the accelerator ", std::quoted(name_), " is unavailable: ", *why);
+  return accelerator;
+}
+
+}  // namespace fulmen

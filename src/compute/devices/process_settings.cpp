@@ -1,0 +1,69 @@
+#include "compute/devices/process_settings.h"
+
+#include <cstdlib>
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+
+#include "base/core/environment.h"
+#include "distributed/launch/advice.h"
+#include "distributed/launch/signals.h"
+#include "distributed/launch/slurm.h"
+
+namespace fulmen::detail {
+namespace {
+
+// glibc hands freed memory back to the kernel, and the next step takes a page fault for every 4 kB of it. But
+// it raises its thresholds to fit the largest mapping that was freed, up to 32 MiB, unless the user has set
+// them. After this, it keeps up to 62 MiB.
+void keep_freed_memory() {
+  void* volatile block = std::malloc(31U << 20U);  // NOLINT(*-no-malloc)
+  std::free(block);                                // NOLINT(*-no-malloc)
+}
+
+}  // namespace
+
+ProcessSettings::ProcessSettings(const TrainerOptions& options, Group& group) {
+  keep_freed_memory();
+  group.set_in_call(true);
+  undo_.emplace_back([&group] { group.set_in_call(false); });
+
+  if (options.manage_threads && group.place().local_size > 1 && !variable("OMP_NUM_THREADS")) {
+    const int threads = at::get_num_threads();
+    undo_.emplace_back([threads] { at::set_num_threads(threads); });
+    at::set_num_threads(std::clamp(static_cast<int>(group.core_share()), 1, threads));
+  }
+  if (options.detect_anomaly) {
+    using torch::autograd::AnomalyMode;
+    undo_.emplace_back([was = AnomalyMode::is_enabled()] { AnomalyMode::set_enabled(was); });
+    AnomalyMode::set_enabled(true);
+  }
+  at::Context& context = at::globalContext();
+  if (options.deterministic) {
+    undo_.emplace_back([&context, was = context.deterministicAlgorithms(),
+                        warn = context.deterministicAlgorithmsWarnOnly()] {
+      context.setDeterministicAlgorithms(was, warn);
+    });
+    setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8",
+           /*replace=*/0);  // cuBLAS has no other switch.
+    context.setDeterministicAlgorithms(true, false);
+  }
+  if (options.benchmark || options.deterministic) {
+    undo_.emplace_back([&context, was = context.benchmarkCuDNN()] { context.setBenchmarkCuDNN(was); });
+    context.setBenchmarkCuDNN(options.benchmark.value_or(false));
+  }
+}
+
+ProcessSettings::~ProcessSettings() {
+  for (const auto& undo : undo_) undo();
+}
+
+std::vector<int> signals_to_catch(const TrainerOptions& options) {
+  if (!options.handle_signals) return {};
+  if (under_srun_torchrun()) SignalCatcher::expect_repeats();  // From SLURM, and again from the agent.
+  if (options.requeue_signal != 0 && slurm_job()) return {SIGINT, SIGTERM, options.requeue_signal};
+  return {SIGINT, SIGTERM};
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,155 @@
+#include "compute/exported/archive.h"
+
+#include <iomanip>
+
+#include "base/core/text.h"
+#include "base/formats/json.h"
+#include "base/formats/limits.h"
+#include "base/formats/tensors.h"
+#include "base/formats/zip.h"
+
+namespace fulmen::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+/// That of PyTorch 2.14.
+constexpr std::pair<std::int64_t, std::int64_t> newest_schema = {8, 20};
+constexpr std::string_view export_again = "; export it again with PyTorch 2.11 to 2.14";
+
+ModelFormat format_of(const ZipReader& zip) {
+  if (zip.contains("archive_format")) return ModelFormat::exported;
+  return zip.contains("constants.pkl") ? ModelFormat::torchscript : ModelFormat::none;
+}
+
+at::Tensor read_record(ZipReader& zip, const std::string& name) {
+  if (!zip.contains(name)) throw Error("it lacks the record ", std::quoted(printable(name)), export_again);
+  return zip.read(name);
+}
+
+Json read_json_record(ZipReader& zip, const std::string& name) {
+  if (zip.contains(name) && zip.size_of(name) > limits::exported_graph) {
+    throw Error("its ", printable(name), " of ", zip.size_of(name), " bytes is past the limit of ",
+                limits::exported_graph);
+  }
+  return parse_json(bytes_of(read_record(zip, name)));
+}
+
+std::string model_name(const ZipReader& zip) {
+  std::vector<std::string> names;
+  for (const std::filesystem::path record : zip.names()) {
+    if (record.parent_path() == "models" && record.extension() == ".json") names.push_back(record.stem());
+  }
+  if (names.size() == 1) return names.front();
+  if (names.empty()) {
+    throw Error("it holds no graph, as AOTInductor's packages do not; save it with torch.export.save");
+  }
+  throw Error("it holds several models (", printable(join(names)), "); save one with torch.export.save");
+}
+
+void expect_known_schema(const Json& version) {
+  const std::pair<std::int64_t, std::int64_t> found = {version.at("major"), version.at("minor")};
+  if (found.first == newest_schema.first && found <= newest_schema) return;
+  throw Error("it has schema ", found.first, '.', found.second, ", which is ",
+              found > newest_schema ? "newer" : "older", " than the ", newest_schema.first, ".0 to ",
+              newest_schema.first, '.', newest_schema.second, " that this Fulmen reads", export_again);
+}
+
+std::vector<std::int64_t> fixed_sizes(const Json& sizes) {
+  std::vector<std::int64_t> fixed;
+  for (const Json& size : sizes) fixed.push_back(size.at("as_int"));
+  return fixed;
+}
+
+std::map<std::string, at::Tensor> read_tensors(ZipReader& zip, const std::string& folder,
+                                               const std::string& list) {
+  std::map<std::string, at::Tensor> storages;
+  std::map<std::string, at::Tensor> views;
+  std::map<std::string, at::Tensor> tensors;
+  const Json config = read_json_record(zip, folder + list);
+  for (const auto& [name, entry] : config.at("config").items()) {
+    if (entry.at("use_pickle").get<bool>()) {
+      throw Error("its tensor ", std::quoted(printable(name)),
+                  " is a pickled Python object, such as a quantized or sharded tensor, and loading it would "
+                  "run code; export the model with plain tensors");
+    }
+    const std::string record = entry.at("path_name");
+    const Json& meta = entry.at("tensor_meta");
+    if (!storages.contains(record)) storages[record] = read_record(zip, folder + record);
+    const TensorView view{.offset = meta.at("storage_offset").at("as_int"),
+                          .sizes = fixed_sizes(meta.at("sizes")),
+                          .strides = fixed_sizes(meta.at("strides")),
+                          .type = element_type_of(meta.at("dtype"))};
+    const bool is_empty = byte_size(view.sizes, view.type) == 0;
+    if (storages[record].numel() == 0 && !is_empty) {
+      throw Error("its tensor ", std::quoted(printable(name)),
+                  " has no values, as on the meta device; export the model with real weights");
+    }
+    at::Tensor& tensor = views[concat(record, ' ', meta.dump(), is_empty ? name : "")];
+    if (!tensor.defined()) {
+      tensor = view_of(storages[record], view);
+      const bool can_learn = tensor.is_floating_point() || tensor.is_complex();
+      tensor.set_requires_grad(can_learn && entry.at("is_param").get<bool>() &&
+                               meta.at("requires_grad").get<bool>());
+    }
+    tensors[name] = tensor;
+  }
+  return tensors;
+}
+
+}  // namespace
+
+ModelFormat model_format(const std::filesystem::path& path) {
+  const InputFile file(path);
+  return file.start().starts_with("PK") ? format_of(ZipReader(file)) : ModelFormat::none;
+}
+
+Archive read_archive(const std::filesystem::path& path) {
+  const InputFile file(path);
+  if (!file.start().starts_with("PK")) throw Error("it was not written by torch.export.save");
+  ZipReader zip(file);
+  if (format_of(zip) == ModelFormat::torchscript) throw Error("it is TorchScript; use load_torchscript");
+  if (zip.contains("serialized_exported_program.json")) throw Error("it has an old format", export_again);
+  if (format_of(zip) != ModelFormat::exported) {
+    throw Error(
+        "it holds no graph; in Python, call torch.export.save(torch.export.export(model, example), path)");
+  }
+  if (zip.contains("byteorder") && bytes_of(zip.read("byteorder")) != "little") {
+    throw Error("it was saved on a big-endian machine; export it here");
+  }
+  const std::string name = model_name(zip);
+  Json program = read_json_record(zip, "models/" + name + ".json");
+  expect_known_schema(program.at("schema_version"));
+  return {.program = std::move(program),
+          .weights = read_tensors(zip, "data/weights/", name + "_weights_config.json"),
+          .constants = read_tensors(zip, "data/constants/", name + "_constants_config.json")};
+}
+
+at::ScalarType element_type_of(const Json& number) {
+  static const std::map<std::int64_t, at::ScalarType> types = {{1, at::kByte},
+                                                               {2, at::kChar},
+                                                               {3, at::kShort},
+                                                               {4, at::kInt},
+                                                               {5, at::kLong},
+                                                               {6, at::kHalf},
+                                                               {7, at::kFloat},
+                                                               {8, at::kDouble},
+                                                               {9, at::kComplexHalf},
+                                                               {10, at::kComplexFloat},
+                                                               {11, at::kComplexDouble},
+                                                               {12, at::kBool},
+                                                               {13, at::kBFloat16},
+                                                               {28, at::kUInt16},
+                                                               {29, at::kFloat8_e4m3fn},
+                                                               {30, at::kFloat8_e5m2},
+                                                               {31, at::kFloat8_e4m3fnuz},
+                                                               {32, at::kFloat8_e5m2fnuz},
+                                                               {33, at::kFloat8_e8m0fnu},
+                                                               {34, at::kUInt32},
+                                                               {35, at::kUInt64}};
+  const auto found = types.find(number.get<std::int64_t>());
+  if (found == types.end()) throw Error("it has the unknown element type ", number.dump());
+  return found->second;
+}
+
+}  // namespace fulmen::detail

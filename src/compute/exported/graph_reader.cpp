@@ -1,0 +1,251 @@
+#include "compute/exported/graph_reader.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <map>
+
+#include <torch/version.h>
+
+#include "base/core/text.h"
+#include "compute/exported/archive.h"
+#include "compute/exported/arithmetic.h"
+
+// The names are those of torch/_export/serde/schema.py.
+namespace fulmen::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+/// The one key of a union, and its value.
+std::pair<const std::string&, const Json&> choice_of(const Json& choice) {
+  const auto& entries = choice.get_ref<const Json::object_t&>();
+  if (entries.size() != 1) throw Error("it is damaged: an argument has ", entries.size(), " kinds");
+  return {entries.begin()->first, entries.begin()->second};
+}
+
+/// JSON has no infinity or NaN, so those are text.
+double real_in(const Json& value) {
+  const std::optional<double> named =
+      value.is_string() ? parse_number<double>(value.get<std::string>()) : std::nullopt;
+  return named ? *named : value.get<double>();
+}
+
+template <class Enum>
+Enum numbered(const Json& number, std::initializer_list<Enum> from_one) {
+  const auto place = number.get<std::uint64_t>() - 1;
+  if (place >= from_one.size()) throw Error("it has the unknown layout ", number.dump());
+  return from_one.begin()[place];
+}
+
+c10::IValue constant_in(const std::string& kind, const Json& value) {
+  if (kind == "as_none") return {};
+  if (kind == "as_int") return value.get<std::int64_t>();
+  if (kind == "as_float") return real_in(value);
+  if (kind == "as_bool") return value.get<bool>();
+  if (kind == "as_string") return value.get<std::string>();
+  if (kind == "as_complex") return c10::complex<double>(real_in(value.at("real")), real_in(value.at("imag")));
+  if (kind == "as_device") {
+    const Json& index = value.at("index");
+    return at::Device(value.at("type").get<std::string>() + (index.is_null() ? "" : ":" + index.dump()));
+  }
+  if (kind == "as_memory_format") {
+    using enum at::MemoryFormat;
+    return numbered(value, {Contiguous, ChannelsLast, ChannelsLast3d, Preserve});
+  }
+  if (kind == "as_layout") {
+    using enum at::Layout;
+    return numbered(value, {Sparse, SparseCsr, SparseCsc, SparseBsr, SparseBsc, Mkldnn, Strided});
+  }
+  throw Error("it has an argument of the kind ", std::quoted(printable(kind)),
+              ", which needs Python; export the model without custom objects");
+}
+
+/// Whether an operator reads or writes a file, or tampers with memory or with autograd.
+bool has_outside_effects(std::string_view name) {
+  constexpr auto refused = std::to_array<std::string_view>(
+      {"aten::from_file", "aten::save", "aten::_print", "aten::_backward", "aten::set_data",
+       "aten::_reshape_alias", "aten::_reshape_alias_copy"});
+  return std::ranges::count(refused, name) > 0;
+}
+
+/// "torch.ops.aten.add.Tensor" gives "aten::add" and "Tensor".
+c10::OperatorName operator_name(const std::string& target) {
+  std::istringstream text(target.substr(std::string_view("torch.ops.").size()));
+  std::array<std::string, 3> parts;
+  for (std::string& part : parts) std::getline(text, part, '.');
+  return {parts[0] + "::" + parts[1], parts[2] == "default" ? "" : parts[2]};
+}
+
+/// The frames of a Python stack trace that are the `forward` of a module or of an autograd function.
+std::ptrdiff_t forward_frames(std::string_view trace) {
+  const auto count = [&](std::string_view part) {
+    std::ptrdiff_t found = 0;
+    for (std::size_t at = trace.find(part); at != std::string_view::npos; at = trace.find(part, at + 1))
+      ++found;
+    return found;
+  };
+  // The others are called by name, as in `super().forward(x)`, or are wrappers, or are generated for `cond`.
+  return count(", in forward\n") - count(".forward(") - count("(*args, **kwargs)") - count("<eval_with_key>");
+}
+
+class GraphReader {
+ public:
+  GraphReader(const std::vector<std::string>& namespaces, UnusableOperators& unusable)
+      : namespaces_(namespaces), unusable_(unusable) {}
+
+  Graph read(const Json& json) {
+    Graph graph;
+    for (const Json& input : json.at("inputs")) graph.inputs.push_back(operand(input, /*defines=*/true));
+    for (const Json& node : json.at("nodes")) {
+      // These hold the device and the types of the export, which are free to change.
+      if (node.at("target") != "torch.ops.aten._assert_tensor_metadata.default") {
+        graph.nodes.push_back(read_node(node));
+      }
+    }
+    for (const Json& output : json.at("outputs")) graph.outputs.push_back(operand(output));
+    graph.slots = slots_.size();
+    return graph;
+  }
+
+ private:
+  Slot slot_of(const std::string& name, bool defines) {
+    if (defines) return slots_.try_emplace(name, slots_.size()).first->second;
+    const auto found = slots_.find(name);
+    if (found == slots_.end()) throw Error("it is damaged: nothing gives ", std::quoted(printable(name)));
+    return found->second;
+  }
+
+  Operand operand(const Json& argument, bool defines = false) {
+    const auto [kind, value] = choice_of(argument);
+    return operand_of(kind, value, defines);
+  }
+
+  Operand operand_of(const std::string& kind, const Json& value, bool defines) {
+    using enum Operand::Kind;
+    if (kind == "as_tensor") return {.kind = tensor, .slot = slot_of(value.at("name"), defines)};
+    if (kind == "as_name") return {.kind = number, .slot = slot_of(value, defines)};
+    if (kind == "as_scalar_type") return {.kind = element_type, .constant = element_type_of(value)};
+    if (kind == "as_sym_int" || kind == "as_sym_float" || kind == "as_sym_bool" ||
+        kind == "as_optional_tensor") {
+      return operand(value, defines);
+    }
+    if (!value.is_array()) return {.constant = constant_in(kind, value)};
+    static const std::map<std::string, std::string> nested = {
+        {"as_nested_tensors", "as_tensors"}, {"as_int_lists", "as_ints"}, {"as_float_lists", "as_floats"}};
+    const std::string item_kind = nested.contains(kind) ? nested.at(kind) : kind.substr(0, kind.size() - 1);
+    Operand all{.kind = list};
+    for (const Json& item : value) all.items.push_back(operand_of(item_kind, item, defines));
+    return all;
+  }
+
+  Node read_node(const Json& json) {
+    static const std::map<std::string, Node::Kind> higher_order = {
+        {"torch.ops.higher_order.wrap_with_set_grad_enabled", Node::Kind::grad_mode},
+        {"torch.ops.higher_order.wrap_with_autocast", Node::Kind::autocast},
+        {"torch.ops.higher_order.cond", Node::Kind::cond},
+        {"torch.ops.higher_order.while_loop", Node::Kind::while_loop}};
+    const std::string target = json.at("target");
+    Node node{.name = arithmetic_name(target)};
+    if (!node.name.empty()) {
+      node.kind = Node::Kind::arithmetic;
+      read_in_order(json.at("inputs"), node);
+    } else if (higher_order.contains(target)) {
+      node = {.kind = higher_order.at(target), .name = target.substr(target.rfind('.') + 1)};
+      read_in_order(json.at("inputs"), node);
+    } else if (const std::optional<c10::OperatorHandle> op = find_operator(target)) {
+      node = {.kind = Node::Kind::dispatch, .name = op->schema().name(), .op = op};
+      read_by_schema(json.at("inputs"), node);
+    } else {
+      for (const Json& input : json.at("inputs"))
+        read_inner_graph(input.at("arg"), node);  // It may lack more.
+    }
+    for (const Json& output : json.at("outputs")) node.outputs.push_back(operand(output, /*defines=*/true));
+    if (node.kind != Node::Kind::dispatch) node.outputs = flattened(node.outputs);
+    read_origin(json.at("metadata"), node);
+    return node;
+  }
+
+  std::optional<c10::OperatorHandle> find_operator(const std::string& target) {
+    if (!target.starts_with("torch.ops.")) {
+      unusable_.missing.insert(printable(target));
+      return std::nullopt;
+    }
+    c10::OperatorName name = operator_name(target);
+    // The export drops a `contiguous` that had nothing to do, and in another layout `view` would need it.
+    if (name == c10::OperatorName("aten::view", "")) name.name = "aten::reshape";
+    const std::string space = name.name.substr(0, name.name.find(':'));
+    std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
+    const bool allowed = space == "aten" || std::ranges::count(namespaces_, space) > 0;
+    if (op && allowed && !has_outside_effects(name.name)) return op;
+    (op || has_outside_effects(name.name) ? unusable_.refused : unusable_.missing)
+        .insert(printable(target.substr(std::string_view("torch.ops.").size())));
+    return std::nullopt;
+  }
+
+  bool read_inner_graph(const Json& argument, Node& node) {
+    if (!argument.contains("as_graph")) return false;
+    node.graphs.push_back(read_graph(argument.at("as_graph").at("graph"), namespaces_, unusable_));
+    node.graphs.back().outputs = flattened(node.graphs.back().outputs);
+    return true;
+  }
+
+  void read_in_order(const Json& inputs, Node& node) {
+    for (const Json& input : inputs) {
+      if (!read_inner_graph(input.at("arg"), node)) node.inputs.push_back(operand(input.at("arg")));
+    }
+    node.inputs = flattened(node.inputs);
+  }
+
+  void read_by_schema(const Json& inputs, Node& node) {
+    std::map<std::string, Operand> given;
+    const bool was_view = node.name == "aten::reshape";
+    for (const Json& input : inputs) {
+      given[was_view && input.at("name") == "size" ? "shape" : input.at("name").get<std::string>()] =
+          operand(input.at("arg"));
+    }
+    for (const c10::Argument& argument : node.op->schema().arguments()) {
+      if (auto found = given.extract(argument.name())) {
+        node.inputs.push_back(std::move(found.mapped()));
+      } else if (argument.default_value()) {
+        node.inputs.push_back({.constant = *argument.default_value()});
+      } else {
+        throw Error("it calls ", node.name, " without its argument ", argument.name());
+      }
+    }
+    if (given.empty()) return;
+    throw Error("it calls ", node.name, " with the argument ", std::quoted(printable(given.begin()->first)),
+                ", which this LibTorch lacks; export it with PyTorch ", TORCH_VERSION);
+  }
+
+  /// The stack reads "key,name,class;key,name,class", from the outermost module in.
+  static void read_origin(const Json& metadata, Node& node) {
+    std::istringstream innermost;
+    const std::string stack = metadata.value("nn_module_stack", "");
+    innermost.str(stack.substr(stack.rfind(';') + 1));
+    for (std::string* part : {&node.module, &node.module, &node.module_class}) {
+      std::getline(innermost, *part, ',');
+    }
+    node.module_class.erase(0, node.module_class.rfind('.') + 1);
+    node.is_float_call = metadata.value("torch_fn", "").ends_with(".float");
+    node.has_lost_backward = !stack.empty() && forward_frames(metadata.value("stack_trace", "")) >
+                                                   std::ranges::count(stack, ';') + 1;
+  }
+
+  static std::vector<Operand> flattened(const std::vector<Operand>& operands) {
+    std::vector<Operand> leaves;
+    for_each_leaf(operands, [&](const Operand& leaf) { leaves.push_back(leaf); });
+    return leaves;
+  }
+
+  const std::vector<std::string>& namespaces_;
+  UnusableOperators& unusable_;
+  std::map<std::string, Slot> slots_;
+};
+
+}  // namespace
+
+Graph read_graph(const Json& graph, const std::vector<std::string>& namespaces, UnusableOperators& unusable) {
+  return GraphReader(namespaces, unusable).read(graph);
+}
+
+}  // namespace fulmen::detail

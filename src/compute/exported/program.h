@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include <fulmen/core/value.h>
+
+#include "compute/exported/graph_reader.h"
+#include "compute/exported/input_check.h"
+#include "compute/exported/retarget.h"
+
+namespace fulmen::detail {
+
+/// All that a .pt2 file says.
+struct ExportedProgram {
+  struct Input {
+    /// A `local` buffer is not persistent, and a `fixed` input is no tensor, so its value is in the graph.
+    enum class Kind : std::uint8_t { parameter, buffer, local_buffer, constant, user, fixed };
+
+    Kind kind;
+    /// Its dotted name in the model, and its values. A user's input has neither.
+    std::string name = {};
+    at::Tensor tensor = {};
+
+    bool is_unsaved() const { return kind == Kind::local_buffer || kind == Kind::constant; }
+  };
+
+  Graph graph;
+  /// One for each input of the graph.
+  std::vector<Input> inputs;
+  /// The outputs of the graph that are the new values of inputs. All others are the model's own.
+  std::map<std::size_t, std::size_t> mutations;
+  /// The dotted names of all submodules, parents first.
+  std::vector<std::string> modules;
+  InputCheck check;
+  Target exported;
+  UnusableOperators unusable;
+};
+
+ExportedProgram read_program(const std::filesystem::path& path, const std::vector<std::string>& namespaces);
+
+/// Throws unless all its operators can run.
+void expect_usable(const ExportedProgram& program);
+
+/// Its inputs, parameters, buffers and missing operators, for people.
+Value describe_program(const ExportedProgram& program);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,149 @@
+#include "compute/recompute/side_effects.h"
+
+#include <ranges>
+
+#include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+#include <torch/utils.h>
+
+namespace fulmen::detail {
+namespace {
+
+/// LibTorch keeps it for modes in its own tests. It comes before autocast, autograd and Fulmen's kernels.
+constexpr c10::DispatchKey observer_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+thread_local SideEffects* recorder = nullptr;
+
+const void* storage_of(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+template <class Visit>
+void for_each_tensor_in(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (!value.isTensorList()) return;
+  for (const c10::IValue& item : value.toListRef()) for_each_tensor_in(item, visit);
+}
+
+/// The schemas of the norms do not tell that they write to their statistics.
+bool is_written(const c10::Argument& argument) {
+  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
+         argument.name() == "running_mean" || argument.name() == "running_var";
+}
+
+bool has_default_generator(const at::Device& device) {
+  return device.is_cpu() || device.is_cuda() || device.is_xpu() || device.is_mps() ||
+         (device.is_privateuseone() && at::isPrivateUse1HooksRegistered());
+}
+
+}  // namespace
+
+void SideEffects::record(const std::function<void()>& work) {
+  // Never destroyed, as other threads may be in the dispatcher at exit.
+  [[maybe_unused]] static const auto* const operators = [] {
+    auto* all = new torch::Library(torch::Library::IMPL, "_", observer_key, __FILE__, __LINE__);
+    all->fallback(torch::CppFunction::makeFromBoxedFunction<observe>());
+    return all;
+  }();
+  outer_ = std::exchange(recorder, this);
+  const auto leave = c10::make_scope_exit([&] {
+    recorder = outer_;
+    own_storages_.clear();
+  });
+  note_device(at::kCPU);
+  const c10::impl::IncludeDispatchKeyGuard observed(observer_key);
+  work();
+  for (const Write& write : writes_) reads_.erase(write.storage._unsafe_get_target());
+}
+
+void SideEffects::observe(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard unobserved(observer_key);
+  const c10::FunctionSchema& schema = op.schema();
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, schema.arguments().size());
+  std::vector<const void*> given;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor_in(argument, [&](const at::Tensor& tensor) { given.push_back(storage_of(tensor)); });
+  }
+  for (SideEffects* one = recorder; one != nullptr; one = one->outer_) one->note_arguments(schema, arguments);
+  op.callBoxed(stack);
+  for (const c10::IValue& result : torch::jit::last(*stack, schema.returns().size())) {
+    for_each_tensor_in(result, [&](const at::Tensor& tensor) {
+      if (std::ranges::count(given, storage_of(tensor)) > 0) return;
+      for (SideEffects* one = recorder; one != nullptr; one = one->outer_)
+        one->own_storages_.insert(storage_of(tensor));
+    });
+  }
+}
+
+void SideEffects::note_arguments(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].isGenerator()) note_generator(arguments[i].toGenerator());
+    if (arguments[i].isDevice()) note_device(arguments[i].toDevice());
+    for_each_tensor_in(arguments[i], [&](const at::Tensor& tensor) {
+      note_device(tensor.device());
+      is_written(schema.arguments()[i]) ? note_write(tensor) : note_read(tensor);
+    });
+  }
+}
+
+void SideEffects::note_read(const at::Tensor& tensor) {
+  if (storage_of(tensor) == nullptr || own_storages_.contains(storage_of(tensor)) || tensor.is_inference())
+    return;
+  reads_.try_emplace(storage_of(tensor), tensor.unsafeGetTensorImpl()->version_counter(), tensor._version());
+}
+
+bool SideEffects::has_stale_reads() const {
+  return std::ranges::any_of(
+      reads_, [](const auto& read) { return read.second.first.current_version() != read.second.second; });
+}
+
+void SideEffects::note_write(const at::Tensor& tensor) {
+  if (storage_of(tensor) == nullptr || own_storages_.contains(storage_of(tensor))) return;
+  writes_.push_back({.storage = tensor.storage().getWeakStorageImpl(),
+                     .offset = tensor.storage_offset(),
+                     .strides = tensor.strides().vec(),
+                     .before = tensor.detach().clone()});
+}
+
+at::Tensor SideEffects::Write::target() const {
+  c10::intrusive_ptr<c10::StorageImpl> memory = storage.lock();
+  if (!memory) return {};
+  return at::empty({0}, before.options())
+      .set_(c10::Storage(std::move(memory)), offset, before.sizes(), strides);
+}
+
+void SideEffects::note_device(const at::Device& device) {
+  if (std::ranges::count(devices_, device) > 0) return;
+  devices_.push_back(device);
+  if (has_default_generator(device)) note_generator(at::globalContext().defaultGenerator(device));
+}
+
+void SideEffects::note_generator(const at::Generator& generator) {
+  const auto is_it = [&](const auto& entry) { return entry.first == generator; };
+  if (generator.defined() && std::ranges::none_of(generators_, is_it)) {
+    generators_.emplace_back(generator, generator.get_state());
+  }
+}
+
+bool SideEffects::has_changed(const at::Tensor& tensor) const {
+  return std::ranges::any_of(
+      writes_, [&](const Write& write) { return write.storage._unsafe_get_target() == storage_of(tensor); });
+}
+
+void SideEffects::rewound(const std::function<void()>& work) const {
+  const auto bring_back = [](const SideEffects& state) {
+    for (auto [generator, saved] : state.generators_) generator.set_state(saved);
+    for (const Write& write : state.writes_ | std::views::reverse) {
+      if (const at::Tensor target = write.target(); target.defined()) target.copy_(write.before);
+    }
+  };
+  SideEffects present;
+  for (const auto& entry : generators_) present.note_generator(entry.first);
+  for (const Write& write : writes_) present.note_write(write.target());
+  const auto leave = c10::make_scope_exit([&] { bring_back(present); });
+  bring_back(*this);
+  work();
+}
+
+}  // namespace fulmen::detail

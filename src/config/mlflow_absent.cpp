@@ -1,9 +1,0 @@
-#include "config/sections.h"
-
-namespace fulmen::detail {
-
-std::vector<ComponentKind> mlflow_kinds() {
-  return {};
-}
-
-}  // namespace fulmen::detail

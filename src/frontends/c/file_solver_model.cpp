@@ -1,0 +1,64 @@
+#include "frontends/c/file_solver_model.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "frontends/recipe/model/file_model.h"
+#include "frontends/solver/solver_batches.h"
+
+namespace fulmen::detail {
+namespace {
+
+struct ScoringFileModel final : FileModel {
+  using FileModel::FileModel;
+
+  void predict_step(const Batch& batch, Context& ctx) override {
+    if (!scores) {
+      FileModel::predict_step(batch, ctx);
+    } else if (!score_of(batch).loss.isfinite().item<bool>() &&
+               !all_finite(changed(batch, [](const at::Tensor& tensor) {
+                 return tensor.to(at::kCPU, at::kFloat).contiguous();
+               }))) {
+      throw Error(
+          "an input or a target has a NaN or an infinity, which would spoil the weights; leave those samples "
+          "out");
+    }
+  }
+
+  bool scores = false;
+};
+
+class FileSolverModel final : public SolverModel {
+ public:
+  std::vector<Binding> sections() override {
+    return {bind_option("model", options_), optimization_.bind_optimizer(), optimization_.bind_scheduler()};
+  }
+
+  void build() override { model_.emplace(options_, optimization_); }
+  void load_weights(Trainer& trainer, const RunOptions& options) override {
+    trainer.predict(*model_, stream_loader([] { return c::Batch(); }), options);
+  }
+  StepperBase start(Trainer& trainer, const RunOptions& options) override {
+    return trainer.stepper(*model_, options);
+  }
+
+  AnyBatch batch_of(c::Batch arrays) const override { return AnyBatch::of(std::move(arrays)); }
+
+  void try_loss(const std::function<void()>& predict) override {
+    const auto leave = c10::make_scope_exit([&] { model_->scores = false; });
+    model_->scores = true;
+    predict();
+  }
+
+ private:
+  FileModel::Options options_;
+  OptimizerConfig optimization_;
+  std::optional<ScoringFileModel> model_;
+};
+
+}  // namespace
+
+std::unique_ptr<SolverModel> file_solver_model() {
+  return std::make_unique<FileSolverModel>();
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,146 @@
+#include <iostream>
+#include <ranges>
+
+#include <fulmen/cli/cli.h>
+
+#include "base/core/text.h"
+#include "frontends/cli/arguments.h"
+#include "frontends/config/config.h"
+#include "frontends/config/config_file.h"
+#include "frontends/sweep/sweep.h"
+#include "frontends/sweep/sweep_trial.h"
+
+namespace fulmen::detail {
+namespace {
+
+std::string help_footer(const Config& config) {
+  std::string text = "\nSETTINGS, with their defaults:\n";
+  for (const auto& [name, value] : flatten(config.values())) {
+    text += concat("  --", name, '=', yaml_text(value));
+  }
+  for (const auto& [section, kinds] :
+       {std::pair("callbacks", callback_kinds()), std::pair("loggers", logger_kinds())}) {
+    text += concat("\nAdd with --", section, ".NAME or --", section, ".NAME.OPTION=VALUE:\n");
+    for (const ComponentKind& one : kinds) text += concat("  ", one.name, '\n');
+  }
+  return text + "\nAdd one together with --print_config to see its options.\n";
+}
+
+/// A flag without a value turns something on.
+void apply_flag(const Config& config, const std::string& name, const std::string& value) {
+  try {
+    config.set(Value::Dict{{name, value}});
+  } catch (const Error& first) {
+    if (!value.empty()) throw;
+    try {
+      config.set(Value::Dict{{name, "true"}});
+    } catch (const Error&) {
+      throw first;
+    }
+  }
+}
+
+/// Applies the files and the flags. Returns the flags that are a sweep's own.
+Value::Dict configure(const Config& config, const Arguments& arguments) {
+  for (const std::string& file : arguments.configs) config.read(file);
+  Value::Dict for_sweep;
+  for (const auto& [name, value] : arguments.settings) {
+    if (constexpr std::string_view own = "sweep."; arguments.command == "sweep" && name.starts_with(own)) {
+      for_sweep.emplace_back(name.substr(own.size()), value.empty() ? "true" : value);
+    } else {
+      apply_flag(config, name, value);
+    }
+  }
+  config.values();
+  return for_sweep;
+}
+
+void expect_files_that_can_be_read_again(const Config& config, const Arguments& arguments) {
+  const bool has_ranks =
+      config.trainer.strategy == Strategy::ddp && config.trainer.devices.count().value_or(1) != 1;
+  if (!has_ranks && arguments.command != "sweep") return;
+  std::vector<std::string> files = arguments.configs;
+  if (!arguments.sweep_file.empty()) files.push_back(arguments.sweep_file);
+  for (const std::string& file : files) {
+    if (!std::filesystem::is_fifo(parse_path(file))) continue;
+    throw Error("the config ", std::quoted(file), " is a pipe, which the ",
+                has_ranks ? "other ranks" : "trials", " would find empty; save it to a file");
+  }
+}
+
+std::vector<Stage> commands_of(const Arguments& arguments, const cli::Options& options) {
+  if (!arguments.command.empty()) {
+    // A sweep's trial is a fit.
+    const std::size_t place =
+        find_name(arguments.command, {"fit", "validate", "test", "predict", "sweep"}, "");
+    return {static_cast<Stage>(place % 4)};
+  }
+  if (!options.default_commands.empty()) return options.default_commands;
+  throw Error("name a command: fit, validate, test, predict or sweep; --help says more");
+}
+
+void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
+                  const Program& program, const cli::Options& options) {
+  const std::uint64_t seed = config.settle_seed(trainer, /*draws_data=*/true);
+  trainer.options().strategy == Strategy::ddp_spawn ? seed_cpu(seed) : seed_everything(seed);
+  program.build();
+  if (options.configure) options.configure(trainer);
+
+  cli::Results results;
+  for (const Stage stage : commands) {
+    if (!results.fit && stage != Stage::fit && config.run.ckpt_path.empty()) {
+      rank_zero_warn("there is no --ckpt_path, so the model has the weights that it was built with");
+    }
+    program.run(trainer, stage,
+                !results.fit ? config.run : RunOptions{.ckpt_path = results.fit->best ? "best" : ""},
+                results);
+  }
+  if (options.report && trainer.is_global_zero()) options.report(results);
+}
+
+}  // namespace
+
+int run_cli(int argc, const char* const* argv, const Program& program, const cli::Options& options) {
+  int status = 2;
+  try {
+    std::vector<Binding> sections = {program.model, program.data};
+    std::ranges::copy(program.more_sections, std::back_inserter(sections));
+    Config config(sections);
+    config.set(parse_yaml(options.defaults));
+    const Arguments arguments = parse_arguments(argc, argv, options.description, help_footer(config));
+    if (arguments.help) {
+      std::cout << *arguments.help;
+      return 0;
+    }
+    if (std::ranges::count(arguments.settings | std::views::keys, "sweep.as_trial") > 0)
+      status = sweep_has_changed;
+    const Value::Dict sweep_flags = configure(config, arguments);
+    if (arguments.print_config) {
+      std::cout << yaml_text(config.values());
+      return 0;
+    }
+    const std::vector<Stage> commands = commands_of(arguments, options);
+    expect_files_that_can_be_read_again(config, arguments);
+
+    cli::Options own_options = options;
+    if (arguments.command == "sweep") {
+      const SweepPlan plan(arguments.sweep_file, sweep_flags);
+      const SweepFolder folder = open_sweep(plan, config);
+      status = 1;
+      if (!plan.as_trial) {
+        run_sweep(plan, folder, std::max(1, static_cast<int>(config.trainer.devices.count().value_or(1))));
+        return 0;
+      }
+      own_options = as_trial(plan, folder, config, options);
+    }
+    Trainer trainer = config.make_trainer();
+    status = 1;
+    run_commands(trainer, config, commands, program, own_options);
+    return 0;
+  } catch (...) {
+    report_once(std::current_exception());
+    return status;
+  }
+}
+
+}  // namespace fulmen::detail

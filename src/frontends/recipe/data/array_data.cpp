@@ -1,0 +1,64 @@
+#include "base/core/files.h"
+#include "base/core/text.h"
+#include "frontends/recipe/data/data_readers.h"
+
+namespace fulmen::detail {
+namespace {
+
+/// From an .npz file, or from a folder of .npy files.
+StateDict read_arrays(const std::filesystem::path& path, const std::vector<std::string>& wanted) try {
+  if (extension_of(path) == ".npy") {
+    throw Error("cannot read ", path, ": it is a single array; give an .npz file, or a folder with ",
+                wanted.front(), ".npy in it, or set data.tokens.length if it holds tokens");
+  }
+  if (!std::filesystem::is_directory(path)) return read_npz(path, wanted);
+  StateDict arrays;
+  for (const std::string& name : wanted) {
+    if (!arrays.contains(name)) arrays.insert(name, read_npy(path / (name + ".npy")));
+  }
+  return arrays;
+} catch (const Error& error) {
+  throw Error("the data needs the arrays ", join(wanted),
+              ", from data.inputs and data.target: ", error.what());
+}
+
+void expect_inputs(const std::vector<std::string>& given, const DataRequest& request) {
+  std::vector<std::string> names = given;
+  if (request.target_is_input(given.size())) names.push_back(request.options.target);
+  const std::vector<std::string>& wanted = request.model_inputs;
+  if (names.size() < wanted.size()) {
+    throw Error("the model takes ", join(wanted), ", and data.inputs names only ", join(names),
+                "; name an array for each, as in --data.inputs=[a,b]");
+  }
+  if (names != wanted && std::ranges::is_permutation(names, wanted)) {
+    rank_zero_warn(concat("the model takes ", join(wanted), " in that order, and gets ", join(names),
+                          "; change the order of data.inputs, unless you mean to swap them"));
+  }
+}
+
+}  // namespace
+
+MakeLoader read_array_data(const DataRequest& request) {
+  std::vector<std::string> names = request.options.inputs;
+  if (names.empty()) names = {"x"};
+  expect_inputs(names, request);
+  const std::size_t inputs = names.size();
+  if (request.needs_target(inputs)) names.push_back(request.options.target);
+  const StateDict arrays = read_arrays(request.path, names);
+  std::vector<at::Tensor> all;
+  const at::Tensor& first = arrays[names.front()];
+  for (const std::string& name : names) {
+    const at::Tensor& array = arrays[name];
+    if (array.dim() == 0 || array.size(0) == 0 || array.size(0) != first.size(0)) {
+      throw Error("in ", request.path, ", ", name, " is ", tensor_text(array),
+                  array.is_same(first) ? "" : concat(" and ", names.front(), " is ", tensor_text(first)),
+                  "; each array needs a row for each sample, and there must be samples");
+    }
+    all.push_back(array);
+  }
+  const at::Tensor target = all.back();
+  all.resize(inputs);
+  return loader_of_rows(request.batch_of(all, target));
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,125 @@
+#include "frontends/recipe/model/losses.h"
+
+#include "base/core/text.h"
+
+namespace fulmen::detail {
+namespace {
+
+constexpr std::int64_t ignored_class = -100;
+
+[[noreturn]] void refuse_shapes(const at::Tensor& output, const at::Tensor& target, std::string_view remedy) {
+  throw Error("the model gives ", tensor_text(output), " for a target of ", tensor_text(target), "; ",
+              remedy);
+}
+
+at::Tensor shaped_like(const at::Tensor& output, const at::Tensor& target) {
+  if (output.sizes() == target.sizes()) return with_type(target, output.scalar_type(), "the target");
+  if (!same_but_for_ones(output.sizes().vec(), target.sizes().vec())) {
+    refuse_shapes(output, target, "give the target that shape, or choose another model.loss");
+  }
+  return with_type(target, output.scalar_type(), "the target").reshape(output.sizes());
+}
+
+/// Whether the target has class numbers, or probabilities, for logits with their classes in `dimension`.
+bool has_classes_in(std::int64_t dimension, const at::Tensor& logits, const at::Tensor& target) {
+  if (target.sizes() == logits.sizes()) {
+    const at::Tensor shares = shaped_like(logits, target);
+    return shares.ge(0).all().item<bool>() && (shares.sum(dimension) - 1).abs().lt(0.01).all().item<bool>();
+  }
+  std::vector<std::int64_t> rest = logits.sizes().vec();
+  rest.erase(rest.begin() + dimension);
+  return same_but_for_ones(rest, target.sizes().vec());
+}
+
+/// PyTorch has the classes in the second dimension, and language models have them in the last.
+std::int64_t class_dimension(const at::Tensor& logits, const at::Tensor& target,
+                             std::optional<std::int64_t> given) {
+  if (given && (*given >= logits.dim() || *given < -logits.dim())) {
+    throw Error("model.class_dim is ", *given, ", and the model gives ", tensor_text(logits),
+                "; choose one of its dimensions");
+  }
+  std::set<std::int64_t> fitting = {1, logits.dim() - 1};
+  if (given) fitting = {at::maybe_wrap_dim(*given, logits.dim())};
+  std::erase_if(fitting, [&](std::int64_t dimension) { return !has_classes_in(dimension, logits, target); });
+  if (fitting.size() == 1) return *fitting.begin();
+  refuse_shapes(
+      logits, target,
+      fitting.empty()
+          ? "cross_entropy needs a class number for each row of logits, or probabilities that sum to 1"
+          : "say which dimension has the classes, with --model.class_dim=1 or -1");
+}
+
+Score score_classes(const at::Tensor& output, const at::Tensor& target,
+                    std::optional<std::int64_t> class_dim) {
+  if (output.dim() < 2 || (output.dim() == 2 && output.size(1) == 1)) {
+    refuse_shapes(output, target, "cross_entropy needs a logit for each class, so use bce_with_logits");
+  }
+  const std::int64_t dimension = class_dimension(output, target, class_dim);
+  const std::int64_t count = output.size(dimension);
+  const at::Tensor logits = output.movedim(dimension, -1).reshape({-1, count});
+  if (target.sizes() == output.sizes()) {
+    const at::Tensor shares = shaped_like(output, target).movedim(dimension, -1).reshape({-1, count});
+    return {.loss = torch::cross_entropy_loss(logits, shares),
+            .accuracy = logits.argmax(1).eq(shares.argmax(1)).to(at::kFloat).mean()};
+  }
+  const at::Tensor classes = with_type(target, at::kLong, "the target").flatten();
+  const at::Tensor counted = classes.ne(ignored_class);
+  if (const at::Tensor wrong = counted & (classes.lt(0) | classes.ge(count)); wrong.any().item<bool>()) {
+    throw Error("the target has the class ", classes.masked_select(wrong)[0].item<std::int64_t>(),
+                ", and the model gives logits for ", count, "; number the classes from 0 to ", count - 1);
+  }
+  const at::Tensor weight = counted.sum();
+  return {.loss = torch::cross_entropy_loss(logits, classes),
+          .accuracy = logits.argmax(1).eq(classes).sum() / weight,
+          .weight = weight};
+}
+
+Score score_binary(const at::Tensor& output, const at::Tensor& target) {
+  const at::Tensor wanted = shaped_like(output, target);
+  if (const at::Tensor wrong = wanted.lt(0) | wanted.gt(1); wrong.any().item<bool>()) {
+    throw Error("the target has the value ", wanted.masked_select(wrong)[0].item<double>(),
+                "; bce_with_logits needs values from 0 to 1");
+  }
+  return {.loss = torch::binary_cross_entropy_with_logits(output, wanted),
+          .accuracy = output.gt(0).eq(wanted.gt(0.5)).to(at::kFloat).mean()};
+}
+
+}  // namespace
+
+Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
+            std::optional<std::int64_t> class_dim) {
+  if (!output.defined())
+    throw Error("the model's first output is None; export it so that a tensor comes first");
+  if (loss == Loss::output) {
+    if (output.numel() == 1) return {.loss = output.reshape({})};
+    throw Error("model.loss is output, but the model's first output is ", tensor_text(output),
+                "; return the mean loss first, or choose another loss");
+  }
+  // Mixed precision would round the target too.
+  const at::Tensor wide =
+      with_type(output, c10::promoteTypes(output.scalar_type(), at::kFloat), "the output");
+  if (loss == Loss::cross_entropy) return score_classes(wide, target, class_dim);
+  if (loss == Loss::bce_with_logits) return score_binary(wide, target);
+  const at::Tensor wanted = shaped_like(wide, target);
+  return {.loss = loss == Loss::mse ? torch::mse_loss(wide, wanted) : torch::l1_loss(wide, wanted)};
+}
+
+bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b) {
+  std::erase(a, 1);
+  std::erase(b, 1);
+  return a == b;
+}
+
+at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, std::string_view name) {
+  if (tensor.scalar_type() == type) return tensor;
+  const bool rounds_only = at::isComplexType(type) || (at::isFloatingType(type) && !tensor.is_complex());
+  if (rounds_only) return tensor.to(type);
+  if (!tensor.is_complex()) {
+    at::Tensor whole = tensor.to(type);
+    if (whole.to(tensor.scalar_type()).equal(tensor)) return whole;
+  }
+  throw Error(name, " is ", tensor_text(tensor), ", with values that ", c10::getDtypeNames(type).first,
+              " cannot hold; check that it is the right array");
+}
+
+}  // namespace fulmen::detail

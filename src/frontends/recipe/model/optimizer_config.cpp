@@ -1,0 +1,170 @@
+#include "frontends/recipe/model/optimizer_config.h"
+
+#include "base/core/text.h"
+#include "frontends/config/sections.h"
+
+namespace fulmen {
+
+// NOLINTBEGIN(misc-use-anonymous-namespace): `parse` finds these by the namespace of their argument.
+static std::vector<std::string> option_names(Anneal /*unused*/) {
+  return {"cos", "linear"};
+}
+// NOLINTEND(misc-use-anonymous-namespace)
+
+namespace detail {
+namespace {
+
+namespace optim = torch::optim;
+
+/// An optimizer or a scheduler: its options, and how it is made from them and from `Given`.
+template <class Made, class Given>
+struct Recipe {
+  std::string name;
+  std::vector<Binding> options;
+  std::function<std::shared_ptr<Made>(const Given&)> make;
+};
+using OptimizerRecipe = Recipe<optim::Optimizer, std::vector<at::Tensor>>;
+using SchedulerRecipe = Recipe<Scheduler, Context>;
+
+template <class T, class Options, class Fields>
+OptimizerRecipe optimizer_recipe(const char* name, const Options& defaults, const Fields& fields) {
+  const auto options = std::make_shared<Options>(defaults);
+  return {name, fields(*options),
+          [options](const auto& parameters) { return std::make_shared<T>(parameters, *options); }};
+}
+
+template <class T, class Fields>
+SchedulerRecipe scheduler_recipe(const char* name, const Fields& fields) {
+  const auto options = std::make_shared<typename T::Options>();
+  return {name, fields(*options), [options](const Context& ctx) {
+            typename T::Options filled = *options;
+            if constexpr (std::same_as<T, OneCycleLR>) {
+              if (filled.total_steps == 0) filled.total_steps = ctx.estimated_stepping_batches();
+            }
+            return std::make_shared<T>(filled);
+          }};
+}
+
+std::vector<OptimizerRecipe> optimizer_recipes() {
+#define O(name) bind_option(#name, o.name())
+#define RECIPE(T, lr, ...)                              \
+  optimizer_recipe<optim::T>(#T, optim::T##Options(lr), \
+                             [](auto& o) { return std::vector<Binding>{__VA_ARGS__}; })
+  return {RECIPE(Adam, 1e-3, O(amsgrad), O(betas), O(eps), O(lr), O(weight_decay)),
+          RECIPE(AdamW, 1e-3, O(amsgrad), O(betas), O(eps), O(lr), O(weight_decay)),
+          RECIPE(SGD, 1e-3, O(dampening), O(lr), O(momentum), O(nesterov), O(weight_decay)),
+          RECIPE(RMSprop, 1e-2, O(alpha), O(centered), O(eps), O(lr), O(momentum), O(weight_decay)),
+          RECIPE(Adagrad, 1e-2, O(eps), O(initial_accumulator_value), O(lr), O(lr_decay), O(weight_decay)),
+          RECIPE(LBFGS, 1, O(history_size), O(line_search_fn), O(lr), O(max_eval), O(max_iter),
+                 O(tolerance_change), O(tolerance_grad))};
+#undef RECIPE
+#undef O
+}
+
+std::vector<SchedulerRecipe> scheduler_recipes() {
+#define O FULMEN_OPTION
+#define RECIPE(T, ...) \
+  scheduler_recipe<T>(#T, [](T::Options& o) { return std::vector<Binding>{__VA_ARGS__}; })
+  return {{"none", {}, [](const Context&) { return nullptr; }},
+          RECIPE(CosineAnnealingLR, O(eta_min), O(t_max)),
+          RECIPE(ExponentialLR, O(gamma)),
+          RECIPE(LinearLR, O(end_factor), O(start_factor), O(total_iters)),
+          RECIPE(MultiStepLR, O(gamma), O(milestones)),
+          RECIPE(OneCycleLR, O(anneal_strategy), O(base_momentum), O(cycle_momentum), O(div_factor),
+                 O(final_div_factor), O(max_lr), O(max_momentum), O(pct_start), O(total_steps)),
+          RECIPE(ReduceLROnPlateau, O(cooldown), O(factor), O(min_lr), O(monitor), O(patience), O(threshold)),
+          RECIPE(StepLR, O(gamma), O(step_size))};
+#undef RECIPE
+#undef O
+}
+
+bool has_option(const std::vector<Binding>& options, const Value& key) {
+  return std::ranges::count(options, lower_case(key.as_string()), &Binding::name) > 0;
+}
+
+/// The recipe that `entries` name last, or else the first, with their options. All but "none" have the
+/// `common` options too. A name that replaces another drops the options that only the other had.
+template <class AnyRecipe>
+AnyRecipe choose(std::vector<AnyRecipe> recipes, const std::string& section, const Value::Dict& entries,
+                 const std::vector<Binding>& common = {}) {
+  std::vector<std::string> names;
+  for (AnyRecipe& recipe : recipes) {
+    names.push_back(recipe.name);
+    if (recipe.name != "none") recipe.options.insert(recipe.options.end(), common.begin(), common.end());
+  }
+  std::optional<std::size_t> chosen;
+  Value::Dict given;
+  for (const auto& [key, value] : entries) {
+    if (lower_case(key.as_string()) != "name") {
+      given.emplace_back(key, value);
+      continue;
+    }
+    const std::size_t next = is_null(value) ? 0 : find_name(parse_text(value), names, section + ".name=");
+    std::erase_if(given, [&](const auto& entry) {
+      return chosen && has_option(recipes[*chosen].options, entry.first) &&
+             !has_option(recipes[next].options, entry.first);
+    });
+    chosen = next;
+  }
+  AnyRecipe recipe = std::move(recipes[chosen.value_or(0)]);
+  if (recipe.name == "none") {
+    if (given.empty()) return recipe;
+    throw Error(section, " has options but no name; set ", section, ".name to one of ",
+                join(names, names.size()));
+  }
+  apply_options(recipe.options, given, section + ".");
+  return recipe;
+}
+
+template <class AnyRecipe>
+Value shown(const AnyRecipe& recipe) {
+  Value::Dict entries = {{"name", recipe.name}};
+  std::ranges::copy(show_members(recipe.options).as_dict(), std::back_inserter(entries));
+  return entries;
+}
+
+struct Timing {
+  std::vector<Binding> options() {
+    return {bind_option("frequency", schedule.frequency), bind_option("interval", schedule.interval),
+            bind_option("warmup_steps", warmup_steps)};
+  }
+
+  ScheduleOptions schedule;
+  std::int64_t warmup_steps = 0;
+};
+
+std::function<void(const Value&)> append_to(Value::Dict& entries) {
+  return [&entries](const Value& given) { std::ranges::copy(parse_map(given), std::back_inserter(entries)); };
+}
+
+}  // namespace
+
+Binding OptimizerConfig::bind_optimizer() {
+  return {.name = "optimizer", .get = [this] { return optimizer_options(); }, .set = append_to(optimizer_)};
+}
+
+Binding OptimizerConfig::bind_scheduler() {
+  return {.name = "scheduler", .get = [this] { return scheduler_options(); }, .set = append_to(scheduler_)};
+}
+
+Value OptimizerConfig::optimizer_options() const {
+  return shown(choose(optimizer_recipes(), "optimizer", optimizer_));
+}
+
+Value OptimizerConfig::scheduler_options() const {
+  Timing timing;
+  return shown(choose(scheduler_recipes(), "scheduler", scheduler_, timing.options()));
+}
+
+Optimizers OptimizerConfig::make(const std::vector<at::Tensor>& parameters, const Context& ctx) const {
+  const auto optimizer = choose(optimizer_recipes(), "optimizer", optimizer_).make(parameters);
+  Timing timing;
+  auto scheduler = choose(scheduler_recipes(), "scheduler", scheduler_, timing.options()).make(ctx);
+  if (!scheduler) return optimizer;
+  if (timing.warmup_steps != 0)
+    scheduler = std::make_shared<Warmup>(WarmupOptions{.steps = timing.warmup_steps}, scheduler);
+  return {optimizer, scheduler, timing.schedule};
+}
+
+}  // namespace detail
+}  // namespace fulmen

@@ -1,0 +1,130 @@
+#include "frontends/sweep/sweep.h"
+
+#include <iostream>
+#include <numeric>
+
+#include <fulmen/core/messages.h>
+
+#include "base/core/environment.h"
+#include "base/core/table.h"
+#include "base/core/text.h"
+#include "frontends/sweep/sweep_processes.h"
+
+namespace fulmen::detail {
+namespace {
+
+/// The latest of each trial.
+using Standings = std::vector<TrialResult>;
+
+/// Best first, and without those that have failed. Of equal ones, the earlier is the better.
+std::vector<std::size_t> ranked(std::vector<std::size_t> trials, const Standings& results,
+                                const Monitor& monitor) {
+  std::erase_if(trials, [&](std::size_t trial) { return !results[trial].error.empty(); });
+  std::ranges::sort(trials);
+  std::ranges::stable_sort(
+      trials, [&](auto a, auto b) { return monitor.better(results[a].score, results[b].score); });
+  return trials;
+}
+
+std::vector<std::size_t> all_trials(const SweepPlan& plan) {
+  std::vector<std::size_t> trials(plan.trials().size());
+  std::iota(trials.begin(), trials.end(), 0);
+  return trials;
+}
+
+/// Successive halving. Without it, there is one rung. Empty if other processes are finishing the sweep.
+std::optional<Standings> run_rungs(const SweepPlan& plan, const SweepFolder& folder,
+                                   TrialProcesses& processes) {
+  Standings results(plan.trials().size(), {.paused = true});
+  std::vector<std::size_t> entrants = all_trials(plan);
+  const HalvingOptions halving = plan.halving.value_or(HalvingOptions());
+  for (std::int64_t length = halving.min_epochs.value_or(halving.min_steps.value_or(0));;
+       length *= halving.factor) {
+    const std::int64_t rung = entrants.size() > 1 ? length : 0;
+    std::vector<std::size_t> unfinished = entrants;
+    std::erase_if(unfinished, [&](std::size_t trial) { return !results[trial].paused; });
+    // A task of an array that has nothing left to start gives its node back.
+    if (!processes.run(unfinished, rung, rung == 0 && variable("SLURM_ARRAY_TASK_ID"))) return std::nullopt;
+    for (const std::size_t trial : unfinished) results[trial] = folder.result(trial, rung).value();
+    if (rung == 0) return results;
+    const std::size_t places =
+        std::max<std::size_t>(entrants.size() / static_cast<std::size_t>(halving.factor), 1);
+    entrants = ranked(entrants, results, *plan.monitor);
+    entrants.resize(std::min(places, entrants.size()));
+  }
+}
+
+std::string sweep_table(const SweepPlan& plan, const Standings& results) {
+  std::vector<std::vector<std::string>> rows = {{"trial", "status", "step", plan.monitor->name()}};
+  for (const auto& setting : plan.trials().front()) rows.front().push_back(setting.first.as_string());
+  std::string errors;
+  for (const std::size_t trial : all_trials(plan)) {
+    const TrialResult& result = results[trial];
+    const std::string name = SweepPlan::name_of(trial);
+    if (result.error.empty()) {
+      rows.push_back(
+          {name, result.paused ? "pruned" : "finished", concat(result.step), concat(result.score)});
+    } else {
+      rows.push_back({name, "failed", "", ""});
+      errors += concat(name, " has failed: ", printable(result.error), '\n');
+    }
+    for (const auto& setting : plan.trials()[trial]) rows.back().push_back(setting_text(setting.second));
+  }
+  return table_text(rows) + (errors.empty() ? "" : '\n' + errors);
+}
+
+/// Throws unless the config takes each setting of each trial.
+void check_trials(const SweepPlan& plan, const Config& config) {
+  std::set<std::string> seen;
+  for (std::size_t trial = 0; const Value::Dict& settings : plan.trials()) {
+    try {
+      for (const auto& setting : settings) {
+        if (seen.insert(setting_text(Value::Dict{setting})).second) config.set(Value::Dict{setting});
+      }
+      if (trial == 0) config.values();
+    } catch (const Error& error) {
+      throw Error("in the sweep's ", SweepPlan::name_of(trial), ": ", error.what());
+    }
+    ++trial;
+  }
+}
+
+}  // namespace
+
+SweepFolder open_sweep(const SweepPlan& plan, Config& config) {
+  if (!config.run.ckpt_path.empty() && config.run.ckpt_path != "last") {
+    throw Error("each trial of a sweep resumes from its own checkpoint, so leave ckpt_path out");
+  }
+  if (!config.seed) config.seed = plan.seed;
+  const Value base = config.values();
+  const std::filesystem::path root = config.trainer.default_root_dir;
+  if (!plan.as_trial) check_trials(plan, config);
+  return {plan, root, base};
+}
+
+void run_sweep(const SweepPlan& plan, const SweepFolder& folder, int ranks_per_trial) {
+  if (plan.retry_failed) folder.forget_failures();
+  TrialProcesses processes(plan, folder, ranks_per_trial);
+  const std::optional<Standings> results = run_rungs(plan, folder, processes);
+  if (!results) {
+    rank_zero_info("other tasks are running the last trials, and the last to finish prints the table");
+    return;
+  }
+  std::cout << sweep_table(plan, *results);
+  const std::vector<std::size_t> order = ranked(all_trials(plan), *results, *plan.monitor);
+  if (order.empty()) {
+    folder.forget_identity();
+    throw Error("every trial has failed; once the cause is gone, add --sweep.retry_failed");
+  }
+
+  const TrialResult& best = (*results)[order.front()];
+  std::cout << "\nThe best is " << SweepPlan::name_of(order.front()) << ", with "
+            << printable(plan.monitor->name()) << ' ' << number_text(best.score) << '\n';
+  for (const auto& [name, value] : plan.trials()[order.front()]) {
+    std::cout << "  " << printable(name.as_string() + ": " + setting_text(value)) << '\n';
+  }
+  std::cout << "  checkpoint: " << printable((folder.path() / best.checkpoint).lexically_normal().native())
+            << '\n';
+}
+
+}  // namespace fulmen::detail

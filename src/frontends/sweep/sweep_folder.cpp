@@ -1,0 +1,104 @@
+#include "frontends/sweep/sweep_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <fulmen/checkpoint/weights.h>
+#include <fulmen/core/messages.h>
+
+#include "base/core/environment.h"
+#include "base/core/text.h"
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* state_folder = ".sweep";
+constexpr const char* identity_name = "identity.pt";
+constexpr const char* inputs_name = "inputs.pt";
+
+Descriptor open_lock(const fs::path& path) {
+  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+  if (!file) throw_errno(concat("write ", path));
+  return file;
+}
+
+using Entries = std::map<std::string, std::string>;
+
+/// Lets `check` see the entries that a file has, if there is one. Then adds to it those that it lacks.
+void remember(const fs::path& file, const Entries& entries,
+              const std::function<void(const Entries&)>& check) {
+  Entries known;
+  if (fs::exists(file)) {
+    from_value(read_checkpoint(file), known);
+    check(known);
+  }
+  const std::size_t before = known.size();
+  known.insert(entries.begin(), entries.end());
+  if (known.size() > before) write_checkpoint(to_value(known), file);
+}
+
+}  // namespace
+
+SweepFolder::SweepFolder(const SweepPlan& plan, const fs::path& root, const Value& config)
+    : path_(normal_path(root / plan.name)), identity_(identity_of(plan, config)) {
+  create_folder(path_ / state_folder);
+  create_folder(path_ / "logs");
+  const Descriptor lock = open_lock(path_ / state_folder / "lock");
+  flock(lock.get(), LOCK_EX);
+  remember(path_ / state_folder / identity_name, identity_,
+           [&](const Entries& earlier) { expect_same_sweep(earlier, identity_, path_); });
+  if (plan.as_trial) return;
+  // A program may write to a file that its settings name, so this is no error.
+  const Entries inputs = input_files_of(plan, config);
+  remember(path_ / state_folder / inputs_name, inputs, [&](const Entries& earlier) {
+    for (const auto& [file, version] : inputs) {
+      if (!earlier.contains(file) || earlier.at(file) == version) continue;
+      rank_zero_warn(
+          concat(std::quoted(printable(file)),
+                 " has been written since the sweep began; if its contents have changed, the scores "
+                 "cannot be compared, so start anew with --sweep.name"));
+    }
+  });
+}
+
+fs::path SweepFolder::log_of(std::size_t trial) const {
+  return path_ / "logs" / (SweepPlan::name_of(trial) + ".log");
+}
+
+Descriptor SweepFolder::claim(std::size_t trial) const {
+  Descriptor lock = open_lock(path_ / state_folder / (SweepPlan::name_of(trial) + ".lock"));
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  if (errno == EWOULDBLOCK) return Descriptor();
+  if (variable("SLURM_ARRAY_TASK_ID"))
+    throw_errno(concat("share the trials of ", path_, " out among an array with locks"));
+  return lock;
+}
+
+fs::path SweepFolder::result_file(std::size_t trial, std::int64_t rung) const {
+  return path_ / state_folder / concat(SweepPlan::name_of(trial), '-', rung, ".result");
+}
+
+std::optional<TrialResult> SweepFolder::result(std::size_t trial, std::int64_t rung) const {
+  const fs::path file = result_file(trial, rung);
+  return fs::exists(file) ? std::optional(from_value<TrialResult>(read_checkpoint(file))) : std::nullopt;
+}
+
+void SweepFolder::record(std::size_t trial, std::int64_t rung, const TrialResult& result) const {
+  write_checkpoint(to_value(result), result_file(trial, rung));
+}
+
+void SweepFolder::forget_identity() const {
+  fs::remove(path_ / state_folder / identity_name);
+  fs::remove(path_ / state_folder / inputs_name);
+}
+
+void SweepFolder::forget_failures() const {
+  for (const fs::path& file : visible_entries(path_ / state_folder)) {
+    if (file.extension() == ".result" && !from_value<TrialResult>(read_checkpoint(file)).error.empty())
+      fs::remove(file);
+  }
+}
+
+}  // namespace fulmen::detail

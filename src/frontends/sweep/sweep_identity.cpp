@@ -1,0 +1,81 @@
+#include "frontends/sweep/sweep_identity.h"
+
+#include "base/core/text.h"
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_trial(const std::string& name) {
+  return name.starts_with("trial_");
+}
+
+/// The number of trials decides which rungs there are.
+std::string halving_text(const SweepPlan& plan) {
+  if (!plan.halving) return "off";
+  const auto& [factor, epochs, steps] = *plan.halving;
+  return concat(plan.trials().size(), " trials by a factor of ", factor, " from ",
+                epochs ? "epoch " : "step ", epochs.value_or(steps.value_or(0)));
+}
+
+}  // namespace
+
+SweepIdentity identity_of(const SweepPlan& plan, const Value& config) {
+  SweepIdentity identity = {{"monitor", plain_text(show(plan.monitor))}, {"halving", halving_text(plan)}};
+  for (const auto& [name, value] : flatten(config)) {
+    if (name != "ckpt_path" && !name.starts_with("loggers")) identity[name] = plain_text(value);
+  }
+  for (const char* harmless : {"default_root_dir", "enable_model_summary", "enable_progress_bar",
+                               "network_interface", "remote_dir", "timeout"}) {
+    identity.erase(concat("trainer.", harmless));
+  }
+  for (std::size_t trial = 0; const Value::Dict& settings : plan.trials()) {
+    identity[SweepPlan::name_of(trial++)] = setting_text(settings);
+  }
+  return identity;
+}
+
+SweepIdentity identity_of_trial(SweepIdentity identity, std::size_t trial) {
+  std::erase_if(identity, [own = SweepPlan::name_of(trial)](const auto& entry) {
+    return is_trial(entry.first) && entry.first != own;
+  });
+  return identity;
+}
+
+void expect_same_sweep(const SweepIdentity& then, const SweepIdentity& now, const fs::path& folder) {
+  const auto compare = [&](const std::string& name) {
+    const auto shown = [&](const SweepIdentity& one) {
+      return one.contains(name) && !one.at(name).empty() ? one.at(name) : "unset";
+    };
+    if (shown(then) == shown(now)) return;
+    throw Error("the sweep in ", folder, " began with ", name, " as ", printable(shown(then)),
+                ", and now it is ", printable(shown(now)),
+                "; go back to that, or give this sweep another name with --sweep.name");
+  };
+  for (const auto& entry : then) {
+    if (!is_trial(entry.first) || now.contains(entry.first)) compare(entry.first);
+  }
+  // Any other new name is a new trial, or an option of a later release.
+  for (const auto& entry : now) {
+    if (entry.first.starts_with("callbacks.")) compare(entry.first);
+  }
+}
+
+std::map<std::string, std::string> input_files_of(const SweepPlan& plan, const Value& config) {
+  std::map<std::string, std::string> files;
+  const auto add_from = [&](const Value& settings) {
+    for (const auto& [name, value] : flatten(settings)) {
+      if (!name.starts_with("data.") && !name.starts_with("model.")) continue;
+      const std::string file = plain_text(value);
+      std::error_code ignored;
+      if (files.contains(file) || !fs::is_regular_file(file, ignored)) continue;
+      files[file] = concat(fs::file_size(file), ' ', fs::last_write_time(file).time_since_epoch().count());
+    }
+  };
+  add_from(config);
+  for (const Value::Dict& settings : plan.trials()) add_from(settings);
+  return files;
+}
+
+}  // namespace fulmen::detail

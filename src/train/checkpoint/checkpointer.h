@@ -1,0 +1,85 @@
+#pragma once
+
+#include <future>
+
+#include "base/core/snapshot.h"
+#include "distributed/comm/sharded_value.h"
+#include "train/checkpoint/resume_point.h"
+#include "train/checkpoint/run_choice.h"
+#include "train/checkpoint/storage.h"
+#include "train/runs/uploader.h"
+
+namespace fulmen::detail {
+
+/// Owns the run's folder, the saves that have been asked for, and the threads that write and upload them.
+/// Rank 0 does the work, and tells the others.
+class Checkpointer {
+ public:
+  Checkpointer(const TrainerOptions& options, Stage stage, Group& group)
+      : options_(options), stage_(stage), group_(group) {}
+
+  /// Picks the folder, and the checkpoint that the call starts from, if any. Collective.
+  LoadedCheckpoint open(const std::filesystem::path& ckpt_path, bool needs_folder, const FitResult& last_fit);
+  /// Takes its place for a save after the fit in `log_dir` has returned. If that save is to be `listed`
+  /// there, rank 0 locks the folder again. Collective.
+  void reopen(const std::filesystem::path& log_dir, bool listed);
+  /// On other ranks than 0, only its `log_dir` is set.
+  const LogTarget& log_target() const { return choice_.logs; }
+  /// Enters a fit that starts at `step` in its folder.
+  void record_start(const LoadedCheckpoint& saved, std::int64_t step);
+  /// Notes that a stop request has ended the fit.
+  void record_stop(std::int64_t step) const;
+  /// On rank 0, the run's folder, if the call has one.
+  std::optional<std::filesystem::path> folder() const;
+  /// Completes the copy under `remote_dir`, and unlocks the folder.
+  void close();
+
+  /// The saves that are to get the state of one moment.
+  struct Request {
+    PendingFiles files;
+    /// The most urgent of theirs. Empty if there is no save.
+    std::optional<SaveTiming> timing;
+  };
+
+  /// Adds a save to the request, and returns the name that it will have. Collective.
+  std::filesystem::path request(const std::filesystem::path& path, const SaveOptions& options);
+  bool has_request() const { return request_.timing.has_value(); }
+  Request take_request() { return std::exchange(request_, {}); }
+  /// Writes now, or starts to write a copy. With `sharded` tensors, no rank has room for one. Collective.
+  void write(Request request, Value checkpoint, const ShardedTensors& sharded, std::int64_t step);
+
+  /// Throws if a background save has failed.
+  void check();
+  /// Returns once every file is on the disk. Collective, unless it is for this rank alone.
+  void wait();
+  void wait_alone();
+  /// The run has failed: drops the request, and lets rank 0 save even if another rank has died.
+  void note_failure();
+
+  /// Makes a checkpoint of the parts. Only rank 0's has the state of every rank. Collective.
+  Value assemble(Snapshot state);
+  /// From now on, `apply_resume_point` makes a checkpoint resume from `state`: see `ResumePoint`. Collective.
+  void set_resume_point(Snapshot state, const std::vector<std::string>& savers);
+  [[nodiscard]] bool apply_resume_point(Value& checkpoint) const {
+    return !resume_point_ || resume_point_->apply_to(checkpoint);
+  }
+  void drop_resume_point() { resume_point_.reset(); }
+
+ private:
+  Value on_rank_zero(const std::function<Value()>& work);
+
+  const TrainerOptions& options_;
+  Stage stage_;
+  Group& group_;
+  RunChoice choice_;
+  Request request_;
+  std::optional<ResumePoint> resume_point_;
+  /// On rank 0, the folder of the latest save.
+  std::optional<std::filesystem::path> saved_in_;
+  bool failed_ = false;
+  // Last, so that their threads end before the folder is unlocked.
+  std::optional<Uploader> uploader_;
+  std::future<void> writing_;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,139 @@
+#include "train/checkpoint/model_state.h"
+
+#include <fulmen/core/messages.h>
+
+#include "base/core/text.h"
+#include "train/checkpoint/renames.h"
+
+namespace fulmen::detail {
+namespace {
+
+void expect_usable(const LoadedCheckpoint& saved, Stage stage) {
+  if (!saved.own().is_none() && saved.own().at("version").as_int() > format_version) {
+    throw Error("it has format version ", saved.own().at("version"), ", and this Fulmen reads up to ",
+                format_version, "; upgrade Fulmen");
+  }
+  if (stage == Stage::fit && saved.file.find("optimizer_states") == nullptr) {
+    throw Error(
+        "it holds weights only, so no run can go on from it; use fulmen::load_weights, then fit without "
+        "ckpt_path");
+  }
+  if (const Value* unowned = saved.own().find("unowned");
+      stage != Stage::fit && unowned != nullptr && !unowned->as_list().empty()) {
+    rank_zero_warn(
+        concat("the checkpoint's optimizer also trained ", *unowned,
+               ", which only a fit restores, as the model does not own it; use register_parameter"));
+  }
+}
+
+void compare_hyperparameters(const Value& present, const Value& saved) {
+  for (const auto& [name, value] : present.as_dict()) {
+    const Value* before = saved.find(name.as_string());
+    if (before == nullptr || *before == value) continue;
+    rank_zero_warn(concat("the hyperparameter ", name, " is ", value, ", but the checkpoint has ", *before,
+                          "; read_hyperparameters gives the saved ones"));
+  }
+}
+
+}  // namespace
+
+void ModelState::begin_evaluation() {
+  modes_before_ = evaluating_modules(model_);
+  model_.eval();
+}
+
+void ModelState::save(Snapshot& state, Value weights) const {
+  state.file["state_dict"] = std::move(weights);
+  if (!model_.hyperparameters().as_dict().empty()) {
+    state.file["hparams_name"] = "kwargs";
+    state.file["hyper_parameters"] = model_.hyperparameters();
+  }
+  state.own["resized"] = state.resume["progress"]["resized"] = resized_;
+  state.own["model_state"] = model_.save_state();
+  state.resume["evaluating_modules"] = to_value(modes_before_.value_or(evaluating_modules(model_)));
+  state.resume["frozen_parameters"] = to_value(frozen_parameters(model_));
+}
+
+void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& edit) {
+  expect_usable(saved, stage_);
+  resized_ = !saved.own().is_none() && saved.own().at("resized").as_bool();
+  put_base_back(saved);
+  const Value before = saved.file;
+  edit();
+  follow_renames(before, saved.file);
+  load_weights(saved);
+  if (!saved.own().is_none()) model_.load_state(saved.own().at("model_state"));
+  if (const Value* training = saved.file.find(training_weights_key);
+      training != nullptr && stage_ == Stage::fit) {
+    LoadReport report = load_module_state(model_, flatten_tensors(*training), LoadMode::loose);
+    std::ranges::copy(report.misshapen, std::back_inserter(report.missing));
+    std::erase_if(report.missing, [&](const std::string& name) { return not_loaded_.contains(name); });
+    if (!report.missing.empty()) {
+      rank_zero_warn(concat("the checkpoint's ", training_weights_key, " lacks ", join(report.missing),
+                            ", so training goes on from the averaged weights there"));
+    }
+  }
+  compare_hyperparameters(model_.hyperparameters(), lookup(saved.file, "hyper_parameters"));
+}
+
+void ModelState::put_base_back(LoadedCheckpoint& saved) const {
+  const Value left_out = left_out_of(saved.file);
+  if (left_out.is_none()) return;
+  const std::string faults = put_back(saved.file, left_out, state_dict(model_));
+  if (faults.empty()) return;
+  if (model_.strict_loading) {
+    throw Error(faults, "; build the model on the weights that its fit started from, in the same precision");
+  }
+  rank_zero_warn(concat(saved.path, " is from another base: ", faults));
+}
+
+void ModelState::load_weights(const LoadedCheckpoint& saved) {
+  const Value* weights = saved.file.find("state_dict");
+  const LoadMode strict = resized_ ? LoadMode::resizing : LoadMode::strict;
+  const LoadMode loose = resized_ ? LoadMode::loose_resizing : LoadMode::loose;
+  const LoadReport report =
+      load_module_state(model_, flatten_tensors(weights != nullptr ? *weights : saved.file),
+                        model_.strict_loading ? strict : loose);
+  not_loaded_.insert(report.missing.begin(), report.missing.end());
+  not_loaded_.insert(report.misshapen.begin(), report.misshapen.end());
+  std::string skipped;
+  if (!report.missing.empty()) skipped += "; not in the file: " + join(report.missing);
+  if (!report.misshapen.empty()) skipped += "; of another shape there: " + join(report.misshapen);
+  if (!report.unexpected.empty()) skipped += "; not in the model: " + join(report.unexpected);
+  if (!skipped.empty()) rank_zero_warn(concat("only some weights are loaded from ", saved.path, skipped));
+}
+
+void ModelState::restore_weights_at_resume_point(const LoadedCheckpoint& saved) const {
+  if (const Value* weights = saved.resume().find("weights")) {
+    load_module_state(model_, flatten_tensors(*weights),
+                      model_.strict_loading ? LoadMode::strict : LoadMode::loose);
+  }
+}
+
+void ModelState::restore_modes(const LoadedCheckpoint& saved) const {
+  auto evaluating = from_value<NameSet>(saved.resume().at("evaluating_modules"));
+  const auto frozen = from_value<NameSet>(saved.resume().at("frozen_parameters"));
+  // What is new stays as the program has made it.
+  const NameSet evaluating_now = evaluating_modules(model_);
+  const NameSet frozen_now = frozen_parameters(model_);
+  for (const std::string& name : not_loaded_) {
+    const std::size_t dot = name.rfind('.');
+    if (dot != std::string::npos && evaluating_now.contains(name.substr(0, dot)))
+      evaluating.insert(name.substr(0, dot));
+  }
+  set_evaluating_modules(model_, evaluating);
+  // A model that has changed is frozen as the program says, as for a new head on a frozen backbone.
+  const bool is_same_model = not_loaded_.empty();
+  if (is_same_model) set_frozen_parameters(model_, frozen);
+  if (model_.strict_loading) return;
+  std::vector<std::string> differing = model_.named_parameters().keys();
+  std::erase_if(differing, [&](const std::string& name) {
+    return not_loaded_.contains(name) || frozen.contains(name) == frozen_now.contains(name);
+  });
+  if (differing.empty()) return;
+  rank_zero_warn(concat("the program and the checkpoint differ on whether to freeze ", join(differing),
+                        "; the resume follows the ",
+                        is_same_model ? "checkpoint, as the model is the same" : "program"));
+}
+
+}  // namespace fulmen::detail

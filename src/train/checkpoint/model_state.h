@@ -1,0 +1,47 @@
+#pragma once
+
+#include <fulmen/trainer/model.h>
+
+#include "base/core/snapshot.h"
+#include "train/checkpoint/base_weights.h"
+#include "train/checkpoint/module_state.h"
+
+namespace fulmen::detail {
+
+/// The model's part of a checkpoint: its weights, hyperparameters and registered state, and which of its
+/// modules are frozen or in evaluation mode.
+class ModelState {
+ public:
+  ModelState(ModelBase& model, Stage stage) : model_(model), stage_(stage) {}
+
+  /// Between these two, the whole model is in evaluation mode, and a checkpoint has its modes from before.
+  void begin_evaluation();
+  void end_evaluation() { set_evaluating_modules(model_, *std::exchange(modes_before_, std::nullopt)); }
+  /// From now on, shapes may differ from those of a new model.
+  void note_resize() { resized_ = true; }
+
+  /// From now on, `leave_out_base` takes the frozen weights that are as they are now out of a checkpoint.
+  void note_base() { base_ = BaseWeights(model_); }
+  void leave_out_base(Value& checkpoint) { base_.leave_out(checkpoint, model_); }
+
+  void save(Snapshot& state, Value weights) const;
+  /// `edit` runs first, and may change the checkpoint.
+  void restore(LoadedCheckpoint& saved, const std::function<void()>& edit);
+  /// See `ResumePoint`.
+  void restore_weights_at_resume_point(const LoadedCheckpoint& saved) const;
+  void restore_modes(const LoadedCheckpoint& saved) const;
+
+ private:
+  void put_base_back(LoadedCheckpoint& saved) const;
+  void load_weights(const LoadedCheckpoint& saved);
+
+  ModelBase& model_;
+  Stage stage_;
+  std::optional<NameSet> modes_before_;
+  bool resized_ = false;
+  BaseWeights base_;
+  /// The tensors that the checkpoint had no values for, without `strict_loading`.
+  NameSet not_loaded_;
+};
+
+}  // namespace fulmen::detail

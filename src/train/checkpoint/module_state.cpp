@@ -1,0 +1,179 @@
+#include "train/checkpoint/module_state.h"
+
+#include <iomanip>
+
+#include <torch/utils.h>
+
+#include <fulmen/core/messages.h>
+
+#include "base/core/binary.h"
+#include "base/core/text.h"
+#include "base/formats/tensors.h"
+
+namespace fulmen::detail {
+namespace {
+
+void gather_state(const torch::nn::Module& module, const std::string& prefix, Value::Dict& state) {
+  for (const auto& own : {module.named_parameters(false), module.named_buffers(false)}) {
+    for (const auto& item : own) state.emplace_back(prefix + item.key(), item.value());
+  }
+  for (const auto& child : module.named_children()) {
+    gather_state(*child.value(), prefix + child.key() + ".", state);
+  }
+}
+
+void gather_tensors(const Value& value, std::string& name, StateDict& tensors) {
+  const auto enter = [&](const std::string& part, const Value& item) {
+    const std::size_t length = name.size();
+    gather_tensors(item, name.append(length > 0 ? "." : "").append(part), tensors);
+    name.resize(length);
+  };
+  if (value.is<Value::Dict>()) {
+    for (const auto& [key, item] : value.as_dict()) enter(plain_text(key), item);
+  } else if (value.is<Value::List>() || value.is<Value::Tuple>()) {
+    for (std::size_t i = 0; const Value& item : value.as_list()) enter(std::to_string(i++), item);
+  } else if (value.is<at::Tensor>()) {
+    if (!tensors.contains(name)) tensors.insert(name, value.as_tensor());
+    if (!tensors[name].is_same(value.as_tensor())) {
+      throw Error("two tensors have the name ", std::quoted(name), "; rename one");
+    }
+  }
+}
+
+/// A copy would drop the imaginary part of a complex number, and cannot convert packed bits at all.
+bool converts(at::ScalarType from, at::ScalarType to) {
+  return from == to ||
+         (!is_packed(from) && !is_packed(to) && (!c10::isComplexType(from) || c10::isComplexType(to)));
+}
+
+bool resizes(LoadMode mode) {
+  return mode == LoadMode::resizing || mode == LoadMode::loose_resizing;
+}
+
+struct Matches {
+  /// Each of the module's tensors that has a match, and that match.
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
+  LoadReport report;
+  /// For messages.
+  std::vector<std::string> misshapen;
+  std::vector<std::string> conflicts;
+  /// The names of tied weights whose values give way to those of a later name.
+  std::vector<std::string> overridden;
+};
+
+/// Finds the match of the one tensor in `own` that has these names.
+void match(const std::vector<std::string>& names, const StateDict& own, const StateDict& weights,
+           LoadMode mode, Matches& found) {
+  std::vector<std::string> usable;
+  std::vector<std::string> absent;
+  for (const std::string& name : names) {
+    const at::Tensor* given = weights.find(name);
+    const bool same_shape = given != nullptr && given->sizes() == own[name].sizes();
+    if (given == nullptr) {
+      absent.push_back(name);
+    } else if (resizes(mode) || (same_shape && converts(given->scalar_type(), own[name].scalar_type()))) {
+      usable.push_back(name);
+    } else {
+      found.report.misshapen.push_back(name);
+      found.misshapen.push_back(
+          same_shape ? concat(name, " (", tensor_text(*given), " for ", tensor_text(own[name]), ")")
+                     : concat(name, " (", given->sizes(), " for ", own[name].sizes(), ")"));
+    }
+  }
+  if (usable.empty()) {
+    found.report.missing.insert(found.report.missing.end(), absent.begin(), absent.end());
+    return;
+  }
+  const at::Tensor& given = weights[usable.back()];
+  for (const std::string& name : usable) {
+    if (weights[name].is_same(given) || Value(weights[name]) == Value(given)) continue;
+    found.overridden.push_back(name);
+    found.conflicts.push_back(concat(name, " and ", usable.back()));
+  }
+  for (const std::string& name : names) found.pairs.emplace_back(own[name], given);
+}
+
+/// Throws if the mode wants a better fit.
+void check_matches(const Matches& found, LoadMode mode) {
+  std::string faults;
+  if (!found.report.missing.empty()) faults += "; missing: " + join(found.report.missing);
+  if (!found.report.unexpected.empty()) faults += "; unexpected: " + join(found.report.unexpected);
+  if (!found.misshapen.empty()) faults += "; misshapen: " + join(found.misshapen);
+  if (!found.conflicts.empty()) {
+    faults += "; tied in the model, but given different values: " + join(found.conflicts);
+  }
+  const bool strict = mode == LoadMode::strict || mode == LoadMode::resizing;
+  if (strict && !faults.empty()) throw Error("the weights do not fit the model", faults);
+  if (!found.conflicts.empty()) {
+    rank_zero_warn(concat("tied weights are given different values, of which the last is loaded: ",
+                          join(found.conflicts), "; untie them, or pass one over with rename"));
+  }
+}
+
+}  // namespace
+
+Value module_state(const torch::nn::Module& module) {
+  Value::Dict state;
+  gather_state(module, "", state);
+  return state;
+}
+
+NameSet evaluating_modules(const torch::nn::Module& module) {
+  NameSet names;
+  for (const auto& part : module.named_modules()) {
+    if (!part.value()->is_training()) names.insert(part.key());
+  }
+  return names;
+}
+
+NameSet frozen_parameters(const torch::nn::Module& module) {
+  NameSet names;
+  for (const auto& parameter : module.named_parameters()) {
+    if (!parameter->requires_grad()) names.insert(parameter.key());
+  }
+  return names;
+}
+
+void set_evaluating_modules(torch::nn::Module& module, const NameSet& names) {
+  for (const auto& part : module.named_modules()) {  // Parents come first, as each sets its children too.
+    if (part.value()->is_training() == names.contains(part.key())) {
+      part.value()->train(!names.contains(part.key()));
+    }
+  }
+}
+
+void set_frozen_parameters(torch::nn::Module& module, const NameSet& names) {
+  for (const auto& parameter : module.named_parameters()) {
+    parameter->set_requires_grad(!names.contains(parameter.key()));
+  }
+}
+
+StateDict flatten_tensors(const Value& value) {
+  StateDict tensors;
+  std::string name;
+  gather_tensors(value, name, tensors);
+  return tensors;
+}
+
+LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights, LoadMode mode) {
+  const StateDict own = flatten_tensors(module_state(module));
+  Matches found;
+  for (const std::vector<std::string>& names : tied_names(own)) match(names, own, weights, mode, found);
+  for (const auto& item : weights) {
+    if (!own.contains(item.key())) found.report.unexpected.push_back(item.key());
+  }
+  check_matches(found, mode);
+  std::ranges::copy(found.overridden, std::back_inserter(found.report.unexpected));
+  const torch::NoGradGuard no_grad;
+  for (const auto& [tensor, given] : found.pairs) {
+    if (resizes(mode) && (given.sizes() != tensor.sizes() || given.dtype() != tensor.dtype())) {
+      tensor.mutable_grad().reset();
+      tensor.set_data(given.to(tensor.device()));
+    } else {
+      tensor.copy_(given);
+    }
+  }
+  return found.report;
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,194 @@
+#include "train/checkpoint/run_choice.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include <fulmen/core/messages.h>
+
+#include "base/core/snapshot.h"
+#include "base/formats/any_format.h"
+#include "distributed/launch/launchers.h"
+#include "train/runs/fetch.h"
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* attempt_file = ".attempt";
+
+void load(RunChoice& choice, const fs::path& file) {
+  choice.checkpoint = read_with_warning(file, choice.maps_optimizers ? for_each_shardable : nullptr);
+  choice.file = normal_path(file);
+}
+
+/// Loads the newest checkpoint of a run that is not damaged. Returns false if the run has none at all.
+bool load_last(RunChoice& choice, const fs::path& folder) {
+  const std::vector<fs::path> files = RunFolder::checkpoints(folder);
+  const std::vector<IndexEntry> listed = read_index(folder);
+  const auto newest = std::ranges::find_if(listed.rbegin(), listed.rend(), [](const IndexEntry& entry) {
+    return entry.kind == IndexEntry::Kind::checkpoint;
+  });
+  if (newest != listed.rend() && !fs::exists(newest->path)) {
+    rank_zero_warn(concat("the run's newest checkpoint, ", newest->path,
+                          ", is missing; if it has been moved, give its path as ckpt_path"));
+  }
+  for (const fs::path& file : files) {
+    try {
+      load(choice, file);
+      return true;
+    } catch (const Error& error) {
+      if (&file == &files.back()) {
+        throw Error(error.what(), "; the run has no sound checkpoint, so remove it to start afresh");
+      }
+      rank_zero_warn(concat(error.what(), "; falling back to the checkpoint before it"));
+    }
+  }
+  return false;
+}
+
+fs::path best_of(const fs::path& folder) {
+  RunChoice last;
+  const Value* own = load_last(last, folder) ? last.checkpoint.find("fulmen") : nullptr;
+  if (own == nullptr || own->at("best").is_none()) {
+    throw Error("ckpt_path is \"best\", but the run in ", folder,
+                " has no checkpoint; fit with a ModelCheckpoint, or give a path");
+  }
+  return folder / own->at("best").as_string();
+}
+
+/// The run that "last" and "best" speak of.
+std::optional<fs::path> named_or_newest(const TrainerOptions& options) {
+  return options.run_name.empty() ? RunFolder::newest(options.default_root_dir)
+                                  : options.default_root_dir / options.run_name;
+}
+
+/// The folder that this fit had in an earlier attempt of the job. A job may hold several fits, in the same
+/// order each time.
+std::optional<fs::path> earlier_attempt(const TrainerOptions& options, const Attempt& attempt) {
+  std::vector<std::pair<std::size_t, fs::path>> found;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(options.default_root_dir, ignored)) {
+    const bool named_right = options.run_name.empty() || entry.path().filename() == options.run_name;
+    if (attempt.follows(entry.path() / attempt_file) && named_right) {
+      found.emplace_back(entry.path().native().size(), entry.path());
+    }
+  }
+  return found.empty() ? std::nullopt : std::optional(std::ranges::min(found).second);
+}
+
+RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>& attempt,
+                     const RunFolder::Taken& taken) {
+  const fs::path& root = options.default_root_dir;
+  if (!options.run_name.empty()) return RunFolder(root / options.run_name);
+  if (!attempt || attempt->run_name.empty()) return RunFolder::create_next(root, taken);
+  return RunFolder::create_free(root, attempt->run_name, taken);
+}
+
+/// Returns the names of the runs under `remote_dir`.
+RunFolder::Taken consult_remote(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder) {
+  const bool matters = needs_folder || ckpt_path == "last" || ckpt_path == "best";
+  return matters && !options.remote_dir.empty() ? fetch_run(options, ckpt_path) : RunFolder::Taken();
+}
+
+/// Sets `choice.logs.previous_dir` to the run that holds `choice.file`, and returns whether the file is its
+/// newest.
+bool trace_file(RunChoice& choice, const TrainerOptions& options) {
+  for (const fs::path& folder : {choice.file.parent_path().parent_path(), choice.file.parent_path(),
+                                 named_or_newest(options).value_or("")}) {
+    const std::vector<fs::path> files =
+        folder.empty() ? std::vector<fs::path>() : RunFolder::checkpoints(folder);
+    if (std::ranges::count(files, choice.file) == 0) continue;
+    choice.logs.previous_dir = normal_path(folder);
+    const bool ours =
+        options.run_name.empty()
+            ? choice.logs.previous_dir.parent_path() == normal_path(options.default_root_dir)
+            : choice.logs.previous_dir == normal_path(options.default_root_dir / options.run_name);
+    return ours && files.front() == choice.file && RunFolder::has_index(folder);
+  }
+  return false;
+}
+
+}  // namespace
+
+RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder,
+                         bool sharded) {
+  RunChoice choice;
+  choice.maps_optimizers = sharded;
+  const RunFolder::Taken taken = consult_remote(options, ckpt_path, needs_folder);
+  // A fit that leaves nothing behind, such as a finder's trial, has no earlier attempt and is none.
+  const std::optional<Attempt> attempt = needs_folder ? detect_attempt() : std::nullopt;
+  const bool named_by_job = attempt && !attempt->run_name.empty() && options.run_name.empty();
+  std::optional<fs::path> own = attempt ? earlier_attempt(options, *attempt) : std::nullopt;
+  const bool restarted = own.has_value();
+  if (!own && ckpt_path == "last" && !named_by_job) own = named_or_newest(options);
+
+  if (own && fs::exists(*own)) {
+    choice.folder.emplace(*own);  // Locked first, so that nobody changes it while it is read.
+    if (load_last(choice, *own)) {
+      choice.logs.previous_dir = choice.folder->path();
+    } else if (!restarted) {
+      choice.folder.reset();  // Its logs may be those of a finished run.
+    }
+  }
+  if (choice.checkpoint.is_none() && ckpt_path == "last") {
+    rank_zero_info(concat(
+        "found no checkpoint under ",
+        options.run_name.empty() ? options.default_root_dir : options.default_root_dir / options.run_name,
+        ", so this run starts afresh"));
+  } else if (choice.checkpoint.is_none() && !ckpt_path.empty()) {
+    load(choice, ckpt_path == "best" ? best_of(named_or_newest(options).value_or(options.default_root_dir))
+                                     : ckpt_path);
+    // Going on from an older checkpoint in the same folder would overwrite what came after it.
+    if (trace_file(choice, options) && !choice.folder) choice.folder.emplace(choice.logs.previous_dir);
+  }
+  if (!choice.folder && needs_folder) {
+    const bool branches =
+        !options.run_name.empty() &&
+        choice.logs.previous_dir == normal_path(options.default_root_dir / options.run_name);
+    choice.folder = branches ? RunFolder::create_free(options.default_root_dir, options.run_name, taken)
+                             : new_folder(options, attempt, taken);
+    if (branches) {
+      rank_zero_info(
+          concat("the run has later checkpoints, so this branch of it goes to ", choice.folder->path()));
+    }
+  }
+
+  if (!choice.logs.previous_dir.empty()) choice.saved = RunFolder::live_entries(choice.logs.previous_dir);
+  choice.logs.mode = choice.checkpoint.is_none() ? LogMode::start : LogMode::resume;
+  choice.logs.log_dir = choice.folder ? choice.folder->path() : normal_path(options.default_root_dir);
+  choice.logs.used_by_fit =
+      choice.logs.previous_dir == choice.logs.log_dir || RunFolder::has_index(choice.logs.log_dir);
+  if (attempt && choice.folder) {
+    write_file(choice.folder->path() / attempt_file, attempt->text());
+  }
+  return choice;
+}
+
+RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder,
+                                const FitResult& last_fit) {
+  RunChoice choice;
+  const bool has_run = RunFolder::has_index(last_fit.log_dir);
+  const RunFolder::Taken taken = has_run ? RunFolder::Taken() : consult_remote(options, ckpt_path, false);
+  const fs::path run = !last_fit.log_dir.empty()
+                           ? last_fit.log_dir
+                           : named_or_newest(options).value_or(options.default_root_dir);
+  if (ckpt_path == "best") {
+    load(choice, last_fit.best ? last_fit.best->path : best_of(run));
+  } else if (ckpt_path == "last") {
+    if (!load_last(choice, run)) {
+      throw Error("ckpt_path is \"last\", but there is no checkpoint in ", run,
+                  "; fit first, or give a path");
+    }
+  } else if (!ckpt_path.empty()) {
+    load(choice, ckpt_path);
+  }
+  if (needs_folder)
+    choice.folder = has_run ? RunFolder(last_fit.log_dir) : new_folder(options, std::nullopt, taken);
+  choice.logs.mode = LogMode::append;
+  choice.logs.log_dir = has_run ? last_fit.log_dir : normal_path(options.default_root_dir);
+  if (choice.folder) choice.logs.log_dir = choice.folder->path();
+  return choice;
+}
+
+}  // namespace fulmen::detail

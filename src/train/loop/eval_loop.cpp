@@ -1,0 +1,175 @@
+#include "train/loop/eval_loop.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/utils.h>
+
+#include "base/core/random.h"
+#include "distributed/launch/signals.h"
+
+namespace fulmen::detail {
+namespace {
+
+struct EvalHooks {
+  Hook start, epoch_start, batch_start;
+  const char* step;
+  Hook batch_end, epoch_end, end;
+};
+
+#define FULMEN_EVAL_HOOKS(kind)                                                                      \
+  EvalHooks(FULMEN_HOOK(on_##kind##_start), FULMEN_HOOK(on_##kind##_epoch_start),                    \
+            FULMEN_HOOK(on_##kind##_batch_start), #kind "_step", FULMEN_HOOK(on_##kind##_batch_end), \
+            FULMEN_HOOK(on_##kind##_epoch_end), FULMEN_HOOK(on_##kind##_end))
+
+EvalHooks hooks_of(Stage stage) {
+  if (stage == Stage::test) return FULMEN_EVAL_HOOKS(test);
+  if (stage == Stage::predict) return FULMEN_EVAL_HOOKS(predict);
+  return FULMEN_EVAL_HOOKS(validation);
+}
+
+void evaluation_step(Run& run, const char* name) {
+  run.hooks.call_model(name, [&] {
+    const Autocast autocast(run.options.precision, run.placement.device().type(), true);
+    ModelAccess::evaluation_step(run.participants.model(), run.context);
+  });
+}
+
+/// Of the states that the ranks are in, the first here counts.
+enum class PassState : std::uint8_t { signalled, running, finished, empty };
+
+/// Ranks may have different numbers of batches, so they meet by the clock, and until all have finished.
+PassState sync_evaluation(Group& group, PassState own) {
+  std::vector<double> ranks_in(static_cast<std::size_t>(PassState::empty) + 1);
+  ranks_in[static_cast<std::size_t>(own)] = 1;
+  ranks_in = group.exchange("an evaluation", {.numbers = ranks_in}).sums;
+  return static_cast<PassState>(std::ranges::find_if(ranks_in, [](double count) { return count > 0; }) -
+                                ranks_in.begin());
+}
+
+PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool interruptible) {
+  constexpr std::chrono::milliseconds between_meetings(500);
+  const std::int64_t most = run.phase.sanity_checking ? std::int64_t{run.options.num_sanity_val_steps} : -1;
+  // Every evaluation gets the same random samples, and they are not those of training.
+  loader.start({.limit = most >= 0 ? std::optional(most) : std::nullopt,
+                .seed = mix({run.progress.seed, static_cast<std::uint64_t>(run.phase.dataloader_idx)}),
+                .shuffles_in_memory = run.progress.shuffles_in_memory});
+  const auto signalled = [&] { return interruptible && SignalCatcher::caught() != 0; };
+  const PhaseGuard phase(run.phase, Scope::eval_batch);
+  auto met = std::chrono::steady_clock::now();
+  for (phase->batch_idx = 0; const std::optional<RankBatch> batch = run.next_batch(loader);
+       ++phase->batch_idx) {
+    if (signalled() || (interruptible && std::chrono::steady_clock::now() - met > between_meetings)) {
+      const PassState all =
+          sync_evaluation(run.group, signalled() ? PassState::signalled : PassState::running);
+      if (all == PassState::signalled) return all;
+      met = std::chrono::steady_clock::now();
+    }
+    if (batch->samples == 0) continue;
+    phase->batch = &*batch;
+    run.metrics.open_loss_weight(batch->samples);
+    run.hooks.call(hooks.batch_start);
+    evaluation_step(run, hooks.step);
+    run.metrics.fix_loss_weight();
+    run.hooks.call(hooks.batch_end);
+    run.placement.accelerator().end_of_step(run.placement.device());
+  }
+  const PassState own = phase->batch_idx == 0 ? PassState::empty : PassState::finished;
+  PassState all = sync_evaluation(run.group, own);
+  while (all == PassState::running)
+    all = sync_evaluation(run.group, signalled() ? PassState::signalled : own);
+  return all;
+}
+
+/// Returns a function that takes back what an evaluation may change and a resume must not see twice.
+std::function<void()> undo_point(Run& run) {
+  return [&run, undo_states = run.participants.undo_point(), generators = run.placement.save_generators(),
+          requests = run.stop.requests()] {
+    run.weight_swap.swap_out();
+    undo_states();
+    run.placement.load_generators(generators);
+    run.stop.requests() = requests;
+    run.metrics.abandon_evaluation();
+  };
+}
+
+}  // namespace
+
+std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
+  const Profiler::Part part(run.profiler, "evaluation");
+  const bool interruptible = on_signal == OnSignal::abandon && run.options.handle_signals;
+  const std::function<void()> undo = interruptible ? undo_point(run) : nullptr;
+  const EvalHooks hooks = hooks_of(run.stage);
+  run.model_state.begin_evaluation();
+  const auto leave = c10::make_scope_exit([&] { run.model_state.end_evaluation(); });
+  const torch::NoGradGuard no_grad;
+  const PhaseGuard phase(run.phase, Scope::eval_epoch);
+  phase->evaluating = true;
+  run.metrics.begin_evaluation();
+
+  run.run_hook(hooks.start);
+  run.weight_swap.swap_in();
+  run.run_hook(hooks.epoch_start);
+  for (std::int64_t index = 0; OpenLoader& loader : run.loaders.evaluation()) {
+    phase->dataloader_idx = index++;
+    const PassState outcome = run_pass(run, hooks, loader, interruptible);
+    if (outcome == PassState::signalled) {
+      undo();
+      run.sync_step();
+      return std::nullopt;
+    }
+    if (outcome == PassState::empty) {
+      throw Error("Trainer: loader ", phase->dataloader_idx, " of ", hooks.step,
+                  " is empty; give it samples, turn its drop_last off, or leave it out");
+    }
+  }
+  run.metrics.reduce_evaluation_batches();
+  run.run_hook(hooks.epoch_end);
+  run.metrics.reduce_evaluation();
+  run.weight_swap.swap_out();
+
+  Metrics logged = run.metrics.end_evaluation();
+  if (!phase->sanity_checking) {
+    run.progress.validation_owed = false;
+    run.progress.validated_at = run.progress.total_batches;
+  }
+  phase->scope = Scope::none;
+  run.run_hook(hooks.end);
+  return logged;
+}
+
+Outputs predict_batch(Run& run, const AnyBatch& batch) {
+  const auto leave =
+      c10::make_scope_exit([&, generators = run.placement.save_generators(), activity = run.activity] {
+        run.weight_swap.swap_out();
+        run.model_state.end_evaluation();
+        run.placement.load_generators(generators);
+        run.activity = activity;
+      });
+  run.model_state.begin_evaluation();
+  run.weight_swap.swap_in();
+
+  Outputs collected;
+  const RankBatch own{.batch = batch, .samples = batch.guess_size()};
+  const torch::NoGradGuard no_grad;
+  const PhaseGuard phase(run.phase, Scope::eval_batch);
+  phase->batch = &own;
+  phase->evaluating = true;
+  phase->prediction = &collected;
+  run.transfer(batch);
+  evaluation_step(run, "predict_step");
+  run.placement.accelerator().end_of_step(run.placement.device());
+  return collected;
+}
+
+void sanity_check(Run& run) {
+  if (run.loaders.evaluation().empty() || run.options.num_sanity_val_steps == 0) return;
+  const Value generators = run.placement.save_generators();
+  const PhaseGuard phase(run.phase, Scope::none);
+  phase->sanity_checking = true;
+  run.metrics.begin_sanity_check();
+  run.run_hook(FULMEN_HOOK(on_sanity_check_start));
+  if (evaluate(run, OnSignal::abandon)) run.run_hook(FULMEN_HOOK(on_sanity_check_end));
+  run.metrics.end_sanity_check();
+  run.placement.load_generators(generators);
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,210 @@
+#include "train/loop/fit_loop.h"
+
+#include <fulmen/core/messages.h>
+
+#include "train/loop/eval_loop.h"
+#include "train/loop/train_step.h"
+
+namespace fulmen::detail {
+
+void FitLoop::fit(LoadedCheckpoint saved) {
+  begin_fit(saved);
+  if (!saved) sanity_check(run_);
+
+  std::optional<StopReason> reason;
+  if (!saved) reason = run_.stop.reason();
+  if (run_.loaders.training_length() == 0) reason = StopReason::no_batches;
+  if (const BatchAmount limit = run_.options.limit_train_batches;
+      limit == batches(0) || limit == fraction(0)) {
+    reason = StopReason::skipped;
+  }
+  if (!reason) {
+    const PhaseGuard training(run_.phase, Scope::train_epoch);
+    begin_training(std::exchange(saved, {}));
+    while (!reason) {
+      wrap_up_epoch();
+      reason = run_.stop.reason();
+      // An epoch that a resume finds open is ended first, as it would have been.
+      if (!reason || (at_.due != Due::epoch_start && reason != StopReason::max_epochs)) reason = run_epoch();
+    }
+    end_training(*reason);
+  } else {
+    run_.stop.conclude(*reason);
+    rank_zero_info("fit stopped: " + run_.stop.message());
+  }
+  run_.run_hook(FULMEN_HOOK(on_fit_end));
+}
+
+/// Returns a reason to stop that leaves the epoch unfinished, if there is one.
+std::optional<StopReason> FitLoop::run_epoch() {
+  begin_epoch();
+  run_batches();
+  if (run_.stop.interrupted()) return StopReason::interrupted;
+  if (at_.exhausted && at_.position.batches == 0) return StopReason::no_batches;
+
+  // A run that is told to stop gets a last score. One that reaches max_steps does not, as in Lightning.
+  // Where validations go by the clock, any end gets one, or a short fit would have neither score nor
+  // checkpoint.
+  const bool ends_by_count = run_.stop.reason() || run_.options.max_epochs.value_or(-1) == at_.epoch + 1;
+  const bool wants_score =
+      run_.stop.told_to_stop() || (ends_by_count && run_.options.val_check_interval.time());
+  const bool last_score = wants_score && run_.loaders.validates_in_this_epoch() &&
+                          at_.validated_at != at_.total_batches && at_.position.batches > 0;
+  if (last_score || !at_.exhausted) run_.mark_resume_point();
+  if (last_score && !evaluate(run_, OnSignal::abandon)) {
+    run_.checkpointer.drop_resume_point();
+    return StopReason::interrupted;
+  }
+  end_epoch();
+  return std::nullopt;
+}
+
+/// Trains until the data runs out or there is a reason to stop.
+void FitLoop::run_batches() {
+  wrap_up_step();
+  if (at_.exhausted || run_.stop.reason()) return;
+  OpenLoader& loader = *run_.loaders.training();
+  loader.start({.epoch = at_.epoch,
+                .from = at_.position,
+                .seed = at_.seed,
+                .shuffles_in_memory = at_.shuffles_in_memory});
+  while (!at_.exhausted && !run_.stop.reason()) {
+    std::optional<RankBatch> batch = run_.next_batch(loader);
+    at_.exhausted = run_.loaders.epoch_length() == at_.position.batches + 1;
+    take_batch(std::move(batch));
+  }
+}
+
+void FitLoop::take_batch(std::optional<RankBatch> batch) {
+  if (run_.loaders.agree_on_batch(batch, at_.exhausted)) {
+    at_.validation_owed = at_.validation_owed || run_.loaders.validation_follows();
+    train_batch(run_, *batch);
+  } else {
+    run_out_of_data();
+  }
+  wrap_up_step();
+}
+
+void FitLoop::begin_fit(const LoadedCheckpoint& saved) {
+  run_.open_loaders();
+  loaders_epoch_ = at_.epoch;
+  ModelBase& model = run_.participants.model();
+  run_.activity.during("configure_optimizers",
+                       [&] { run_.learner.configure(model.configure_optimizers(run_.context)); });
+
+  // This comes after the checks, so that a call that was bound to fail leaves the folder as it was.
+  const auto open_records = [&] {
+    if (run_.group.rank() != 0) return;
+    run_.checkpointer.record_start(saved, at_.global_step);
+    run_.record.begin(run_.checkpointer.folder(), static_cast<bool>(saved), run_.group.place());
+    run_.update_record();
+    run_.loggers.open(run_.checkpointer.log_target(), saved);
+    for (Logger* logger : run_.loggers.opened()) logger->log_hyperparams(model.hyperparameters());
+  };
+  if (!saved) open_records();
+  run_.run_hook(FULMEN_HOOK(on_fit_start));
+  if (!saved) return;
+  run_.restore_after_fit_start(saved);
+  open_records();
+}
+
+void FitLoop::begin_training(const LoadedCheckpoint& saved) {
+  run_.profiler.restart();
+  run_.stop.start_clock();
+  run_.run_hook(FULMEN_HOOK(on_train_start));
+  if (saved) run_.restore_after_train_start(saved);
+  run_.sync_step();
+}
+
+void FitLoop::begin_epoch() {
+  if (at_.due != Due::epoch_start) return;
+  const std::int64_t every = run_.options.reload_dataloaders_every_n_epochs;
+  if (run_.data.module != nullptr && every > 0 && at_.epoch / every != loaders_epoch_ / every) {
+    run_.open_loaders();
+    loaders_epoch_ = at_.epoch;
+  }
+  run_.checkpointer.drop_resume_point();  // A request that cut the previous epoch short has been withdrawn.
+  at_.due = Due::batch;
+  run_.learner.begin_epoch();
+  run_.run_hook(FULMEN_HOOK(on_train_epoch_start));
+  run_.sync_step();
+}
+
+void FitLoop::run_out_of_data() {
+  at_.exhausted = true;
+  if (at_.position.batches == 0) return;
+  flush_gradients(run_, [&] {
+    run_.learner.count_epoch();
+    const bool ends_with_validation = run_.options.check_val_every_n_epoch &&
+                                      !run_.options.val_check_interval.time() &&
+                                      run_.loaders.validates_in_this_epoch();
+    at_.validation_owed =
+        at_.validation_owed || (ends_with_validation && at_.validated_at != at_.total_batches);
+    at_.due = Due::step_wrap_up;
+  });
+}
+
+void FitLoop::wrap_up_step() {
+  if (at_.due != Due::step_wrap_up) return;
+  run_.sync_step();
+  if (run_.stop.interrupted()) return;  // The rest is done after the resume.
+  const std::int64_t every = run_.options.log_every_n_steps;
+  if (at_.stepped && every > 0 && at_.global_step % every == 0) run_.metrics.write_step_row();
+  at_.validation_owed = at_.validation_owed || run_.loaders.validation_is_overdue(run_.stop.elapsed());
+  if (at_.validation_owed && run_.learner.accumulation().pending() == 0) {
+    const bool by_clock = run_.options.val_check_interval.time().has_value();
+    if (by_clock) at_.validated_seconds = run_.stop.elapsed();  // For the checkpoints of this validation.
+    if (!evaluate(run_, OnSignal::abandon)) return;
+    run_.sync_step();
+    if (by_clock) at_.validated_seconds = run_.stop.elapsed();
+  }
+  if (at_.stepped) step_monitoring_schedulers(Interval::step);
+  at_.due = Due::batch;
+}
+
+void FitLoop::end_epoch() {
+  run_.metrics.reduce_epoch();
+  at_.due = Due::epoch_wrap_up;
+  run_.hooks.call(FULMEN_HOOK(on_train_epoch_end), Audience::ordinary);
+  run_.metrics.reduce_epoch();
+  run_.run_hook(FULMEN_HOOK(on_train_epoch_end), Audience::monitors);
+}
+
+void FitLoop::wrap_up_epoch() {
+  if (at_.due != Due::epoch_wrap_up) return;
+  run_.metrics.reduce_epoch();
+  run_.metrics.write_epoch_row();
+  if (at_.exhausted) step_monitoring_schedulers(Interval::epoch);
+  at_.due = Due::epoch_start;
+  at_.position = {};
+  at_.exhausted = false;
+  ++at_.epoch;
+  run_.sync_step();
+}
+
+void FitLoop::step_monitoring_schedulers(Interval interval) {
+  run_.learner.step_monitoring_schedulers(interval, run_.metrics.latest(), [&](std::string_view name) {
+    return run_.context.awaits_validation_for(name);
+  });
+}
+
+void FitLoop::end_training(StopReason reason) {
+  run_.stop.conclude(reason);
+  std::string message = "fit stopped: " + run_.stop.message();
+  if (reason == StopReason::interrupted && !run_.participants.savers().empty()) {
+    const std::filesystem::path file = run_.context.log_dir() / "checkpoints" / "interrupted.ckpt";
+    message += concat("; saved ", run_.save_checkpoint(file, {}));
+  }
+  run_.wait_for_saves();
+  rank_zero_info(message);
+  if (reason == StopReason::max_epochs) run_.learner.accumulation().check_estimate(at_.global_step);
+
+  const PhaseGuard ending(run_.phase, Scope::none);
+  run_.weight_swap.swap_in();
+  run_.run_hook(FULMEN_HOOK(on_train_end));
+  run_.wait_for_saves();
+  if (run_.stop.is_requested() && reason != StopReason::interrupted)
+    run_.checkpointer.record_stop(at_.global_step);
+}
+
+}  // namespace fulmen::detail

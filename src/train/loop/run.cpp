@@ -1,0 +1,228 @@
+#include "train/loop/run.h"
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "base/core/messages.h"
+#include "base/core/random.h"
+#include "base/core/text.h"
+#include "base/formats/tensors.h"
+#include "distributed/comm/values.h"
+#include "distributed/launch/slurm.h"
+
+namespace fulmen::detail {
+namespace {
+
+/// Gives every rank the weights of rank 0.
+void align_weights(Group& group, const ModelBase& model) {
+  if (group.size() == 1) return;
+  std::vector<std::string> structure;
+  std::vector<at::Tensor> tensors;
+  for (const auto& item : state_dict(model)) {
+    const bool frozen = !item->requires_grad() && item->is_floating_point();
+    structure.push_back(
+        concat(item.key(), " (", tensor_text(item.value()), frozen ? ", without gradient)" : ")"));
+    tensors.push_back(item.value());
+  }
+  expect_agreement(group, "models", structure, "build the same model on every rank");
+  broadcast_tensors(group, "the broadcast of weights", tensors);
+}
+
+/// Rank 0 draws as one process would. The others draw differently, but as a function of its generator.
+void part_generators(Group& group, const DevicePlacement& placement) {
+  if (group.size() == 1) return;
+  const auto seed =
+      from_value<std::uint64_t>(from_rank_zero(group, "the broadcast of the seed", global_random_hash));
+  if (group.rank() != 0) placement.seed_generators(mix({seed, static_cast<std::uint64_t>(group.rank())}));
+}
+
+void warn_of_shared_memory(const ModelBase& model) {
+  const StateDict parameters = model.named_parameters();
+  for (const std::vector<std::string>& names : tied_names(parameters)) {
+    const at::Tensor& first = parameters[names.front()];
+    const auto is_first = [&](const std::string& name) { return parameters[name].is_same(first); };
+    if (first.numel() == 0 || std::ranges::all_of(names, is_first)) continue;
+    rank_zero_warn(
+        concat(join(names),
+               " share their memory, but each gets its own optimizer step, and a change of device or "
+               "precision parts them; to tie them, register one tensor under both names"));
+  }
+}
+
+/// What goes wrong while a failure is being handled must not hide it.
+template <class Work>
+void despite_failure(const Work& work) noexcept {
+  try {
+    work();
+  } catch (...) {
+    report(MessageLevel::warning, "while handling that failure: " + describe(std::current_exception()));
+  }
+}
+
+}  // namespace
+
+Run::Run(Call call, const JobPlan& plan, Group& ranks)
+    : Call(std::move(call)),
+      group(ranks),
+      placement(options.accelerator.resolve(), options.devices, group.place().local_rank, plan.launched),
+      learner(participants.model(), options, group, placement.device().type(), progress, profiler, activity,
+              {.before_zero_grad = [this] { run_hook(FULMEN_HOOK(on_before_zero_grad)); },
+               .before_backward = [this] { run_hook(FULMEN_HOOK(on_before_backward)); },
+               .after_backward = [this] { run_hook(FULMEN_HOOK(on_after_backward)); },
+               .before_step = [this] { run_hook(FULMEN_HOOK(on_before_optimizer_step)); },
+               .after_step = [this] { run_hook(FULMEN_HOOK(on_after_optimizer_step)); }}) {}
+
+LoadedCheckpoint Run::open(const FitResult& last_fit) {
+  const bool fitting = stage == Stage::fit;
+  const bool needs_folder =
+      (!loggers.empty() && stage != Stage::predict) || (fitting && !participants.savers().empty());
+  LoadedCheckpoint saved = checkpointer.open(ckpt_path, needs_folder, last_fit);
+  if (!fitting) progress = {.epoch = last_fit.current_epoch, .global_step = last_fit.global_step};
+  from_value(from_rank_zero(group, "prepare_data", fitting ? global_seed : evaluation_seed), progress.seed);
+
+  if (group.place().local_rank == 0) {
+    const PhaseGuard alone(phase, Scope::none);
+    alone->alone_on_rank_zero = true;
+    run_hook(FULMEN_HOOK(prepare_data));
+  }
+  group.exchange("the end of prepare_data", {.policy = WaitPolicy::while_rank_zero_works});
+  run_hook(FULMEN_HOOK(setup));
+  if (fitting) warn_of_shared_memory(participants.model());
+  placement.move_module(participants.model(), options.precision, options.channels_last);
+  group.connect_device(placement.device(), [&](const auto& store) {
+    return placement.accelerator().collective_backend(store, group.rank(), group.size());
+  });
+  if (fitting && !options.save_frozen_weights && group.rank() == 0) model_state.note_base();
+  if (!left_out_of(saved.file).is_none())
+    align_weights(group, participants.model());  // Only rank 0 needs the base.
+  if (saved) restore_after_setup(saved);
+  align_weights(group, participants.model());
+  part_generators(group, placement);
+  return saved;
+}
+
+void Run::open_loaders() {
+  // After a resume, the data module is asked as it last was before the checkpoint.
+  const std::int64_t every = options.reload_dataloaders_every_n_epochs;
+  const std::int64_t epoch = progress.epoch;
+  if (stage == Stage::fit) progress.epoch = every > 0 ? epoch / every * every : 0;
+  const SourcePtr training = stage == Stage::fit && data.training ? data.training(context) : nullptr;
+  const auto evaluation = data.evaluation ? data.evaluation(context) : std::vector<SourcePtr>();
+  progress.epoch = epoch;
+  loaders.open(training, evaluation);
+}
+
+FitResult Run::close() {
+  wait_for_saves();
+  if (stage == Stage::fit) keep_final_state();
+  run_hook(FULMEN_HOOK(teardown));
+  wait_for_saves();
+  const std::optional<CheckpointInfo> best =
+      stage == Stage::fit ? participants.best_checkpoint() : std::nullopt;
+  sync_step();
+
+  const Value shared = from_rank_zero(group, "the end of a Trainer call", [&] {
+    const bool interrupted = stop.outcome() == StopReason::interrupted;
+    loggers.close(interrupted ? RunStatus::interrupted : RunStatus::finished);
+    if (options.profiler && stage == Stage::fit) rank_zero_info(profiler.report(progress.total_batches));
+    update_record(interrupted ? "interrupted" : "finished", stop.message());
+    if (const auto folder = checkpointer.folder(); folder && stage != Stage::fit) {
+      RunRecord::add_metrics(*folder, metrics.latest().callback_metrics());
+    }
+    checkpointer.close();
+    if (interrupted && stop.signal() == options.requeue_signal && slurm_job()) slurm_requeue();
+    return Value::List{to_value(profiler.seconds()), placement.save_generators()};
+  });
+  // So that what the program draws next is the same on every rank.
+  placement.load_generators(shared.as_list()[1]);
+
+  return {.best = best,
+          .current_epoch = progress.epoch,
+          .global_step = progress.global_step,
+          .log_dir = checkpointer.log_target().log_dir,
+          .metrics = metrics.latest().callback_metrics(),
+          .outputs = metrics.outputs(),
+          .profile = from_value<Metrics>(shared.as_list()[0]),
+          .stop_message = stop.message(),
+          .stop_reason = stop.outcome().value_or(StopReason::skipped)};
+}
+
+void Run::tell_other_ranks(const std::exception_ptr& exception) noexcept {
+  despite_failure([&] {
+    try {
+      std::rethrow_exception(exception);
+    } catch (const JobError&) {  // NOLINT(bugprone-empty-catch): the others know already.
+    } catch (...) {
+      group.announce_failure(concat("failed in ", activity.name(), ": ", describe(exception)));
+    }
+  });
+}
+
+void Run::fail(const std::exception_ptr& exception) noexcept {
+  tell_other_ranks(exception);
+  phase = {.exception = exception};
+  metrics.discard_step();
+  checkpointer.note_failure();
+  despite_failure([&] { weight_swap.swap_out(); });
+  despite_failure([&] { run_hook(FULMEN_HOOK(on_exception)); });
+  despite_failure([&] { checkpointer.wait_alone(); });
+  while (!loggers.opened().empty()) despite_failure([&] { loggers.close(RunStatus::failed); });
+  despite_failure([&] {
+    // A fit that never began leaves the record of an earlier one alone.
+    const std::optional<std::filesystem::path> folder = checkpointer.folder();
+    if (folder && stage == Stage::fit && !record.has_begun() && !RunFolder::has_index(*folder)) {
+      record.begin(folder, /*resumes=*/false, group.place());
+    }
+    update_record("failed", describe(exception));
+  });
+  despite_failure([&] { checkpointer.close(); });
+}
+
+void Run::update_record(const char* status, std::string message) {
+  if (!record.has_begun()) return;
+  record.write({.best = participants.best_checkpoint(),
+                .epoch = progress.epoch,
+                .global_step = progress.global_step,
+                .hyperparameters = participants.model().hyperparameters(),
+                .message = std::move(message),
+                .metrics = metrics.latest().callback_metrics(),
+                .seconds = stop.elapsed(),
+                .status = status,
+                .stop_reason = phase.exception ? std::nullopt : stop.outcome()});
+}
+
+void Run::run_hook(Hook hook, Audience audience) {
+  hooks.call(hook, audience);
+  save_requested();
+}
+
+std::optional<RankBatch> Run::next_batch(OpenLoader& loader) {
+  const Profiler::Part part(profiler, phase.evaluating ? "evaluation" : "data");
+  std::optional<RankBatch> next;
+  activity.during("its loader", [&] { next = loader.next(); });
+  if (next) transfer(next->batch);
+  return next;
+}
+
+void Run::transfer(const AnyBatch& batch) {
+  activity.during("transfer_batch_to_device",
+                  [&] { ModelAccess::transfer(participants.model(), batch, phase.evaluating, context); });
+}
+
+void Run::sync_step() {
+  checkpointer.check();
+  if (group.size() == 1) {
+    stop.poll();
+  } else {
+    const Profiler::Part part(profiler, "communication");
+    stop.agree(group, metrics.reduce_step(placement.device(), stop.report(group.rank())));
+  }
+  metrics.close_step();
+  if (record.is_due()) update_record();
+}
+
+bool Run::wake_standby_ranks(bool needed) {
+  phase.rank_on_standby = false;
+  return on_any_rank(group, "training_step", needed);
+}
+
+}  // namespace fulmen::detail

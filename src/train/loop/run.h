@@ -1,0 +1,118 @@
+#pragma once
+
+#include "compute/devices/device_placement.h"
+#include "compute/devices/process_settings.h"
+#include "compute/kernels/kernel_scope.h"
+#include "distributed/launch/job_plan.h"
+#include "distributed/parallel/running_step.h"
+#include "train/checkpoint/checkpointer.h"
+#include "train/checkpoint/final_state.h"
+#include "train/checkpoint/model_state.h"
+#include "train/loop/hook_dispatch.h"
+#include "train/loop/phase.h"
+#include "train/loop/run_loaders.h"
+#include "train/loop/stop_rule.h"
+#include "train/runs/run_record.h"
+#include "train/step/step_rewind.h"
+#include "train/step/weight_swap.h"
+
+namespace fulmen::detail {
+
+/// What the caller gives to one call of the Trainer.
+struct Call {
+  Stage stage;
+  TrainerOptions options;
+  Participants participants;
+  DataPlan data;
+  std::filesystem::path ckpt_path;
+};
+
+/// One rank's part in a call: the owners of its state, wired together. Its functions are those that need
+/// several owners in a certain order. Only the loops and `Context` see it.
+struct Run : Call {
+  Run(Call call, const JobPlan& plan, Group& ranks);
+
+  Group& group;
+  ProcessSettings settings{options, group};
+  Profiler profiler{options.profiler};
+  Activity activity;
+  DevicePlacement placement;
+
+  // The loops' own.
+  Progress progress;
+  Phase phase;
+
+  Context context{*this};
+  RunningStep step_for_layers{.ranks = context,
+                              .batch_size = [this] { return context.batch_size(); },
+                              .loss_weight = [this] { return context.loss_weight(); }};
+  HookDispatch hooks{participants, context, profiler, activity};
+  RunLoaders loaders{options, stage, group, placement.device(), progress, profiler};
+  LoggerSet loggers{participants.loggers()};
+  MetricLog metrics{stage, group, progress, loggers, profiler};
+  ModelState model_state{participants.model(), stage};
+  WeightSwap weight_swap{participants.model()};
+  Learner learner;
+  StepRewind step_rewind{group, placement, progress, learner, metrics};
+  StopRule stop{options, progress, learner.accumulation()};
+  Checkpointer checkpointer{options, stage, group};
+  RunRecord record;
+  /// What `Trainer::save_checkpoint` needs, once a fit has closed.
+  FinalState final_state;
+
+  // run.cpp: what every call does first, last and in between.
+
+  /// Hold this for as long as the thread works for the run.
+  KernelScope use_kernels() const {
+    return KernelScope({.tuned_products = options.tuned_kernels, .fused_operators = options.compile});
+  }
+  /// Picks the folder and the checkpoint, calls `prepare_data` and `setup`, restores the model, and makes the
+  /// ranks' models alike.
+  LoadedCheckpoint open(const FitResult& last_fit);
+  void open_loaders();
+  /// Calls `teardown`, closes the loggers and returns the result.
+  FitResult close();
+  /// Tells the other ranks and the listeners that the call is ending with `exception`.
+  void fail(const std::exception_ptr& exception) noexcept;
+  void tell_other_ranks(const std::exception_ptr& exception) noexcept;
+
+  /// Writes run.json, on rank 0 of a fit that has a folder.
+  void update_record(const char* status = "running", std::string message = {});
+
+  /// A hook, and then the saves that it has put off until "after the hook".
+  void run_hook(Hook hook, Audience audience = Audience::all);
+  /// The next batch of a loader that has been started, on the run's device.
+  std::optional<RankBatch> next_batch(OpenLoader& loader);
+  void transfer(const AnyBatch& batch);
+  /// The one small exchange between steps: the step's metrics, stop requests, signals and the time.
+  void sync_step();
+  /// Tells a rank that has no samples whether the step needs it. Returns whether any rank says so.
+  bool wake_standby_ranks(bool needed);
+
+  // run_state.cpp: the lists of what goes into a checkpoint, and of what comes back when.
+
+  /// `Context::save_checkpoint`.
+  std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& how);
+  void save_requested();
+  void wait_for_saves();
+  /// Keeps what a resume needs to go on from here, although the hooks that end an epoch are about to run.
+  void mark_resume_point();
+  void keep_final_state();
+  /// `Trainer::save_checkpoint`, in a run that is made for nothing else.
+  std::filesystem::path save_final_state(const FinalState& kept, const Value& sampled_weights,
+                                         const FitResult& fit, const std::filesystem::path& path,
+                                         const SaveOptions& how);
+
+  // A resume has three parts, since hooks that run on every start lie between them.
+  void restore_after_setup(LoadedCheckpoint& saved);
+  void restore_after_fit_start(const LoadedCheckpoint& saved);
+  void restore_after_train_start(const LoadedCheckpoint& saved);
+
+ private:
+  Snapshot snapshot();
+  /// A snapshot with the optimizers and the best checkpoint.
+  Snapshot whole_snapshot();
+  void let_hooks_edit(Value& checkpoint);
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,102 @@
+#include "train/loop/train_step.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/utils.h>
+
+#include "distributed/comm/values.h"
+
+namespace fulmen::detail {
+namespace {
+
+/// The model's step. A rank that has no samples stays out, unless the others reach a collective in theirs.
+Learner::WeightedLoss forward(Run& run) {
+  const RankBatch& batch = *run.phase.batch;
+  at::Tensor loss;
+  if (!batch.some_rank_is_empty || batch.samples > 0 || run.wake_standby_ranks(false)) {
+    run.phase.rank_on_standby = batch.some_rank_is_empty && batch.samples > 0;
+    run.hooks.call_model("training_step", [&] {
+      const Profiler::Part part(run.profiler, "forward");
+      const Autocast autocast(run.options.precision, run.placement.device().type(), true);
+      const auto leave = c10::make_scope_exit(
+          [outer = std::exchange(running_step, &run.step_for_layers)] { running_step = outer; });
+      loss = ModelAccess::training_step(run.participants.model(), run.context);
+    });
+    if (run.phase.rank_on_standby) run.wake_standby_ranks(false);
+  }
+  run.metrics.fix_loss_weight();
+  return {.loss = loss, .weight = run.metrics.loss_weight()};
+}
+
+/// Runs `work`, counts the optimizer step that it may have taken, and runs `count`. If an exception comes
+/// after the step, that still counts.
+template <class Work, class Count>
+void step_and_count(Run& run, const Work& work, const Count& count) {
+  const auto finish = [&] {
+    run.progress.stepped = run.learner.has_stepped();
+    run.progress.due = Due::step_wrap_up;
+    if (run.progress.stepped) {
+      ++run.progress.global_step;
+      run.learner.count_step();
+    }
+    count();
+  };
+  try {
+    work();
+  } catch (...) {
+    if (run.learner.has_stepped() && run.participants.model().automatic_optimization) finish();
+    throw;
+  }
+  finish();
+  if (run.progress.stepped && run.options.broadcast_buffers && run.group.size() > 1) {
+    const Profiler::Part part(run.profiler, "communication");
+    broadcast_tensors(run.group, "the broadcast of buffers", run.participants.model().buffers());
+  }
+  run.placement.accelerator().end_of_step(run.placement.device());
+  run.sync_step();
+  run.learner.end_batch();
+}
+
+}  // namespace
+
+void train_batch(Run& run, const RankBatch& batch) {
+  Progress& at = run.progress;
+  const torch::AutoGradMode with_gradients(true);
+  const PhaseGuard phase(run.phase, Scope::train_batch);
+  phase->batch = &batch;
+  phase->batch_idx = at.position.batches;
+  run.step_rewind.mark();
+  run.learner.begin_batch(batch);
+  run.metrics.open_loss_weight(batch.samples);
+  run.metrics.clear_step_row();
+
+  run.run_hook(FULMEN_HOOK(on_train_batch_start));
+  step_and_count(
+      run, [&] { run.learner.train([&] { return forward(run); }); },
+      [&] {
+        ++at.total_batches;
+        at.position = position_after(at.position, batch);
+        if (at.exhausted) run.learner.count_epoch();
+      });
+  if (at.stepped) run.hooks.call(FULMEN_HOOK(on_step_end), Audience::ordinary);
+  run.hooks.call(FULMEN_HOOK(on_train_batch_end));
+  if (at.stepped) run.hooks.call(FULMEN_HOOK(on_step_end), Audience::monitors);
+  run.save_requested();
+}
+
+void flush_gradients(Run& run, const std::function<void()>& before_hooks) {
+  if (run.learner.accumulation().pending() == 0) {
+    run.progress.stepped = false;
+    before_hooks();
+    return;
+  }
+  const RankBatch stand_in{.batch = {}, .samples = 1};
+  const PhaseGuard phase(run.phase, Scope::train_batch);
+  phase->batch = &stand_in;
+  phase->batch_idx = run.progress.position.batches - 1;
+  run.metrics.set_loss_weight(1);
+  step_and_count(run, [&] { run.learner.flush(); }, before_hooks);
+  run.hooks.call(FULMEN_HOOK(on_step_end), Audience::ordinary);
+  run.run_hook(FULMEN_HOOK(on_step_end), Audience::monitors);
+}
+
+}  // namespace fulmen::detail

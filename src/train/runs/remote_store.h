@@ -1,0 +1,35 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "base/core/files.h"
+
+namespace fulmen::detail {
+
+/// The files under one URL of an object store, by their relative names. Each function throws an `Error` if
+/// the store fails it.
+class RemoteStore {
+ public:
+  struct File {
+    std::chrono::system_clock::time_point modified;
+    std::uint64_t size = 0;
+  };
+  using Listing = std::map<std::string, File>;
+
+  virtual ~RemoteStore() = default;
+  /// The files below a folder, which need not exist, by their names from there.
+  virtual Listing list(const std::string& folder) = 0;
+  /// Returns false if there is no such file.
+  virtual bool read(const std::string& name, const std::function<void(std::string_view)>& sink) = 0;
+  /// The file appears whole or not at all.
+  virtual void write(const std::string& name, const InputFile& contents) = 0;
+  virtual void remove(const std::string& name) = 0;
+};
+
+/// fulmen::arrow sets this before `main`, in a program that links it.
+inline std::unique_ptr<RemoteStore> (*open_remote_store)(const std::string& url) = nullptr;
+
+}  // namespace fulmen::detail

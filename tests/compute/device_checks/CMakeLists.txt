@@ -1,0 +1,41 @@
+set(FULMEN_CHECK_ACCELERATOR pretend CACHE STRING "The device that the device checks run on, such as cuda")
+
+file(GLOB sources CONFIGURE_DEPENDS pretend/*.cpp)
+add_library(pretend_backend MODULE ${sources})
+fulmen_set_flags(pretend_backend)
+# LibTorch's registration macros use __COUNTER__.
+target_compile_options(pretend_backend PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-unknown-warning-option -Wno-c2y-extensions>)
+target_link_libraries(pretend_backend PRIVATE fulmen::libtorch)
+
+add_library(device_rigs STATIC rigs.cpp)
+fulmen_compile(device_rigs)
+target_link_libraries(device_rigs PUBLIC test_subjects PRIVATE ${CMAKE_DL_LIBS})
+target_include_directories(device_rigs PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(device_rigs PRIVATE PRETEND_BACKEND="$<TARGET_FILE:pretend_backend>")
+add_dependencies(device_rigs pretend_backend)
+
+fulmen_add_program(device_checks checks.cpp one_device_checks.cpp pretend_checks.cpp rank_checks.cpp)
+target_link_libraries(device_checks PRIVATE device_rigs)
+target_compile_definitions(device_checks PRIVATE TEST_DATA="${PROJECT_SOURCE_DIR}/tests/fixtures")
+set_target_properties(pretend_backend device_checks PROPERTIES UNITY_BUILD ON)
+
+set(checks backend_alone batches choice exact_resume exported fine_tuning generators module_overrides moving_checkpoints no_waits
+           optimizers own_optimizer precision ranks_on_one_device recompute resident_data toolbox)
+set(on_two_devices early_failure loader_threads two_devices uneven_backward)
+if(FULMEN_CHECK_ACCELERATOR STREQUAL pretend)
+  list(APPEND checks failure_ahead_of_the_device hardness network_settings stuck)
+endif()
+if(FULMEN_CHECK_ACCELERATOR STREQUAL cuda)
+  execute_process(COMMAND nvidia-smi --list-gpus OUTPUT_VARIABLE gpus)
+  if(NOT gpus MATCHES "GPU 1")
+    message(NOTICE "This machine lacks a second GPU, so NCCL between two goes unchecked.")
+    set(on_two_devices "")
+  endif()
+else()
+  set(environment CUDA_VISIBLE_DEVICES=)
+endif()
+foreach(check IN LISTS checks on_two_devices)
+  add_test(NAME ${FULMEN_CHECK_ACCELERATOR}.${check} COMMAND device_checks ${FULMEN_CHECK_ACCELERATOR} ${check})
+  set_tests_properties(${FULMEN_CHECK_ACCELERATOR}.${check} PROPERTIES ENVIRONMENT "${environment}" LABELS "accelerator;needs=device_checks"
+                                                                       TIMEOUT 120)
+endforeach()

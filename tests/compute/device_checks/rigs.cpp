@@ -1,0 +1,72 @@
+#include "compute/device_checks/rigs.h"
+
+#include <atomic>
+#include <dlfcn.h>
+
+#include <ATen/record_function.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "compute/devices/streamed_accelerator.h"
+
+namespace fulmen::testing {
+namespace {
+
+std::atomic<int> waits = 0;
+
+/// It moves batches with the code that CUDA uses.
+struct Pretend : detail::StreamedAccelerator {
+  Pretend() : StreamedAccelerator(at::kPrivateUse1) {}
+
+  c10::intrusive_ptr<c10d::Backend> collective_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                                       int world_size) override {
+    using Make = void(const c10::intrusive_ptr<c10d::Store>&, int, int, c10::intrusive_ptr<c10d::Backend>&);
+    c10::intrusive_ptr<c10d::Backend> backend;
+    reinterpret_cast<Make*>(dlsym(RTLD_DEFAULT, "pretend_collectives"))(store, rank, world_size, backend);
+    return backend;
+  }
+};
+
+struct SharedDevice : detail::StreamedAccelerator {
+  using StreamedAccelerator::StreamedAccelerator;
+
+  int auto_device_count() const override { return 8; }
+  at::Device select_device(int /*index*/) override { return Accelerator::select_device(0); }
+};
+
+std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
+  const std::string_view name = call.name();
+  const auto on_device = [&](std::size_t i) { return !call.inputs()[i].toTensor().is_cpu(); };
+  if (name == "aten::copy_") {
+    waits += on_device(0) != on_device(1) && !call.inputs()[2].toBool() ? 1 : 0;
+  } else if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal" ||
+             name == "aten::bincount" || name == "aten::masked_select") {
+    waits += on_device(0) ? 1 : 0;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void load_pretend_backend() {
+  load_backend(PRETEND_BACKEND);
+}
+
+AcceleratorChoice rig_for(const std::string& name) {
+  return name == "pretend" ? AcceleratorChoice(std::make_shared<Pretend>()) : AcceleratorChoice(name);
+}
+
+AcceleratorChoice shared_device(const std::string& name) {
+  return std::make_shared<SharedDevice>(at::Device(name).type());
+}
+
+void count_waits() {
+  at::addGlobalCallback(
+      at::RecordFunctionCallback(observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+}
+
+int waits_so_far() {
+  return waits;
+}
+
+}  // namespace fulmen::testing

@@ -1,0 +1,149 @@
+// Ranks that the program has started by itself. tests/solvers has those of a real MPI.
+#include <csignal>
+#include <cstring>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <thread>
+
+#include <fulmen/checkpoint/weights.h>
+
+#include "frontends/c/calls.h"
+
+namespace fulmen::testing {
+namespace {
+
+using Communicators = Sandbox;
+
+struct SharedTable {
+  pthread_barrier_t barrier;
+  std::array<char, 4096> bytes;
+};
+
+/// Forks `size` ranks. Returns what each has returned or thrown, or nothing for one that has died.
+std::vector<std::string> on_ranks(int size,
+                                  const std::function<std::string(const fulmen_communicator&)>& body) {
+  auto* table = static_cast<SharedTable*>(
+      mmap(nullptr, sizeof(SharedTable), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  pthread_barrierattr_t shared;
+  pthread_barrierattr_init(&shared);
+  pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+  pthread_barrier_init(&table->barrier, &shared, static_cast<unsigned>(size));
+  struct Seat {
+    SharedTable* table;
+    std::size_t rank, size;
+  };
+  const auto all_gather = [](void* context, const void* own, void* all, std::size_t bytes) {
+    const Seat& seat = *static_cast<Seat*>(context);
+    std::memcpy(&seat.table->bytes.at(seat.rank * bytes), own, bytes);
+    pthread_barrier_wait(&seat.table->barrier);
+    std::memcpy(all, seat.table->bytes.data(), seat.size * bytes);
+    pthread_barrier_wait(&seat.table->barrier);
+    return 0;
+  };
+  std::vector<pid_t> ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    write_text("said" + std::to_string(rank), "");
+    if (ranks.emplace_back(fork()) != 0) continue;
+    alarm(60);
+    Seat seat{table, static_cast<std::size_t>(rank), static_cast<std::size_t>(size)};
+    std::string said;
+    const std::string error = error_of([&] { said = body({rank, size, all_gather, &seat}); });
+    write_text("said" + std::to_string(rank), said.empty() ? error : said);
+    _exit(0);
+  }
+  std::vector<std::string> all;
+  for (const pid_t rank : ranks) {
+    waitpid(rank, nullptr, 0);
+    all.push_back(read_text("said" + std::to_string(all.size())));
+  }
+  munmap(table, sizeof(SharedTable));
+  return all;
+}
+
+TEST_F(Communicators, RanksWithUnequalSamplesOrNoneEqualOneProcess) {
+  const std::vector<std::vector<std::int64_t>> counts = {
+      {2, 3, 4}, {0, 5, 1}, {0, 0, 3}, {0, 0, 0}, {4, 0, 0}};
+  const auto train = [&](const fulmen_communicator& ranks, const std::string& file) {
+    const Handle handle =
+        create(block_config() + "model.stay_in_eval: true\ntrainer.precision: fp64", nullptr, &ranks);
+    std::ostringstream said;
+    for (const std::vector<std::int64_t>& round : counts) {
+      const std::int64_t total = std::reduce(round.begin(), round.end());
+      const auto own = [&](std::int64_t columns) {
+        const torch::Tensor all = waves(total, columns);
+        return ranks.size == 1 ? all : all.split_with_sizes(round).at(static_cast<std::size_t>(ranks.rank));
+      };
+      if (ranks.rank == ranks.size - 1) {
+        must(predict(handle, {waves(2, 4)}, {torch::zeros({2, 8})}));
+        must(fulmen_log(handle.get(), "total", static_cast<double>(total)));
+      }
+      std::array<double, 3> values{};
+      const bool gives_no_arrays = ranks.rank == 1 && own(4).size(0) == 0;
+      must(gives_no_arrays ? step(handle, {}, {}, values.data())
+                           : step(handle, {own(4)}, {own(8)}, values.data()));
+      must(validate(handle, {own(4)}, {own(8)}, &values[1]));
+      must(fulmen_metric(handle.get(), "total", &values[2]));
+      said << values[0] << ' ' << values[1] << ' ' << values[2] << '\n';
+    }
+    must(fulmen_save(handle.get(), file.c_str()));
+    must(fulmen_finish(handle.get()));
+    return said.str();
+  };
+  const std::string alone = on_ranks(1, [&](const auto& ranks) { return train(ranks, "one.ckpt"); }).front();
+  EXPECT_TRUE(contains(alone, "nan nan 0\n"));
+  // The second job shows that the first has left nothing behind.
+  const auto twice = [&](const auto& ranks) {
+    return train(ranks, "first.ckpt") + train(ranks, "three.ckpt");
+  };
+  EXPECT_EQ(on_ranks(3, twice), std::vector(3, alone + alone));
+  const StateDict three = read_state_dict("three.ckpt");
+  for (const auto& one : read_state_dict("one.ckpt")) EXPECT_TRUE(one->allclose(three[one.key()], 0, 1e-9));
+}
+
+TEST_F(Communicators, ADeadRankIsAnErrorAtTheOthersNextCall) {
+  for (const int victim : {0, 2}) {
+    const std::vector<std::string> said = on_ranks(3, [&](const fulmen_communicator& ranks) {
+      const Handle handle = create(block_config(), nullptr, &ranks);
+      must(step(handle, {waves(5, 4)}, {waves(5, 8)}));
+      must(fulmen_save(handle.get(), nullptr));
+      // Longer than a rank within a call is given to notice.
+      std::this_thread::sleep_for(std::chrono::milliseconds(ranks.rank == 1 && victim == 2 ? 4000 : 200));
+      if (ranks.rank == victim) std::raise(SIGKILL);
+      const std::string first = outcome(step(handle, {waves(5, 4)}, {waves(5, 8)}));
+      return first + ", " + outcome(fulmen_finish(handle.get()));
+    });
+    const std::string cause = "rank " + std::to_string(victim) + " died";
+    const std::string error =
+        detail::concat("3 step: ", cause, ", 2 finish: the fit has failed earlier: ", cause);
+    EXPECT_EQ(said[1], error);
+    EXPECT_EQ(said[2 - static_cast<std::size_t>(victim)], error);
+  }
+}
+
+TEST_F(Communicators, AConfigThatOneRankCannotUseFailsOnAll) {
+  const std::vector<std::string> said = on_ranks(2, [](const fulmen_communicator& ranks) {
+    create(block_config() + (ranks.rank == 1 ? "sede: 1" : ""), nullptr, &ranks);
+    return std::string("made");
+  });
+  EXPECT_TRUE(contains(said[0], "rank 1 cannot use its config"));
+  EXPECT_TRUE(contains(said[1], "did you mean \"seed\""));
+}
+
+TEST_F(Communicators, AModelThatOneRankCannotReadFailsOnAll) {
+  const std::vector<std::string> said = on_ranks(2, [](const fulmen_communicator& ranks) {
+    create(block_config() + (ranks.rank == 1 ? "model.file: none.pt2" : ""), nullptr, &ranks);
+    return std::string("made");
+  });
+  EXPECT_TRUE(contains(said[0], "rank 1 cannot build its model: cannot read \"none.pt2\""));
+}
+
+TEST_F(Communicators, ConflictingOptionsAreRefused) {
+  EXPECT_ERROR("rank is 2", Trainer({.communicator = Communicator{.rank = 2}}));
+  EXPECT_ERROR("all_gather is empty", Trainer({.communicator = Communicator{.world_size = 2}}));
+  EXPECT_ERROR("leave both options unset", Trainer({.communicator = Communicator{}, .devices = 2}));
+  EXPECT_ERROR("leave strategy unset",
+               Trainer({.communicator = Communicator{}, .strategy = Strategy::ddp_spawn}));
+}
+
+}  // namespace
+}  // namespace fulmen::testing

@@ -1,0 +1,23 @@
+# For scripts/fuzz. The readers are compiled again with instrumentation, which rules the precompiled header out.
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  set(src ${PROJECT_SOURCE_DIR}/src)
+  file(GLOB readers CONFIGURE_DEPENDS ${src}/base/core/*.cpp ${src}/compute/exported/*.cpp ${src}/base/formats/*.cpp
+       ${src}/compute/recompute/*.cpp)
+  list(APPEND readers ${src}/train/checkpoint/base_weights.cpp ${src}/train/checkpoint/module_state.cpp ${src}/train/checkpoint/weights.cpp
+       ${src}/data/loaders/arrays.cpp)
+  list(FILTER readers EXCLUDE REGEX "/version\\.cpp$")
+  foreach(source IN LISTS readers)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  add_library(instrumented_readers OBJECT EXCLUDE_FROM_ALL ${readers})
+  set_target_properties(instrumented_readers PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP EXPORT_COMPILE_COMMANDS OFF)
+  target_include_directories(instrumented_readers PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${src})
+  target_link_libraries(instrumented_readers PUBLIC fulmen::libtorch PRIVATE fulmen_json)
+  target_compile_options(instrumented_readers PUBLIC -O1 -gline-tables-only -fsanitize=address,fuzzer-no-link)
+  add_executable(fuzz_readers EXCLUDE_FROM_ALL readers.cpp)
+  target_link_libraries(fuzz_readers PRIVATE instrumented_readers)
+  set_target_properties(fuzz_readers PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_options(fuzz_readers PRIVATE -fsanitize=address,fuzzer)
+endif()
