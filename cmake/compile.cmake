@@ -4,6 +4,10 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_UNITY_BUILD_RELOCATABLE ${PROJECT_IS_TOP_LEVEL}) # So that ccache serves another checkout too.
+# CMake's own variable would apply to its probe of the compiler too, and ccache would answer with another checkout's paths.
+if(DEFINED ENV{FULMEN_COMPILER_LAUNCHER})
+  set(CMAKE_CXX_COMPILER_LAUNCHER $ENV{FULMEN_COMPILER_LAUNCHER})
+endif()
 
 function(fulmen_set_flags target)
   # -fPIC by hand: CMake would give programs -fPIE, and they could not share the library's header.

@@ -99,7 +99,7 @@ package_folder() {
 # use_ccache ROOT: has CMake use ccache, if there is one, so that it serves every checkout and not only ROOT.
 use_ccache() {
   command -v ccache >/dev/null || return 0
-  export CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  export FULMEN_COMPILER_LAUNCHER=ccache
   export CCACHE_BASEDIR=$1 CCACHE_PCH_EXTSUM=1
   export CCACHE_DEPEND=1 # Otherwise, each miss would preprocess LibTorch once more.
   # Without these, it gives up on every file that uses the precompiled header.

@@ -74,7 +74,7 @@ def test_fetch_content(repository):
 def test_the_conda_package(repository, monkeypatch):
     tool = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     assert tool, "the conda package needs micromamba, mamba or conda"
-    for name in ("CC", "CXX", "LDFLAGS", "CMAKE_PREFIX_PATH", "CMAKE_CXX_COMPILER_LAUNCHER", "CONDA_PREFIX"):
+    for name in ("CC", "CXX", "LDFLAGS", "CMAKE_PREFIX_PATH", "FULMEN_COMPILER_LAUNCHER", "CONDA_PREFIX"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PATH", os.environ["PATH"].partition(":")[2])  # Without the project's toolchain.
 
