@@ -1,0 +1,116 @@
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils.checkpoint import CheckpointFunction
+
+from . import archive
+from .check import Check
+from .errors import ExportError, describe, describe_owner, raised_in
+from .examples import Example
+from .state import Snapshot, named_tensors
+
+
+def export(
+    model: nn.Module,
+    args: tuple[Any, ...] | torch.Tensor,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    kwargs: dict[str, Any] | None = None,
+) -> None:
+    """Writes `model` to a .pt2 file that Fulmen trains and evaluates, and that `torch.export.load` opens.
+
+    `args` and `kwargs` are an example of its inputs. The batch size may vary, unless `dynamic_shapes` says
+    otherwise in the form that `torch.export.export` takes. A model that is in training mode keeps the submodules
+    that evaluate. One that is not gets `train()` for its graph of training.
+
+    Outputs, buffers and gradients are compared with the model's, in both modes and at a second batch size. If
+    they differ, this raises an `ExportError` and writes nothing. The model is left as it was.
+    """
+    target = Path(path)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {target}: there is no folder {target.parent}; create it")
+    example = Example(tuple(args) if isinstance(args, tuple | list) else (args,), kwargs or {})
+    if dynamic_shapes is None and example.batch_size() == 1:
+        example = example.with_batch_size(2)  # An export takes a size of 1 to be fixed.
+    example = example.copy()
+    shapes = example.dynamic_batch() if dynamic_shapes is None else dynamic_shapes
+
+    with left_as_it_was(model), exportable(model):
+        if not model.training:
+            model.train()
+        always_evaluating = [name for name, module in model.named_modules() if not module.training]
+        start = Snapshot(model)
+        training = checked_program(model, example, shapes)
+        start.restore()
+        model.eval()
+        for name, tensor in named_tensors(model).items():
+            if start.has_changed(tensor):
+                raise ExportError(
+                    f'{describe_owner(model, name)} changes "{name}" in eval(), and a file has one set of weights '
+                    "for both modes; turn that merging of weights off"
+                )
+        evaluation = checked_program(model, example, shapes)
+        start.restore()
+        archive.write(training, evaluation, always_evaluating, target)
+
+
+def checked_program(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
+    try:
+        program = torch.export.export(
+            model, example.args, example.kwargs, dynamic_shapes=shapes, strict=False
+        )
+    except Exception as error:
+        mode = "training" if model.training else "evaluation"
+        cause = str(error).strip().partition("\n\n")[0]
+        culprit = describe(model, culprit_of(model, example, error))
+        raise ExportError(f"cannot export {culprit} in {mode}: {cause}") from error
+    Check(model, program).compare_all(example)
+    return program
+
+
+def culprit_of(model: nn.Module, example: Example, error: Exception) -> nn.Module:
+    """A fixed batch size shows only when the export has ended. So the model then runs at another, to fail there."""
+    size = example.batch_size()
+    if raised_in(model, error) is model and size is not None:
+        other = example.with_batch_size(size + 1)
+        try:
+            model(*other.args, **other.kwargs)
+        except Exception as eager_error:
+            return raised_in(model, eager_error)
+    return raised_in(model, error)
+
+
+@contextlib.contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    before = Snapshot(model)
+    try:
+        with torch.random.fork_rng(), torch.enable_grad():
+            yield
+    finally:
+        before.restore()
+
+
+@contextlib.contextmanager
+def exportable(model: nn.Module) -> Iterator[None]:
+    """Replaces two things that an export cannot hold, and that change no number."""
+
+    def as_dictionary(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+        return output._asdict() if isinstance(output, tuple) and hasattr(output, "_asdict") else output
+
+    def without_checkpoint(function: Any, _preserves_generators: bool, *inputs: Any) -> Any:
+        return function(*inputs)
+
+    with (
+        model.register_forward_hook(as_dictionary),
+        mock.patch.object(CheckpointFunction, "apply", without_checkpoint),
+    ):
+        yield
