@@ -1,4 +1,5 @@
 fulmen_add_program(bench_loops loops.cpp)
+fulmen_add_program(bench_batch_norm batch_norm.cpp)
 fulmen_add_program(bench_costs costs.cpp)
 fulmen_add_program(bench_products products.cpp)
 fulmen_add_program(bench_scale scale.cpp)

@@ -38,8 +38,8 @@ EXCEPTIONS = {
     # A sweep starts and watches processes.
     "frontends/sweep": ("frontends/", "distributed/launch/"),
     "frontends/recipe/data": ("frontends/", "data/loaders/tokens.h"),
-    # The public API does not say which kind of model a file holds, or which of its tensors sets its type.
-    "frontends/recipe/model": ("frontends/", "compute/exported/archive.h", "compute/exported/retarget.h"),
+    # The public API does not say what a model's loss is a mean of, and cannot run a model without a trace.
+    "frontends/recipe/model": ("frontends/", "compute/exported/", "compute/recompute/side_effects.h"),
     # The Trainer declares its defaults, and cannot name them from below.
     "plugins": ("train/loop/trainer_state.h",),
     "plugins/object_store": ("data/tables/arrow_results.h", "train/runs/remote_store.h"),

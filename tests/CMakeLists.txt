@@ -25,7 +25,7 @@ add_suite(train/checkpoint SLOW Memory.FourShardedRanksTakeElevenBytesAParameter
           Memory.WithoutShardingOnlyABackgroundSaveCopiesTheState Resume.AnyStepOnAnyRanksIsBitIdentical)
 add_suite(data LINKS fulmen::arrow fulmen::images fulmen::libcodecs)
 add_suite(compute)
-add_suite(distributed ON_GLOO gradient_sync ranks sharding SLOW Ranks.LeakNothingInAHundredFits)
+add_suite(distributed ON_GLOO batch_norm gradient_sync ranks sharding SLOW Ranks.LeakNothingInAHundredFits)
 add_suite(base)
 add_suite(combinations LINKS fulmen::arrow ON_GLOO combinations)
 add_suite(reference)

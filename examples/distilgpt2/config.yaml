@@ -1,5 +1,6 @@
 # Fine-tunes DistilGPT2 on a text of yours, on two ranks, with no C++:
 #
+#   pip install ../../python/export transformers
 #   python prepare.py book.txt
 #   fulmen fit --config config.yaml      # After a kill, the same command goes on.
 #   python finish.py runs/*/checkpoints/*.ckpt

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import fulmen_export
 import numpy
 import torch
 import transformers
@@ -39,9 +40,9 @@ def main(text_file: Path) -> None:
     numpy.savez("val.npz", tokens=rows[held_out])
 
     model = load_model().train()
-    example = {name: torch.from_numpy(rows[:2]).clone() for name in ("input_ids", "labels")}
+    example = {name: torch.from_numpy(rows[:2]) for name in ("input_ids", "labels")}
     shapes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in example}
-    torch.export.save(torch.export.export(model, (), example, dynamic_shapes=shapes), "distilgpt2.pt2")
+    fulmen_export.export(model, (), "distilgpt2.pt2", dynamic_shapes=shapes, kwargs=example)
     report_perplexity(model)
 
 

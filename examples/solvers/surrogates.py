@@ -1,13 +1,13 @@
 """Writes the untrained surrogates of both examples to the current folder."""
 
+import fulmen_export
 import torch
 from torch import nn
 
 
 def export(name: str, inputs: int, outputs: int) -> None:
     net = nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, outputs))
-    any_batch = [{0: torch.export.Dim("batch")}]
-    torch.export.save(torch.export.export(net, (torch.ones(2, inputs),), dynamic_shapes=any_batch), name)
+    fulmen_export.export(net, (torch.ones(2, inputs),), name)
 
 
 torch.manual_seed(0)

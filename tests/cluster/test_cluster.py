@@ -121,6 +121,7 @@ def test_a_communicator_across_two_hosts_needs_no_address(on_head, interface):
     Job("mpicc", f"-I{ROOT}/include", ROOT / "tests/solvers/same_data.c", *library, "-o", "solver").succeed()
     Path("config.yaml").write_text(
         f"model: {{file: {ROOT}/tests/fixtures/exported/block.pt2, loss: mse}}\nseed: 0\n"
+        "model.derive_evaluation: true\n"
         f"trainer: {{accelerator: cpu, network_interface: '{interface}'}}"
     )
     # Each of the two groups has a rank on each host.

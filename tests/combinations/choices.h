@@ -33,6 +33,7 @@ struct DataChoices {
 
 struct ModelChoices {
   bool batch_norm = false;
+  bool complex_weights = false;
   bool dropout = false;
   /// Whether a part of the model comes from a .pt2 file.
   bool exported = false;
@@ -45,8 +46,8 @@ struct ModelChoices {
   bool overflow = false;
   bool recompute = false;
   bool tied_weights = false;
-  FULMEN_FIELDS(batch_norm, dropout, exported, loss_weights, manual, outside_tensor, overflow, recompute,
-                tied_weights)
+  FULMEN_FIELDS(batch_norm, complex_weights, dropout, exported, loss_weights, manual, outside_tensor,
+                overflow, recompute, tied_weights)
 };
 
 struct OptimizerChoices {
@@ -58,7 +59,8 @@ struct OptimizerChoices {
   /// What a plateau scheduler watches.
   std::string monitor;
   std::string scheduler;
-  bool warmup = false;
+  /// What it counts.
+  std::string warmup;
   FULMEN_FIELDS(clipping, frequency, fused, interval, kind, monitor, scheduler, warmup)
 };
 
@@ -121,12 +123,13 @@ struct Choices {
   bool save_frozen_weights = true;
   std::int64_t seed = 0;
   bool shard = false;
+  bool sync_batchnorm = true;
   std::int64_t val_batches = 1;
   /// When it comes, such as every `val_batches` batches.
   std::string validation;
   FULMEN_FIELDS(accumulate, callbacks, compile, data, kills, log_every_n_steps, max_epochs, max_steps,
                 min_epochs, model, optimizer, precision, ranks, remote, save_frozen_weights, seed, shard,
-                val_batches, validation)
+                sync_batchnorm, val_batches, validation)
 };
 
 /// A combination that Fulmen is to accept. It depends on the seed alone.

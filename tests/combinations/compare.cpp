@@ -89,7 +89,7 @@ std::string differences(const Value& got, const Value& wanted, double tolerance,
     gap = std::abs(got.as_double() - wanted.as_double());
   } else if (got.is<at::Tensor>() && wanted.is<at::Tensor>() &&
              got.as_tensor().sizes() == wanted.as_tensor().sizes()) {
-    gap = (got.as_tensor().to(torch::kDouble) - wanted.as_tensor()).abs().max().item<double>();
+    gap = (got.as_tensor().to(torch::kComplexDouble) - wanted.as_tensor()).abs().max().item<double>();
   } else {
     return line_about(where, got, ", not ", wanted);
   }

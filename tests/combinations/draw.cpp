@@ -67,7 +67,7 @@ OptimizerChoices draw_optimizer(Dice& dice, const Choices& choices) {
   optimizer.monitor = optimizer.interval == "step" ? "train_loss_step" : draw_epoch_metric(dice, choices);
   optimizer.scheduler = dice.one_of({"", "", "StepLR", "MultiStepLR", "ExponentialLR", "LinearLR", "LambdaLR",
                                      "CosineAnnealingLR", "OneCycleLR", "plateau", "plateau"});
-  optimizer.warmup = dice.one_in(4);
+  optimizer.warmup = dice.one_of({"", "", "", "", "epochs", "steps"});
   return optimizer;
 }
 
@@ -170,6 +170,8 @@ Choices draw(std::int64_t seed) {
   if (choices.data.replay) choices.data.workers = 0;  // A thread would run ahead of the checkpoint.
   choices.remote = dice.one_in(3);
   if (choices.validation == "epoch" && dice.one_in(3)) choices.validation = "clock";
+  choices.model.complex_weights = dice.one_in(3);
+  choices.sync_batchnorm = !dice.one_in(4);
   make_acceptable(choices);
   return choices;
 }

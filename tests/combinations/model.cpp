@@ -28,11 +28,14 @@ DrawnModel<Batch>::DrawnModel(const Choices& choices) : choices_(choices) {
   head_->bias.detach().zero_();  // Only the optimizer changes it, so it shows that something was trained.
   if (model.batch_norm) norm_ = this->register_module("norm", torch::nn::BatchNorm1d(2));
   if (model.exported) {
-    const ExportedOptions options{.recompute = std::vector<std::string>(model.recompute ? 1 : 0, "*")};
+    const ExportedOptions options{.derive_evaluation = true,
+                                  .recompute = std::vector<std::string>(model.recompute ? 1 : 0, "*")};
     exported_ = this->register_module("exported", load_exported(data_file("exported/block.pt2"), options));
     exported_->named_children()["norm"]->train(model.batch_norm);
     exported_->named_children()["drop"]->train(model.dropout);
   }
+  if (model.complex_weights)
+    filter_ = this->register_parameter("filter", torch::randn({5}, torch::kComplexFloat));
   if (model.tied_weights) decoder_ = this->register_parameter("decoder", backbone_->weight);
   if (model.outside_tensor) {
     const auto type = choices.precision == "fp64"        ? torch::kDouble
@@ -52,6 +55,10 @@ torch::Tensor DrawnModel<Batch>::forward(const torch::Tensor& x) {
   };
   torch::Tensor hidden = choices_.model.recompute ? recompute(encode, x) : encode(x);
   if (exported_) hidden = hidden + exported_->forward(x);
+  if (filter_.defined()) {
+    const torch::Tensor modes = torch::fft::rfft(hidden.to(c10::toRealValueType(filter_.scalar_type())));
+    hidden = torch::fft::irfft(modes * filter_, 8).to(hidden.scalar_type());
+  }
   torch::Tensor guess = head_(hidden);
   if (decoder_.defined()) guess = guess + hidden.matmul(decoder_).slice(1, 1);
   return outside_.defined() ? guess + outside_ : guess;

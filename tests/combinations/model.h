@@ -38,6 +38,7 @@ class DrawnModel : public Model<Batch, Tokens> {
   torch::nn::BatchNorm1d norm_ = nullptr;
   std::shared_ptr<ExportedModule> exported_;
   torch::Tensor decoder_;
+  torch::Tensor filter_;
   torch::Tensor outside_;
 };
 

@@ -44,8 +44,10 @@ ScheduledOptimizer make_optimizer(const Choices& choices, const std::vector<torc
   const auto optimizer = optimizer_named(chosen.kind, parameters, rate_of(chosen.kind));
   if (chosen.scheduler.empty()) return optimizer;
   std::shared_ptr<Scheduler> scheduler = scheduler_of(choices, optimizer->defaults().get_lr(), ctx);
-  if (chosen.warmup) {
-    scheduler = std::make_shared<Warmup>(WarmupOptions{.start_factor = 0.2, .steps = 2}, scheduler);
+  if (!chosen.warmup.empty()) {
+    WarmupOptions warmup{.start_factor = 0.2};
+    chosen.warmup == "steps" ? warmup.steps = 2 : warmup.epochs = 1;
+    scheduler = std::make_shared<Warmup>(warmup, scheduler);
   }
   return {optimizer,
           scheduler,

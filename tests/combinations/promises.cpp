@@ -37,7 +37,8 @@ bool needs_fp64(const Choices& choices) {
 Choices splittable(Choices choices) {
   choices.kills.clear();
   choices.callbacks.checkpoints.clear();
-  choices.model.batch_norm = choices.model.dropout = choices.model.overflow = false;
+  choices.model.dropout = choices.model.overflow = false;
+  choices.sync_batchnorm = true;
   if (choices.precision != "fp32" || needs_fp64(choices)) choices.precision = "fp64";
   // A stream's generator depends on the rank, and an epoch ends with the shortest stream.
   if (choices.data.streams()) choices.data.noise = choices.data.replay = false;
@@ -52,6 +53,8 @@ Choices splittable(Choices choices) {
   if (choices.optimizer.kind == "LBFGS") choices.max_steps = 3;
   // Under manual optimization, weighing the batches of a group is up to the model.
   if (choices.model.manual) choices.accumulate = 1;
+  // Batch norm sees one batch of a group at a time.
+  if (choices.model.batch_norm) choices.accumulate = 1;
   if (choices.accumulate > 1) count_in_groups(choices);
   if (choices.accumulate == 1 && choices.ranks == 1) {
     choices.ranks = 2;

@@ -39,7 +39,8 @@ TrainerOptions trainer_options(const Choices& choices) {
                          .precision = precisions.at(choices.precision),
                          .run_name = "drawn",
                          .save_frozen_weights = choices.save_frozen_weights,
-                         .shard = choices.shard ? Shard::optimizer : Shard::none};
+                         .shard = choices.shard ? Shard::optimizer : Shard::none,
+                         .sync_batchnorm = choices.sync_batchnorm};
   if (!choices.model.manual) {
     options.accumulate_grad_batches = choices.accumulate;
     options.gradient_clip_algorithm = clip_algorithm(choices.optimizer);

@@ -19,7 +19,8 @@ struct Block : fulmen::Model<> {
   fulmen::Optimizers configure_optimizers(fulmen::Context& /*ctx*/) override {
     return torch::optim::Adam(parameters(), 0.01);
   }
-  std::shared_ptr<fulmen::ExportedModule> net = fulmen::load_exported("block.pt2");
+  std::shared_ptr<fulmen::ExportedModule> net =
+      fulmen::load_exported("block.pt2", {.derive_evaluation = true});
 };
 
 }  // namespace

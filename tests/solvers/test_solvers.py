@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fulmen_export
 import pytest
 import torch
 from jobs import BUILD, ROOT, Job, wait_until
@@ -101,7 +102,8 @@ def test_the_c_example_learns_when_make_builds_it(examples):
 @pytest.mark.usefixtures("prefix")
 def test_the_same_data_gives_the_same_weights_in_each_language():
     shutil.copy(ROOT / "tests/fixtures/exported/block.pt2", ".")
-    Path("config.yaml").write_text(QUIET + "model: {file: block.pt2, loss: mse}\noptimizer: {lr: 0.01}\n")
+    model = "model: {derive_evaluation: true, file: block.pt2, loss: mse}\n"
+    Path("config.yaml").write_text(QUIET + model + "optimizer: {lr: 0.01}\n")
     Path("own.yaml").write_text(QUIET)
     flags = [
         *pkg_config("--cflags", "--libs"),
@@ -161,15 +163,13 @@ class Line(torch.nn.Module):
 
 @pytest.mark.usefixtures("prefix")
 def test_fortrans_arrays_and_errors():
-    grid, batch = torch.ones(5, 4, 3), {0: torch.export.Dim("batch")}
+    grid = torch.ones(5, 4, 3)
     for name, example in {
         "line": (grid,),
         "deep": (torch.ones(3, 2, *[1] * 12, 2),),
         "pair": (grid, torch.arange(5)),
     }.items():
-        torch.export.save(
-            torch.export.export(Line(), example, dynamic_shapes=[batch] * len(example)), f"{name}.pt2"
-        )
+        fulmen_export.export(Line(), example, f"{name}.pt2")
         more = f"trainer.max_steps: 1\nmodel: {{file: {name}.pt2, loss: mse}}\noptimizer: {{lr: 0}}\n"
         Path(f"{name}.yaml").write_text(QUIET + more)
     output("gfortran", *STRICT_FORTRAN, "-O2", "-c", *pkg_config("--variable=fortran_source"))

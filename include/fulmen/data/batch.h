@@ -78,9 +78,6 @@ class AnyBatch {
 
   void for_each_tensor(const Visit& visit) const { visit_(batch_.get(), visit); }
 
-  /// The length of the first tensor that has one, or else 1.
-  std::int64_t guess_size() const;
-
   /// The samples in it, if the loader can tell that they are not those that it asked its dataset for.
   std::optional<std::int64_t> samples;
 

@@ -26,6 +26,8 @@ struct DataPosition {
 
 /// One rank's way through the data, once.
 struct Pass {
+  /// Whether a stream's batch has as many samples as its first tensor has rows, as up to release 0.2.
+  bool counts_first_tensor = false;
   /// Worker threads make it their current one.
   at::Device device = at::kCPU;
   std::int64_t epoch = 0;
@@ -52,6 +54,8 @@ struct RankBatch {
   std::optional<std::int64_t> total_samples = std::nullopt;
   /// The ranks among which a loader of numbered samples has divided the batch.
   int ranks = 0;
+  /// If nobody has said how many samples it has: the rows of each tensor that has any.
+  std::vector<std::int64_t> rows = {};
 
   /// From a combined loader: this rank's samples in each part, and where the parts stand after this batch.
   std::vector<std::int64_t> part_samples = {};
@@ -64,6 +68,10 @@ struct RankBatch {
   /// Cuts that batch into `of` slices instead, and gives those from `first` to before `end`.
   std::function<RankBatch(std::int64_t first, std::int64_t end, std::int64_t of)> reslice = {};
 };
+
+/// A batch of a stream or a stepper. Its samples are the rows that most of its tensors have, whatever their
+/// order. Of two such numbers it takes the smaller, unless that is 0.
+RankBatch counted_batch(const AnyBatch& batch, bool counts_first_tensor);
 
 /// The position that follows `from` once `batch` has been used.
 DataPosition position_after(const DataPosition& from, const RankBatch& batch);

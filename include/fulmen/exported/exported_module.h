@@ -30,7 +30,7 @@ class ExportedModule : public torch::nn::Module {
   /// What `run` takes.
   virtual std::vector<Input> inputs() const = 0;
 
-  /// As in Python, and unlike in LibTorch, a new type applies to floating-point tensors only.
+  /// Unlike in LibTorch, a new type leaves whole numbers alone. Complex ones follow to float32 and float64.
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;
   using Module::to;
@@ -40,8 +40,11 @@ class ExportedModule : public torch::nn::Module {
 };
 
 struct ExportedOptions {
-  /// The same model, exported after `model.eval()`. Evaluation then runs that file's graph, with the weights
-  /// of this module. A model needs it if its own code looks at `self.training`.
+  /// Says that only the model's dropout and norms depend on its mode, so that a graph of training can serve
+  /// for evaluation. Without it, that is allowed only for the classes of `torch.nn`.
+  bool derive_evaluation = false;
+  /// For a file of `torch.export.save`: the same model, exported after `model.eval()`. Evaluation then runs
+  /// that file's graph, with the weights of this module.
   std::filesystem::path evaluation_file = {};
   /// Namespaces of custom operators that the file may call, such as "torchvision". Your program must link
   /// them.
@@ -51,8 +54,10 @@ struct ExportedOptions {
   std::vector<std::string> recompute = {};
 };
 
-/// Reads a file of `torch.export.save`, with its tensors on the CPU and in the mode that it was exported in.
-/// The file can call only LibTorch's tensor operators: it runs no other code, and touches no other file.
+/// Reads a file of `fulmen_export.export` or `torch.export.save`, with its tensors on the CPU. The latter
+/// loads in the mode that it was exported in, and is refused if it shows that it has lost a backward pass or
+/// an input. A file can call only LibTorch's tensor operators: it runs no other code, and touches no other
+/// file.
 std::shared_ptr<ExportedModule> load_exported(const std::filesystem::path& path,
                                               const ExportedOptions& options = {});
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -29,7 +30,15 @@ struct Metric {
   at::Tensor value() const { return compute(sums, samples); }
 };
 
+struct ScoreOptions {
+  /// Whether the scores are logits, or probabilities. By default, they are logits if any in the epoch lies
+  /// outside [0, 1], which is wrong for logits that all lie within.
+  std::optional<bool> logits = std::nullopt;
+};
+
 struct AccuracyOptions {
+  /// As in `ScoreOptions`.
+  std::optional<bool> logits = std::nullopt;
   /// A sample counts if its class is among this many highest scores.
   Count top_k = 1;
 };
@@ -46,19 +55,21 @@ enum class Average : std::uint8_t {
 struct ClassOptions {
   /// How the classes are combined: `macro`, `micro` or `weighted`.
   Average average = Average::macro;
+  /// As in `ScoreOptions`.
+  std::optional<bool> logits = std::nullopt;
 };
 
 /// `scores` has a row for each sample and a column for each class, and `target` holds class numbers. With one
-/// dimension, `scores` is that of class 1 in a binary task, and the result is that class's. Scores count as
-/// logits if any in the epoch lies outside [0, 1], and else as probabilities. A NaN makes the result NaN.
+/// dimension, `scores` is that of class 1 in a binary task, and the result is that class's. Set `logits`
+/// to say which kind of score it is. A NaN makes the result NaN.
 Metric accuracy(const at::Tensor& scores, const at::Tensor& target, const AccuracyOptions& options = {});
 Metric precision(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
 Metric recall(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
 Metric f1_score(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
 /// A row for each true class and a column for each predicted one.
-Metric confusion_matrix(const at::Tensor& scores, const at::Tensor& target);
+Metric confusion_matrix(const at::Tensor& scores, const at::Tensor& target, const ScoreOptions& options = {});
 /// For several classes, the mean of each against the rest. It keeps every score.
-Metric auroc(const at::Tensor& scores, const at::Tensor& target);
+Metric auroc(const at::Tensor& scores, const at::Tensor& target, const ScoreOptions& options = {});
 
 /// `prediction` and `target` have one shape.
 Metric mean_absolute_error(const at::Tensor& prediction, const at::Tensor& target);

@@ -9,6 +9,7 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <fulmen/core/fields.h>
 #include <fulmen/core/metrics.h>
 #include <fulmen/core/options.h>
 #include <fulmen/core/value.h>
@@ -25,10 +26,13 @@ class Scheduler {
   virtual ~Scheduler() = default;
 
   /// Sets the first rates. The Trainer calls this.
-  void attach(torch::optim::Optimizer& optimizer);
+  virtual void attach(torch::optim::Optimizer& optimizer);
   /// Moves on by one. The Trainer calls this too, except under manual optimization.
   void step(const Metrics& metrics = {});
   std::int64_t steps() const { return steps_; }
+  /// Under automatic optimization, the Trainer tells of each optimizer step and each epoch's end, before any
+  /// `step` that is due then.
+  virtual void count(Interval /*ended*/) {}
 
   /// Sets the options of one group for `step`, which counts from 0.
   virtual void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const = 0;
@@ -53,9 +57,9 @@ class Scheduler {
   Scheduler(const Scheduler&) = default;
   Scheduler& operator=(const Scheduler&) = default;
 
- private:
   void apply_to_groups();
 
+ private:
   torch::optim::Optimizer* optimizer_ = nullptr;
   std::vector<double> initial_rates_;
   std::int64_t steps_ = 0;
@@ -217,21 +221,28 @@ class ReduceLROnPlateau : public Scheduler {
 };
 
 struct WarmupOptions {
+  /// The epochs in which the rate rises. Set this or `steps`.
+  Count epochs = 0;
   /// The first rate, over the optimizer's.
   double start_factor = 0.01;
-  /// The steps in which the rate rises. Required.
+  /// The optimizer steps in which the rate rises.
   Count steps = 0;
 };
 
-/// Raises the rate in a straight line to where another schedule starts, then follows that from its step 0.
+/// Raises the rate in a straight line to where another schedule starts, then follows that from its step 0, at
+/// its own interval. Without one, the rate then stays. Under manual optimization, it counts your calls of
+/// `step`.
 class Warmup : public Scheduler {
  public:
   using Options = WarmupOptions;
 
+  explicit Warmup(const Options& options);
   template <std::derived_from<Scheduler> Then>
   Warmup(const Options& options, Then then) : Warmup(options, std::make_shared<Then>(std::move(then))) {}
   Warmup(const Options& options, std::shared_ptr<Scheduler> then);
 
+  void attach(torch::optim::Optimizer& optimizer) override;
+  void count(Interval ended) override;
   void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
   const Monitor* monitor() const override { return then_->monitor(); }
   bool needs_score() const override;
@@ -241,8 +252,22 @@ class Warmup : public Scheduler {
   void load_state(const Value& state) override;
 
  private:
+  struct Clock {
+    /// The steps or the epochs of the warm-up so far, once the Trainer has told of any.
+    std::optional<std::int64_t> elapsed;
+    /// What `steps()` was when the other schedule took over.
+    std::optional<std::int64_t> handed_over_at;
+    /// Up to release 0.2, a warm-up counted in the other schedule's interval. Such a run goes on so.
+    bool counts_own_steps = false;
+    FULMEN_FIELDS(elapsed, handed_over_at, counts_own_steps)
+  };
+
+  std::int64_t length() const { return options_.epochs + options_.steps; }
+  bool is_over() const;
+
   Options options_;
   std::shared_ptr<Scheduler> then_;
+  Clock clock_;
 };
 
 }  // namespace fulmen

@@ -74,6 +74,12 @@ struct BackwardOptions {
   bool sync = true;
 };
 
+struct TransferOptions {
+  /// Leaves each tensor's type as it is, whatever `precision` is. A target then stays exact under
+  /// `bf16_true`.
+  bool keep_type = false;
+};
+
 /// The latest value of a metric.
 struct Measurement {
   /// The training batches that the run had seen when it was measured.
@@ -174,10 +180,11 @@ class Context final : public Collectives {
   const TrainerOptions& options() const;
   at::Device device() const;
   /// Replaces a tensor, or each tensor of a batch, by one on that device, in the type and the layout that
-  /// `precision` and `channels_last` ask for.
+  /// `precision` and `channels_last` ask for. A tensor stays in float32 if bfloat16 would change one of its
+  /// values by more than a half, as it would an id or a year. The step then runs under autocast.
   template <class Batch>
-  void to_device(Batch& batch) const {
-    detail::for_each_tensor(batch, [this](at::Tensor& tensor) { move_input(tensor); });
+  void to_device(Batch& batch, const TransferOptions& options = {}) const {
+    detail::for_each_tensor(batch, [&](at::Tensor& tensor) { move_input(tensor, options); });
   }
   Accelerator& accelerator() const;
   /// The run's folder on rank 0's machine. If it has no logger and no checkpoints, the root.
@@ -240,7 +247,7 @@ class Context final : public Collectives {
   const detail::Placement& place() const override;
   detail::Group& group_for(std::string_view name) override;
   const detail::AnyBatch& any_batch() const;
-  void move_input(at::Tensor& tensor) const;
+  void move_input(at::Tensor& tensor, const TransferOptions& options) const;
 
   detail::Run& run_;
 };

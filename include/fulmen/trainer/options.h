@@ -120,6 +120,8 @@ struct TrainerOptions {
   /// How several ranks start: `ddp` runs the program again for each, and `ddp_spawn` forks them for each
   /// call.
   Strategy strategy = Strategy::ddp;
+  /// Whether each batch norm in `training_step` uses the samples of all ranks, as one process would.
+  bool sync_batchnorm = true;
   /// How long a rank waits for another that is alive, before it ends the job.
   std::chrono::duration<double> timeout = std::chrono::minutes(30);
   /// Gives float32 matrix products to oneDNN, on processors where that is faster. Results differ by rounding

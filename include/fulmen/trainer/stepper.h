@@ -12,7 +12,9 @@ namespace fulmen {
 
 namespace detail {
 struct TrainerState;
-}
+/// A trial only shows whether a batch fits the model, and uses up no random numbers.
+enum class Prediction : std::uint8_t { real, trial };
+}  // namespace detail
 
 /// What all steppers have, whatever their batches.
 class StepperBase {
@@ -43,7 +45,7 @@ class StepperBase {
   StepperBase(detail::TrainerState& trainer, ModelBase& model, const RunOptions& options);
   at::Tensor step_any(detail::AnyBatch batch);
   EvalResult validate_any(const std::vector<detail::SourcePtr>& sources);
-  Outputs predict_any(const detail::AnyBatch& batch);
+  Outputs predict_any(const detail::AnyBatch& batch, detail::Prediction kind = detail::Prediction::real);
 
  private:
   struct State;
@@ -65,7 +67,8 @@ class Stepper : public StepperBase {
 
   /// Returns what `predict_step` collects for this batch, on the model's device. It runs in evaluation mode,
   /// with the averaged weights if there are any, and without hooks. Any rank may call it at any time between
-  /// steps: it changes nothing of the fit, even if it throws.
+  /// steps: it changes nothing of the fit, even if it throws. It draws random numbers from a generator of its
+  /// own, which differs between ranks and is saved.
   Outputs predict(EvalBatch batch) { return predict_any(detail::AnyBatch::of(std::move(batch))); }
 
  private:

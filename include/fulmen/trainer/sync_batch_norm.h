@@ -6,9 +6,9 @@
 
 namespace fulmen {
 
-/// Batch norm whose statistics are those of all ranks' samples, for inputs of two or more dimensions. It has
-/// the parameters and buffers of `torch::nn::BatchNorm2d` and its kin, and is one of those outside
-/// `training_step`.
+/// Batch norm that uses all ranks' samples even if `sync_batchnorm` is off, and that lets a rank have a
+/// single sample. It takes inputs of two or more dimensions. It has the parameters and buffers of
+/// `torch::nn::BatchNorm2d` and its kin, and is one of those outside `training_step`.
 class SyncBatchNormImpl : public torch::nn::Module {
  public:
   explicit SyncBatchNormImpl(const torch::nn::BatchNormOptions& given);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
 
 namespace fulmen::detail {
 namespace {
@@ -53,6 +54,10 @@ at::Tensor tensor_of_bytes(std::string_view bytes) {
 
 at::Tensor flat_view(const at::Tensor& tensor) {
   return tensor.detach().as_strided({tensor.numel()}, {1});
+}
+
+at::Tensor real_view(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor.detach()) : tensor;
 }
 
 std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far) {

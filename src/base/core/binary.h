@@ -29,6 +29,13 @@ at::Tensor tensor_of_bytes(std::string_view bytes);
 /// The elements of a tensor that has no gaps, as one row in the order of its memory. It shares that memory.
 at::Tensor flat_view(const at::Tensor& tensor);
 
+/// A complex tensor as pairs of real numbers in the same memory, and any other tensor as it is.
+at::Tensor real_view(const at::Tensor& tensor);
+/// Whether the elements are real or complex numbers, and not whole numbers or truth values.
+inline bool is_fractional(const at::Tensor& tensor) {
+  return tensor.is_floating_point() || tensor.is_complex();
+}
+
 /// The checksum of zip and PNG files, of `bytes` after those that gave `so_far`.
 std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far = 0);
 /// Castagnoli's variant, which TensorBoard uses.

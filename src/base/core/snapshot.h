@@ -34,6 +34,12 @@ inline Value without(const Value& dict, std::initializer_list<Value> keys) {
   return kept;
 }
 
+/// Whether a checkpoint is from a run that release 0.2 or 0.1 began, which goes on under that one's defaults.
+inline bool has_older_defaults(const Value& checkpoint) {
+  const Value& own = lookup(checkpoint, "fulmen");
+  return !own.is_none() && lookup(own, "older_defaults") != Value(false);
+}
+
 /// Visits the tensors of a checkpoint that ranks may hold in shards: the optimizers' state, and gradients
 /// that are the same on all ranks.
 inline void for_each_shardable(Value& checkpoint, const std::function<void(at::Tensor&)>& visit) {

@@ -86,7 +86,10 @@ std::string seconds_text(std::chrono::duration<double> time) {
 }
 
 std::string class_name(const std::type_info& type) {
-  std::string name = c10::demangle(type.name());
+  return class_name(c10::demangle(type.name()));
+}
+
+std::string class_name(std::string name) {
   name.resize(std::min(name.size(), name.find('<')));
   const std::size_t colon = name.rfind(':');
   return colon == std::string::npos ? name : name.substr(colon + 1);

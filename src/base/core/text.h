@@ -43,6 +43,7 @@ std::string yaml_text(const Value& value);
 
 /// The name of a class without its namespaces or template arguments.
 std::string class_name(const std::type_info& type);
+std::string class_name(std::string name);
 
 /// With A to Z in lower case, whatever the locale.
 std::string lower_case(std::string text);

@@ -1,12 +1,13 @@
 #include "compute/devices/device_placement.h"
 
-#include <unordered_set>
-
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/utils.h>
 
+#include "base/core/buffer_rules.h"
+#include "base/core/conversion.h"
 #include "base/core/messages.h"
 #include "base/core/random.h"
+#include "base/core/text.h"
 #include "compute/devices/numerics.h"
 
 namespace fulmen::detail {
@@ -29,14 +30,28 @@ at::Device choose_device(Accelerator& accelerator, const Devices& devices, int l
   return accelerator.select_device(index);
 }
 
-void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
-  if (data.is_same(tensor)) return;
-  if (!at::_has_compatible_shallow_copy_type(tensor, data)) {
-    throw Error("Trainer: LibTorch cannot move a model from ", tensor.device(), " to ", data.device(),
-                "; create its parameters and buffers there");
+/// A value that bfloat16 would change by more than a half, although float32 could count up to it.
+at::Tensor first_rounded_value(const at::Tensor& tensor) {
+  constexpr double exact_in_bfloat16 = 256;
+  constexpr double exact_in_float32 = 1U << 24U;
+  if (!tensor.is_floating_point() || tensor.element_size() <= 2 || tensor.numel() == 0 ||
+      tensor.layout() != at::kStrided) {
+    return {};
   }
-  tensor.mutable_grad().reset();
-  tensor.set_data(data);
+  const at::Tensor values = tensor.detach();
+  const auto [least, most] = values.aminmax();
+  if (least.item<double>() >= -exact_in_bfloat16 && most.item<double>() <= exact_in_bfloat16) return {};
+  const at::Tensor rounded =
+      ((values - values.to(at::kBFloat16)).abs() > 0.5) & (values.abs() <= exact_in_float32);
+  return rounded.any().item<bool>() ? values.masked_select(rounded)[0] : at::Tensor();
+}
+
+void gather_tensors(const torch::nn::Module& module, std::vector<at::Tensor>& following,
+                    std::vector<at::Tensor>& kept) {
+  std::ranges::copy(module.parameters(false), std::back_inserter(following));
+  std::ranges::copy(module.buffers(false),
+                    std::back_inserter(buffer_rules_of(module).keeps_buffers_as_they_are ? kept : following));
+  for (const auto& child : module.children()) gather_tensors(*child, following, kept);
 }
 
 }  // namespace
@@ -48,50 +63,71 @@ DevicePlacement::DevicePlacement(std::shared_ptr<Accelerator> accelerator, const
 
 DevicePlacement::~DevicePlacement() {
   try {
-    const torch::NoGradGuard no_grad;
-    for (const auto& [tensor, original_device] : moved_) replace_data(tensor, tensor.to(original_device));
-    if (moved_whole_ != nullptr) moved_whole_->to(moved_.front().second);
+    for (const auto& [origin, tensors] : moved_) {
+      convert_in_place(tensors, [&to = origin](const at::Tensor& tensor) { return tensor.to(to); });
+    }
+    if (moved_whole_ != nullptr) moved_whole_->to(moved_.begin()->first);
   } catch (...) {
     report(MessageLevel::warning, "the model stays on its device: " + describe(std::current_exception()));
   }
 }
 
-at::Tensor DevicePlacement::converted(const at::Tensor& tensor) const {
-  const at::Tensor typed = type_ && tensor.is_floating_point() ? tensor.to(*type_) : tensor;
-  // Unlike `contiguous`, `to` sets the strides of a tensor with one channel too, and convolutions go by
-  // those.
-  return channels_last_ && typed.dim() == 4
-             ? typed.to(typed.options(), false, false, at::MemoryFormat::ChannelsLast)
-             : typed;
+at::Tensor DevicePlacement::in_type(const at::Tensor& tensor) const {
+  const bool follows = type_ && (tensor.is_floating_point() || type_ == at::kDouble);
+  return follows ? tensor.to(type_following(tensor.scalar_type(), *type_)) : tensor;
+}
+
+// Unlike `contiguous`, `to` sets the strides of a tensor with one channel too, and convolutions go by those.
+at::Tensor DevicePlacement::in_layout(const at::Tensor& tensor) const {
+  return channels_last_ && tensor.dim() == 4
+             ? tensor.to(tensor.options(), false, false, at::MemoryFormat::ChannelsLast)
+             : tensor;
 }
 
 void DevicePlacement::move_module(torch::nn::Module& module, Precision precision, bool channels_last) {
   type_ = storage_type(precision);
   channels_last_ = channels_last;
-  const torch::NoGradGuard no_grad;
+  std::vector<at::Tensor> all;
+  std::vector<at::Tensor> kept;
+  gather_tensors(module, all, kept);
+  const std::vector<at::Tensor> following = all;
+  std::ranges::copy(kept, std::back_inserter(all));
+  for (const at::Tensor& tensor : all) moved_[tensor.device()].push_back(tensor);
+  const bool has_one_origin = moved_.size() == 1;
+  moved_.erase(device_);
+
   bool changed = false;
-  std::unordered_set<at::Device> origins;
-  std::unordered_set<const void*> seen;
-  for (const auto& tensors : {module.parameters(), module.buffers()}) {
-    for (const at::Tensor& tensor : tensors) {
-      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
-      origins.insert(tensor.device());
-      const at::Device original_device = tensor.device();
-      const at::Tensor data = converted(tensor.to(device_));
+  const auto convert = [&](const std::vector<at::Tensor>& tensors, const auto& how) {
+    convert_in_place(tensors, [&](const at::Tensor& tensor) {
+      at::Tensor data = how(tensor);
       changed = changed || !data.is_same(tensor);
-      replace_data(tensor, data);
-      if (original_device != device_) moved_.emplace_back(tensor, original_device);
-    }
-  }
+      return data;
+    });
+  };
+  // The narrower type comes first, so that the device never holds the wider one.
+  convert(type_ == at::kDouble ? all : following, [&](const at::Tensor& tensor) { return in_type(tensor); });
+  convert(all, [&](const at::Tensor& tensor) { return tensor.to(device_); });
+  convert(following, [&](const at::Tensor& tensor) { return in_layout(tensor); });
   if (!changed || (device_.is_cpu() && moved_.empty())) return;
   // It has nothing left to move, but modules override it: a recurrent layer gathers its weights for cuDNN
   // there.
   module.to(device_);
-  if (origins.size() == 1 && !moved_.empty()) moved_whole_ = &module;
+  if (has_one_origin && !moved_.empty()) moved_whole_ = &module;
 }
 
-void DevicePlacement::move_input(at::Tensor& tensor) const {
-  tensor = converted(tensor.device() == device_ ? tensor : accelerator_->transfer(tensor, device_));
+void DevicePlacement::move_input(at::Tensor& tensor, bool keeps_type) {
+  const at::Tensor rounded =
+      type_ == at::kBFloat16 && !keeps_type ? first_rounded_value(tensor) : at::Tensor();
+  if (tensor.device() != device_) tensor = accelerator_->transfer(tensor, device_);
+  if (rounded.defined()) {
+    tensor = tensor.to(at::kFloat);
+    unrounded_input_ = concat("bf16_true has left the batch's ", tensor_text(tensor),
+                              " unrounded, as it holds ", rounded.item<double>(),
+                              "; convert it in the step, scale it to smaller values, or use bf16_mixed");
+  } else if (!keeps_type) {
+    tensor = in_type(tensor);
+  }
+  tensor = in_layout(tensor);
 }
 
 std::vector<at::Generator> DevicePlacement::generators() const {
@@ -114,6 +150,28 @@ void DevicePlacement::load_generators(const Value& saved) const {
   if (auto generator = accelerator_->generator(device_); generator && state != nullptr) {
     generator->set_state(state->as_tensor());
   }
+}
+
+Value DevicePlacement::begin_prediction(std::uint64_t first_seed) const {
+  Value of_the_fit = save_generators();
+  prediction_generators_.is_none() ? seed_generators(first_seed) : load_generators(prediction_generators_);
+  return of_the_fit;
+}
+
+void DevicePlacement::end_prediction(const Value& of_the_fit, bool advances) {
+  if (advances) prediction_generators_ = save_generators();
+  load_generators(of_the_fit);
+}
+
+void DevicePlacement::save(Snapshot& state) const {
+  state.rank["generators"] = save_generators();
+  if (!prediction_generators_.is_none()) state.rank["prediction_generators"] = prediction_generators_;
+}
+
+void DevicePlacement::restore(const LoadedCheckpoint& saved) {
+  if (saved.rank().is_none()) return;
+  load_generators(saved.rank().at("generators"));
+  prediction_generators_ = lookup(saved.rank(), "prediction_generators");
 }
 
 void DevicePlacement::seed_generators(std::uint64_t seed) const {

@@ -1,11 +1,13 @@
 #include "compute/exported/archive.h"
 
 #include <iomanip>
+#include <sys/mman.h>
 
 #include "base/core/text.h"
 #include "base/formats/json.h"
 #include "base/formats/limits.h"
 #include "base/formats/tensors.h"
+#include "base/formats/torch_file.h"
 #include "base/formats/zip.h"
 
 namespace fulmen::detail {
@@ -16,6 +18,9 @@ using Json = nlohmann::json;
 /// That of PyTorch 2.14.
 constexpr std::pair<std::int64_t, std::int64_t> newest_schema = {8, 20};
 constexpr std::string_view export_again = "; export it again with PyTorch 2.11 to 2.14";
+
+/// Only a file of `fulmen_export` has it.
+constexpr const char* checked_note = "fulmen/export.json";
 
 ModelFormat format_of(const ZipReader& zip) {
   if (zip.contains("archive_format")) return ModelFormat::exported;
@@ -97,6 +102,13 @@ std::map<std::string, at::Tensor> read_tensors(ZipReader& zip, const std::string
   return tensors;
 }
 
+ArchivedGraph read_archived_graph(ZipReader& zip, const std::string& folder, const std::string& name) {
+  Json program = read_json_record(zip, folder + "models/" + name + ".json");
+  expect_known_schema(program.at("schema_version"));
+  return {.program = std::move(program),
+          .constants = read_tensors(zip, folder + "data/constants/", name + "_constants_config.json")};
+}
+
 }  // namespace
 
 ModelFormat model_format(const std::filesystem::path& path) {
@@ -118,11 +130,31 @@ Archive read_archive(const std::filesystem::path& path) {
     throw Error("it was saved on a big-endian machine; export it here");
   }
   const std::string name = model_name(zip);
-  Json program = read_json_record(zip, "models/" + name + ".json");
-  expect_known_schema(program.at("schema_version"));
-  return {.program = std::move(program),
-          .weights = read_tensors(zip, "data/weights/", name + "_weights_config.json"),
-          .constants = read_tensors(zip, "data/constants/", name + "_constants_config.json")};
+  Archive archive{.main = read_archived_graph(zip, "", name),
+                  .weights = read_tensors(zip, "data/weights/", name + "_weights_config.json")};
+  if (!zip.contains(checked_note)) return archive;
+  const Json note = read_json_record(zip, checked_note);
+  if (note.at("version") != 1) {
+    throw Error("a newer fulmen_export has written it, in version ", note.at("version").dump(),
+                "; upgrade Fulmen");
+  }
+  archive.evaluation = read_archived_graph(zip, "fulmen/evaluation/", name);
+  archive.always_evaluating = note.at("always_evaluating");
+  return archive;
+}
+
+std::vector<at::Tensor> read_examples(const std::filesystem::path& path) {
+  const InputFile file(path);
+  ZipReader zip(file);
+  const std::string record = "data/sample_inputs/" + model_name(zip) + ".pt";
+  if (!zip.contains(record) || zip.size_of(record) == 0) return {};
+  Descriptor inner(memfd_create("examples", MFD_CLOEXEC));
+  if (!write_all(inner, bytes_of(zip.read(record)))) throw_errno("unpack its examples");
+  std::vector<at::Tensor> examples;
+  read_torch_file(InputFile(std::move(inner)), [](const Unread&) {
+    return Value();
+  }).for_each_tensor([&](const at::Tensor& example) { examples.push_back(example); });
+  return examples;
 }
 
 at::ScalarType element_type_of(const Json& number) {

@@ -2,7 +2,9 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 #include <nlohmann/json.hpp>
@@ -10,13 +12,20 @@
 // A .pt2 file: a zip archive with a graph in JSON, and the bytes of its tensors.
 namespace fulmen::detail {
 
-struct Archive {
+struct ArchivedGraph {
   /// What torch/_export/serde/schema.py calls an ExportedProgram.
   nlohmann::json program;
+  /// The tensors that are not in the state dict, such as buffers that are not persistent.
+  std::map<std::string, at::Tensor> constants;
+};
+
+struct Archive {
+  ArchivedGraph main;
   /// The state dict. Tied weights are one tensor.
   std::map<std::string, at::Tensor> weights;
-  /// Other tensors, buffers that are not persistent among them.
-  std::map<std::string, at::Tensor> constants;
+  /// What `fulmen_export` adds: the graph of evaluation, and the modules that evaluate in the main one too.
+  std::optional<ArchivedGraph> evaluation = std::nullopt;
+  std::vector<std::string> always_evaluating = {};
 };
 
 enum class ModelFormat : std::uint8_t { none, exported, torchscript };
@@ -24,6 +33,10 @@ ModelFormat model_format(const std::filesystem::path& path);
 
 /// It may throw the errors of `nlohmann::json` too.
 Archive read_archive(const std::filesystem::path& path);
+
+/// The tensors that the export was given as examples, in order. There are none if the file does not hold
+/// them.
+std::vector<at::Tensor> read_examples(const std::filesystem::path& path);
 
 /// The file has numbers of its own for element types.
 at::ScalarType element_type_of(const nlohmann::json& number);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,6 +27,8 @@ struct Operand {
   /// For a tensor or a number, which exist only while the graph runs.
   Slot slot = 0;
   std::vector<Operand> items = {};
+  /// Where a tensor is defined: its dimensions in the export, from that with the largest stride down.
+  std::vector<std::int64_t> dim_order = {};
 
   bool is_computed() const { return kind == Kind::tensor || kind == Kind::number; }
   bool is_none() const { return kind == Kind::constant && constant.isNone(); }
@@ -73,8 +77,11 @@ struct Node {
     autocast,
     cond,
     while_loop,
-    /// Runs `recomputed` through `fulmen::recompute`. No file has it.
+    // No file has these.
+    /// Runs `recomputed` through `fulmen::recompute`.
     recompute,
+    /// Gives what `function` makes of its inputs.
+    function,
   };
 
   Kind kind = Kind::identity;
@@ -86,18 +93,38 @@ struct Node {
   std::vector<Graph> graphs = {};
   /// A backward pass may need it after the model has dropped this graph.
   std::shared_ptr<const Graph> recomputed = nullptr;
+  std::function<c10::IValue(const std::vector<c10::IValue>&)> function = nullptr;
   /// The innermost Python module that made the call, and its class.
   std::string module = {};
   std::string module_class = {};
-  /// Whether Python's call was `.float()`, and so names its type on purpose.
-  bool is_float_call = false;
-  /// Whether the call seems to come from a `torch.autograd.Function`, whose `backward` no export holds.
-  bool has_lost_backward = false;
+  /// What Python's code has called, as in "float". A decomposed graph has several nodes for one such call.
+  std::string python_call = {};
+  /// What the call comes from, if that has a backward pass that no export holds.
+  enum class LostBackward : std::uint8_t { none, function, checkpoint } lost_backward = LostBackward::none;
+  /// Set once the operator has refused tensors of two precisions.
+  std::shared_ptr<std::atomic<bool>> needs_one_type = nullptr;
   /// Which statistics a norm takes from its input.
   enum class Statistics : std::uint8_t { none, of_batch, of_instance } statistics = Statistics::none;
   /// The values that no later node needs.
   std::vector<Slot> last_uses = {};
 };
+
+/// Whether a node passes its last inputs on to inner graphs, and from which one on.
+inline std::optional<std::size_t> first_passed_input(const Node& node) {
+  switch (node.kind) {
+    case Node::Kind::while_loop: return 0;
+    case Node::Kind::grad_mode:
+    case Node::Kind::cond: return 1;
+    case Node::Kind::autocast: return 4;
+    default: return std::nullopt;
+  }
+}
+
+/// For each slot, whether it is a tensor that follows from the values of the inputs for which `sources`
+/// holds.
+std::vector<bool> dependent_slots(const Graph& graph, const std::vector<bool>& sources);
+/// Those of the inputs that a node passes on.
+std::vector<bool> passed_on(const Node& node, const std::vector<bool>& dependent);
 
 /// Calls `visit` on each node, those of inner graphs included.
 template <class AnyGraph, class Visit>

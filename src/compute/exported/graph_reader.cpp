@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <iomanip>
 #include <map>
+#include <numeric>
 
 #include <torch/version.h>
 
 #include "base/core/text.h"
 #include "compute/exported/archive.h"
 #include "compute/exported/arithmetic.h"
+#include "compute/exported/origin.h"
 
 // The names are those of torch/_export/serde/schema.py.
 namespace fulmen::detail {
@@ -76,33 +78,34 @@ c10::OperatorName operator_name(const std::string& target) {
   return {parts[0] + "::" + parts[1], parts[2] == "default" ? "" : parts[2]};
 }
 
-/// The frames of a Python stack trace that are the `forward` of a module or of an autograd function.
-std::ptrdiff_t forward_frames(std::string_view trace) {
-  const auto count = [&](std::string_view part) {
-    std::ptrdiff_t found = 0;
-    for (std::size_t at = trace.find(part); at != std::string_view::npos; at = trace.find(part, at + 1))
-      ++found;
-    return found;
-  };
-  // The others are called by name, as in `super().forward(x)`, or are wrappers, or are generated for `cond`.
-  return count(", in forward\n") - count(".forward(") - count("(*args, **kwargs)") - count("<eval_with_key>");
+std::vector<std::int64_t> dim_order_of(const Json& meta) {
+  // A stride that depends on values has no example, and is that of an outer dimension.
+  std::vector<std::int64_t> strides;
+  for (const Json& stride : meta.at("strides")) {
+    const Json& example = stride.contains("as_int") ? stride : stride.at("as_expr").at("hint");
+    strides.push_back(example.is_null() ? INT64_MAX : example.at("as_int").get<std::int64_t>());
+  }
+  std::vector<std::int64_t> order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](std::int64_t dimension) { return strides[dimension]; });
+  return order;
 }
 
 class GraphReader {
  public:
-  GraphReader(const std::vector<std::string>& namespaces, UnusableOperators& unusable)
-      : namespaces_(namespaces), unusable_(unusable) {}
+  GraphReader(const Json& json, const std::vector<std::string>& namespaces, GraphNotes& notes)
+      : json_(json), namespaces_(namespaces), notes_(notes) {}
 
-  Graph read(const Json& json) {
+  Graph read() {
     Graph graph;
-    for (const Json& input : json.at("inputs")) graph.inputs.push_back(operand(input, /*defines=*/true));
-    for (const Json& node : json.at("nodes")) {
+    for (const Json& input : json_.at("inputs")) graph.inputs.push_back(operand(input, /*defines=*/true));
+    for (const Json& node : json_.at("nodes")) {
       // These hold the device and the types of the export, which are free to change.
       if (node.at("target") != "torch.ops.aten._assert_tensor_metadata.default") {
         graph.nodes.push_back(read_node(node));
       }
     }
-    for (const Json& output : json.at("outputs")) graph.outputs.push_back(operand(output));
+    for (const Json& output : json_.at("outputs")) graph.outputs.push_back(operand(output));
     graph.slots = slots_.size();
     return graph;
   }
@@ -122,7 +125,13 @@ class GraphReader {
 
   Operand operand_of(const std::string& kind, const Json& value, bool defines) {
     using enum Operand::Kind;
-    if (kind == "as_tensor") return {.kind = tensor, .slot = slot_of(value.at("name"), defines)};
+    if (kind == "as_tensor") {
+      const std::string name = value.at("name");
+      Operand named{.kind = tensor, .slot = slot_of(name, defines)};
+      const Json& known = json_.at("tensor_values");
+      if (defines && known.contains(name)) named.dim_order = dim_order_of(known.at(name));
+      return named;
+    }
     if (kind == "as_name") return {.kind = number, .slot = slot_of(value, defines)};
     if (kind == "as_scalar_type") return {.kind = element_type, .constant = element_type_of(value)};
     if (kind == "as_sym_int" || kind == "as_sym_float" || kind == "as_sym_bool" ||
@@ -161,13 +170,13 @@ class GraphReader {
     }
     for (const Json& output : json.at("outputs")) node.outputs.push_back(operand(output, /*defines=*/true));
     if (node.kind != Node::Kind::dispatch) node.outputs = flattened(node.outputs);
-    read_origin(json.at("metadata"), node);
+    read_origin(json.at("metadata"), node, notes_.foreign_modules);
     return node;
   }
 
   std::optional<c10::OperatorHandle> find_operator(const std::string& target) {
     if (!target.starts_with("torch.ops.")) {
-      unusable_.missing.insert(printable(target));
+      notes_.missing.insert(printable(target));
       return std::nullopt;
     }
     c10::OperatorName name = operator_name(target);
@@ -177,14 +186,14 @@ class GraphReader {
     std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
     const bool allowed = space == "aten" || std::ranges::count(namespaces_, space) > 0;
     if (op && allowed && !has_outside_effects(name.name)) return op;
-    (op || has_outside_effects(name.name) ? unusable_.refused : unusable_.missing)
+    (op || has_outside_effects(name.name) ? notes_.refused : notes_.missing)
         .insert(printable(target.substr(std::string_view("torch.ops.").size())));
     return std::nullopt;
   }
 
   bool read_inner_graph(const Json& argument, Node& node) {
     if (!argument.contains("as_graph")) return false;
-    node.graphs.push_back(read_graph(argument.at("as_graph").at("graph"), namespaces_, unusable_));
+    node.graphs.push_back(read_graph(argument.at("as_graph").at("graph"), namespaces_, notes_));
     node.graphs.back().outputs = flattened(node.graphs.back().outputs);
     return true;
   }
@@ -217,35 +226,22 @@ class GraphReader {
                 ", which this LibTorch lacks; export it with PyTorch ", TORCH_VERSION);
   }
 
-  /// The stack reads "key,name,class;key,name,class", from the outermost module in.
-  static void read_origin(const Json& metadata, Node& node) {
-    std::istringstream innermost;
-    const std::string stack = metadata.value("nn_module_stack", "");
-    innermost.str(stack.substr(stack.rfind(';') + 1));
-    for (std::string* part : {&node.module, &node.module, &node.module_class}) {
-      std::getline(innermost, *part, ',');
-    }
-    node.module_class.erase(0, node.module_class.rfind('.') + 1);
-    node.is_float_call = metadata.value("torch_fn", "").ends_with(".float");
-    node.has_lost_backward = !stack.empty() && forward_frames(metadata.value("stack_trace", "")) >
-                                                   std::ranges::count(stack, ';') + 1;
-  }
-
   static std::vector<Operand> flattened(const std::vector<Operand>& operands) {
     std::vector<Operand> leaves;
     for_each_leaf(operands, [&](const Operand& leaf) { leaves.push_back(leaf); });
     return leaves;
   }
 
+  const Json& json_;
   const std::vector<std::string>& namespaces_;
-  UnusableOperators& unusable_;
+  GraphNotes& notes_;
   std::map<std::string, Slot> slots_;
 };
 
 }  // namespace
 
-Graph read_graph(const Json& graph, const std::vector<std::string>& namespaces, UnusableOperators& unusable) {
-  return GraphReader(namespaces, unusable).read(graph);
+Graph read_graph(const Json& graph, const std::vector<std::string>& namespaces, GraphNotes& notes) {
+  return GraphReader(graph, namespaces, notes).read();
 }
 
 }  // namespace fulmen::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -10,16 +11,16 @@
 
 namespace fulmen::detail {
 
-/// The operators that a file names and cannot have.
-struct UnusableOperators {
+/// What a graph names, its inner graphs included.
+struct GraphNotes {
+  /// With any of these operators, it cannot run. The refused ones would reach beyond their tensors.
   std::set<std::string> missing;
-  /// They would reach beyond their tensors.
   std::set<std::string> refused;
+  /// The class of each module that is not one of `torch.nn`'s, and so may do anything in evaluation.
+  std::map<std::string, std::string> foreign_modules;
 };
 
-/// `namespaces` has those of the operators that are allowed beside ATen's. The graph cannot run if it has
-/// added to `unusable`.
-Graph read_graph(const nlohmann::json& graph, const std::vector<std::string>& namespaces,
-                 UnusableOperators& unusable);
+/// `namespaces` has those of the operators that are allowed beside ATen's.
+Graph read_graph(const nlohmann::json& graph, const std::vector<std::string>& namespaces, GraphNotes& notes);
 
 }  // namespace fulmen::detail

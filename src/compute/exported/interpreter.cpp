@@ -11,6 +11,8 @@
 
 #include "base/core/text.h"
 #include "compute/exported/arithmetic.h"
+#include "compute/exported/mixed_types.h"
+#include "compute/exported/norms.h"
 
 namespace fulmen::detail {
 namespace {
@@ -114,35 +116,24 @@ Values run_recomputed(const std::shared_ptr<const Graph>& graph, const Values& i
   return results;
 }
 
-Node::Statistics statistics_of(const Node& node) {
-  const auto is_on = [&](const char* flag) {
-    const std::optional<int> index = node.op->schema().argumentIndexWithName(flag);
-    return index && node.inputs[*index].constant == true;
-  };
-  if (!node.op || node.name.find("_norm") == std::string::npos) return Node::Statistics::none;
-  if (is_on("training")) return Node::Statistics::of_batch;
-  return is_on("use_input_stats") ? Node::Statistics::of_instance : Node::Statistics::none;
-}
-
-/// Python checks this outside the operator, which would make the running variance NaN.
-void expect_several_values(Node::Statistics statistics, const at::Tensor& input) {
-  if (input.dim() < 2 || input.numel() == 0) return;
-  const bool of_batch = statistics == Node::Statistics::of_batch;
-  TORCH_CHECK(input.numel() > input.size(1) * (of_batch ? 1 : input.size(0)),
-              "a norm needs more than one value for each channel, and got ", tensor_text(input), "; ",
-              of_batch ? "set drop_last, or choose a batch size that leaves no rank a single sample"
-                       : "give it larger inputs");
+/// A decomposed graph has neither `detach` nor `no_grad`, but its nodes still name the calls.
+void run_operator(const Node& node, Values& stack) {
+  const bool cuts_gradient = node.python_call == "wrap_with_set_grad_enabled" ||
+                             (node.name == "aten::alias" && node.python_call.starts_with("detach"));
+  const at::AutoGradMode mode(at::GradMode::is_enabled() && !cuts_gradient);
+  node.statistics == Node::Statistics::none ? call_operator(node, stack) : call_norm(node, stack);
+  if (!cuts_gradient) return;
+  for (c10::IValue& result : stack) {
+    if (result.isTensor() && result.toTensor().defined()) result = result.toTensor().detach();
+  }
 }
 
 /// Replaces a node's inputs with its outputs.
 void run_node(const Node& node, Values& stack) {
   const auto passed = std::span(stack).subspan(first_passed_input(node).value_or(0));
   switch (node.kind) {
-    case Node::Kind::dispatch:
-      if (node.statistics != Node::Statistics::none)
-        expect_several_values(node.statistics, stack[0].toTensor());
-      node.op->callBoxed(stack);
-      break;
+    case Node::Kind::dispatch: run_operator(node, stack); break;
+    case Node::Kind::function: stack = {node.function(stack)}; break;
     case Node::Kind::arithmetic: stack = {calculate(node.name, stack)}; break;
     case Node::Kind::identity: break;
     case Node::Kind::grad_mode: {
@@ -181,16 +172,6 @@ void convert_constants(Node& node) {
 
 }  // namespace
 
-std::optional<std::size_t> first_passed_input(const Node& node) {
-  switch (node.kind) {
-    case Node::Kind::while_loop: return 0;
-    case Node::Kind::grad_mode:
-    case Node::Kind::cond: return 1;
-    case Node::Kind::autocast: return 4;
-    default: return std::nullopt;
-  }
-}
-
 void prepare(Graph& graph) {
   std::vector<bool> needed(graph.slots);
   for_each_slot(graph.outputs, [&](Slot slot) { needed[slot] = true; });
@@ -198,6 +179,7 @@ void prepare(Graph& graph) {
     expect_fitting_graphs(node);
     convert_constants(node);
     node.statistics = statistics_of(node);
+    node.needs_one_type = std::make_shared<std::atomic<bool>>(false);
     for (Graph& inner : node.graphs) prepare(inner);
     const auto note = [&](Slot slot) {
       if (!needed[slot]) node.last_uses.push_back(slot);

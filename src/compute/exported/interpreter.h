@@ -18,7 +18,4 @@ void recompute_modules(Graph& graph, const std::set<std::string>& modules);
 /// Calls the operators of a prepared graph through LibTorch's dispatcher, so autograd records them as usual.
 std::vector<c10::IValue> interpret(const Graph& graph, std::span<const c10::IValue> inputs);
 
-/// Whether a node passes its last inputs on to inner graphs, and from which one on.
-std::optional<std::size_t> first_passed_input(const Node& node);
-
 }  // namespace fulmen::detail

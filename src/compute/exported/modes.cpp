@@ -8,7 +8,7 @@
 #include <fulmen/core/messages.h>
 
 #include "base/core/text.h"
-#include "compute/exported/interpreter.h"
+#include "compute/exported/writes.h"
 
 namespace fulmen::detail {
 namespace {
@@ -126,6 +126,11 @@ void FileModes::note(const ModeArgument& argument) {
   matters_ = matters_ || argument.matters;
 }
 
+void FileModes::note_change(const std::string& name) {
+  changed_.insert(name);
+  note_doubt("a change of " + name);
+}
+
 void FileModes::expect(bool training, const std::string& file) const {
   const auto warn = [&](const auto&... parts) {
     if (!warned_.exchange(true)) rank_zero_warn(concat(file, parts...));
@@ -160,7 +165,7 @@ std::set<std::string> survey_modes(const Graph& graph, const StateNames& state, 
       modes.note_doubt(node.name + (node.module.empty() ? "" : " in " + node.module));
   });
   for (const std::size_t input : changed_inputs(evaluating)) {
-    if (input < state.size() && !state[input].empty()) modes.note_doubt("a change of " + state[input]);
+    if (input < state.size() && !state[input].empty()) modes.note_change(state[input]);
   }
   return modules;
 }
@@ -175,9 +180,9 @@ std::set<std::string> layers_in_training(const Graph& graph) {
   return layers;
 }
 
-void switch_to_evaluation(Graph& graph, const StateNames& state,
-                          const std::function<bool(const std::string&)>& evaluates) {
-  const std::map<Slot, std::string> names = named_slots(graph, state);
+StateNames switch_to_evaluation(Graph& graph, const StateNames& state,
+                                const std::function<bool(const std::string&)>& evaluates) {
+  std::map<Slot, std::string> names = named_slots(graph, state);
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
     Node& node = graph.nodes[i];
     if (evaluates(node.module) && draws_drop_mask(node)) {
@@ -188,46 +193,26 @@ void switch_to_evaluation(Graph& graph, const StateNames& state,
     for (std::size_t at = first_passed_input(node).value_or(SIZE_MAX); at < node.inputs.size(); ++at) {
       passed.push_back(name_of(node.inputs[at], names));
     }
-    for (Graph& inner : node.graphs) switch_to_evaluation(inner, passed, evaluates);
+    // A norm that is called again counts on from what its last call has given.
+    StateNames given;
+    for (Graph& inner : node.graphs) given = switch_to_evaluation(inner, passed, evaluates);
+    const bool counts = node.op && (node.name == "aten::add_" || node.name == "aten::add") &&
+                        name_of(node.inputs[0], names).ends_with("num_batches_tracked");
+    if (counts) given = {name_of(node.inputs[0], names)};
+    for (std::size_t k = 0; k < std::min(given.size(), node.outputs.size()); ++k) {
+      if (node.outputs[k].is_computed()) names[node.outputs[k].slot] = given[k];
+    }
     if (!node.op || !evaluates(node.module)) continue;
 
     if (const std::optional<ModeArgument> argument = mode_argument(node)) {
       if (argument->training == true) node.inputs[argument->index] = {.constant = argument->in_evaluation};
-    } else if ((node.name == "aten::add_" || node.name == "aten::add") &&
-               name_of(node.inputs[0], names).ends_with("num_batches_tracked")) {
+    } else if (counts) {
       node = {.inputs = {node.inputs[0]}, .outputs = node.outputs};
     }
   }
-}
-
-std::set<std::size_t> changed_inputs(const Graph& graph) {
-  std::map<Slot, std::size_t> views;  // Of inputs.
-  for (std::size_t i = 0; i < graph.inputs.size(); ++i) {
-    for_each_slot({graph.inputs[i]}, [&](Slot slot) { views[slot] = i; });
-  }
-  std::set<std::size_t> changed;
-  const auto write = [&](const Operand& operand) {
-    for_each_slot({operand}, [&](Slot slot) {
-      if (views.contains(slot)) changed.insert(views[slot]);
-    });
-  };
-  for (const Node& node : graph.nodes) {
-    for (const Graph& inner : node.graphs) {
-      for (const std::size_t input : changed_inputs(inner)) {
-        const std::size_t at = first_passed_input(node).value_or(0) + input;
-        if (at < node.inputs.size()) write(node.inputs[at]);
-      }
-    }
-    for (std::size_t i = 0; node.op && i < node.inputs.size(); ++i) {
-      const c10::AliasInfo* alias = node.op->schema().arguments()[i].alias_info();
-      const Operand& input = node.inputs[i];
-      if (alias == nullptr) continue;
-      if (alias->isWrite()) write(input);
-      if (input.kind != Operand::Kind::tensor || !views.contains(input.slot)) continue;
-      for_each_slot(node.outputs, [&](Slot slot) { views[slot] = views[input.slot]; });
-    }
-  }
-  return changed;
+  StateNames outputs;
+  for (const Operand& output : graph.outputs) outputs.push_back(name_of(output, names));
+  return outputs;
 }
 
 }  // namespace fulmen::detail

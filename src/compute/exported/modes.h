@@ -30,22 +30,26 @@ std::optional<ModeArgument> find_mode_argument(
 class FileModes {
  public:
   /// `remedy` says how to get a file that leaves no doubt about evaluation.
-  explicit FileModes(const char* remedy) : remedy_(remedy) {}
+  explicit FileModes(std::string remedy) : remedy_(std::move(remedy)) {}
 
   void note(const ModeArgument& argument);
   /// Something that is left in evaluation, and that Python's code may leave out there.
   void note_doubt(std::string what) { doubts_.insert(std::move(what)); }
+  /// A parameter or a buffer that would change in evaluation too.
+  void note_change(const std::string& name);
+  const std::set<std::string>& changed_in_evaluation() const { return changed_; }
 
   bool exported_in_evaluation() const { return evaluates_ && !trains_; }
   /// Throws if the file cannot give that mode, and warns once if it may not.
   void expect(bool training, const std::string& file) const;
 
  private:
-  const char* remedy_;
+  std::string remedy_;
   bool trains_ = false;
   bool evaluates_ = false;
   bool matters_ = false;
   std::set<std::string> doubts_;
+  std::set<std::string> changed_;
   mutable std::atomic<bool> warned_ = false;
 };
 
@@ -56,11 +60,9 @@ std::set<std::string> survey_modes(const Graph& graph, const std::vector<std::st
 /// The dropout layers and norms that were in training mode during the export.
 std::set<std::string> layers_in_training(const Graph& graph);
 
-/// Makes the calls of the modules for which `evaluates` holds those of evaluation.
-void switch_to_evaluation(Graph& graph, const std::vector<std::string>& state,
-                          const std::function<bool(const std::string&)>& evaluates);
-
-/// The places of the inputs that the graph writes to.
-std::set<std::size_t> changed_inputs(const Graph& graph);
+/// Makes the calls of the modules for which `evaluates` holds those of evaluation. Returns the names of the
+/// outputs that are state.
+std::vector<std::string> switch_to_evaluation(Graph& graph, const std::vector<std::string>& state,
+                                              const std::function<bool(const std::string&)>& evaluates);
 
 }  // namespace fulmen::detail

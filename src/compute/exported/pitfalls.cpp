@@ -1,60 +1,63 @@
 #include "compute/exported/pitfalls.h"
 
-#include <fulmen/core/messages.h>
+#include <iomanip>
 
 #include "base/core/text.h"
-#include "compute/exported/modes.h"
+#include "compute/exported/archive.h"
 
 namespace fulmen::detail {
 namespace {
 
-std::set<std::string> changed_and_unsaved(const ExportedProgram& program) {
-  std::set<std::size_t> changed = changed_inputs(program.graph);
-  for (const auto& [output, input] : program.mutations) changed.insert(input);
-  std::set<std::string> names;
-  for (const std::size_t input : changed) {
-    if (program.inputs[input].is_unsaved()) names.insert(printable(program.inputs[input].name));
-  }
-  return names;
-}
-
-std::set<std::string> callers_of_lost_backward(const Graph& graph) {
-  std::set<std::string> classes;
+std::string lost_backward_of(const Graph& graph) {
+  std::map<Node::LostBackward, std::set<std::string>> callers;
   for_each_node(graph, [&](const Node& node) {
-    if (node.has_lost_backward) classes.insert(printable(node.module_class));
+    if (node.lost_backward != Node::LostBackward::none)
+      callers[node.lost_backward].insert(printable(node.module_class));
   });
-  return classes;
+  if (callers.contains(Node::LostBackward::checkpoint)) {
+    return concat("it runs ", join(callers.at(Node::LostBackward::checkpoint)),
+                  " in a reentrant torch.utils.checkpoint, through which an export has no gradient; pass "
+                  "use_reentrant=False, or export it with ",
+                  checked_export);
+  }
+  if (callers.empty()) return {};
+  return concat("it calls a torch.autograd.Function in ", join(callers.begin()->second),
+                ", and an export drops its backward; export it with ", checked_export,
+                ", which checks whether that matters. If it does, write the function with detach(), as in "
+                "x + (x.round() - x).detach()");
 }
 
-std::set<std::string> unread_inputs(const ExportedProgram& program) {
+/// An export takes one tensor for one input, so it never reads the other that had the same example.
+std::string lost_input_of(const ExportedProgram& program, const std::filesystem::path& path) {
   std::set<Slot> read;
   const auto note = [&](Slot slot) { read.insert(slot); };
   for (const Node& node : program.graph.nodes) for_each_slot(node.inputs, note);
   for_each_slot(program.graph.outputs, note);
-  std::set<std::string> names;
+  std::vector<std::pair<std::string, bool>> inputs;
   for (std::size_t i = 0, next = 0; i < program.inputs.size(); ++i) {
     if (program.inputs[i].kind != ExportedProgram::Input::Kind::user) continue;
     const InputCheck::Input& input = program.check.inputs().at(next++);
-    if (!read.contains(program.graph.inputs[i].slot)) names.insert(input.name);
+    if (!input.is_number) inputs.emplace_back(input.name, read.contains(program.graph.inputs[i].slot));
   }
-  return names;
+  if (std::ranges::all_of(inputs, [](const auto& input) { return input.second; })) return {};
+
+  const std::vector<at::Tensor> examples = read_examples(path);
+  if (examples.size() != inputs.size()) return {};
+  for (std::size_t lost = 0; lost < inputs.size(); ++lost) {
+    for (std::size_t kept = 0; kept < inputs.size() && !inputs[lost].second; ++kept) {
+      if (!inputs[kept].second || !examples[lost].is_set_to(examples[kept])) continue;
+      return concat("one tensor was the example for ", std::quoted(inputs[lost].first), " and ",
+                    std::quoted(inputs[kept].first), ", so it never reads its input ", inputs[lost].first,
+                    "; give each input a tensor of its own, or export it with ", checked_export);
+    }
+  }
+  return {};
 }
 
 }  // namespace
 
-void warn_of_pitfalls(const ExportedProgram& program, const std::string& file) {
-  const auto warn = [&](const char* start, const auto& names, const char* rest) {
-    if (!names.empty()) rank_zero_warn(concat(file, start, join(names), rest));
-  };
-  warn(" changes ", changed_and_unsaved(program),
-       ", which no checkpoint will hold; in Python, make it a persistent buffer");
-  warn(" seems to call a torch.autograd.Function in ", callers_of_lost_backward(program.graph),
-       ", and an export drops its backward; if that is not the derivative of its forward, write it with "
-       "detach(), as in x + (x.round() - x).detach()");
-  warn(" never reads its input ", unread_inputs(program),
-       "; if one tensor was the example for several inputs, export it again with a tensor for each");
-  warn(" holds only under conditions that Fulmen cannot check: ", program.check.unread_guards(),
-       "; make sure that your inputs meet them");
+Pitfalls find_pitfalls(const ExportedProgram& program, const std::filesystem::path& path) {
+  return {.lost_backward = lost_backward_of(program.graph), .lost_input = lost_input_of(program, path)};
 }
 
 }  // namespace fulmen::detail

@@ -5,6 +5,7 @@
 
 #include "base/core/files.h"
 #include "base/core/text.h"
+#include "base/formats/json.h"
 #include "base/formats/limits.h"
 #include "compute/exported/archive.h"
 
@@ -12,29 +13,29 @@ namespace fulmen::detail {
 namespace {
 
 using Json = nlohmann::json;
+using Tensors = std::map<std::string, at::Tensor>;
 
-const at::Tensor& stored_tensor(const std::map<std::string, at::Tensor>& tensors, const std::string& name) {
+const at::Tensor& stored_tensor(const Tensors& tensors, const std::string& name) {
   const auto found = tensors.find(name);
   if (found == tensors.end()) throw Error("it is damaged: it lacks ", std::quoted(printable(name)));
   return found->second;
 }
 
-ExportedProgram::Input read_input(const Json& spec, const Archive& archive) {
+ExportedProgram::Input read_input(const Json& spec, const Tensors& weights, const Tensors& constants) {
   using enum ExportedProgram::Input::Kind;
   const auto stored = [](ExportedProgram::Input::Kind kind, const std::string& name, const auto& tensors) {
     return ExportedProgram::Input{.kind = kind, .name = name, .tensor = stored_tensor(tensors, name)};
   };
   if (spec.contains("parameter")) {
-    return stored(parameter, spec.at("parameter").at("parameter_name"), archive.weights);
+    return stored(parameter, spec.at("parameter").at("parameter_name"), weights);
   }
   if (spec.contains("buffer")) {
     const Json& entry = spec.at("buffer");
-    return entry.at("persistent").get<bool>()
-               ? stored(buffer, entry.at("buffer_name"), archive.weights)
-               : stored(local_buffer, entry.at("buffer_name"), archive.constants);
+    return entry.at("persistent").get<bool>() ? stored(buffer, entry.at("buffer_name"), weights)
+                                              : stored(local_buffer, entry.at("buffer_name"), constants);
   }
   if (spec.contains("tensor_constant")) {
-    return stored(constant, spec.at("tensor_constant").at("tensor_constant_name"), archive.constants);
+    return stored(constant, spec.at("tensor_constant").at("tensor_constant_name"), constants);
   }
   if (spec.contains("user_input")) {
     const Json& argument = spec.at("user_input").at("arg");
@@ -63,36 +64,52 @@ std::optional<std::size_t> mutated_input(const Json& spec, const Json& input_spe
   throw Error("it has a backward graph; export only the forward pass, with torch.export.export");
 }
 
-/// That of the first floating-point tensor among the graph's inputs, where parameters come first.
+void add_output_keys(const Json& spec, const std::string& key, std::vector<std::string>& keys) {
+  if (spec.at("type").is_null()) keys.push_back(key);
+  const Json& context = spec.at("context");
+  const Json names = context.is_string() && context.get<std::string>().starts_with('[')
+                         ? parse_json(context.get<std::string>())
+                         : Json::array();
+  for (std::size_t i = 0; const Json& child : spec.at("children_spec")) {
+    add_output_keys(child, i < names.size() && names[i].is_string() ? names[i].get<std::string>() : "", keys);
+    ++i;
+  }
+}
+
+/// That of the first floating-point or complex tensor among the graph's inputs, where parameters come first.
 Target exported_target(const Json& graph) {
   std::optional<Target> target;
   for (const Json& input : graph.at("inputs")) {
     if (!input.contains("as_tensor")) continue;
     const Json& meta = graph.at("tensor_values").at(input.at("as_tensor").at("name").get<std::string>());
     const at::Device device(meta.at("device").at("type").get<std::string>());
-    const at::ScalarType type = element_type_of(meta.at("dtype"));
+    const at::ScalarType type = c10::toRealValueType(element_type_of(meta.at("dtype")));
     if (at::isFloatingType(type) && c10::elementSize(type) > 1) return {device, type};
     if (!target) target = {.device = device};
   }
   return target.value_or(Target());
 }
 
-ExportedProgram program_in(const Archive& archive, const std::vector<std::string>& namespaces) {
+ExportedProgram program_in(const ArchivedGraph& archive, const Tensors& weights,
+                           const std::vector<std::string>& namespaces) {
   const Json& module = archive.program.at("graph_module");
   const Json& input_specs = module.at("signature").at("input_specs");
   const Json& output_specs = module.at("signature").at("output_specs");
   ExportedProgram program;
-  program.graph = read_graph(module.at("graph"), namespaces, program.unusable);
+  program.graph = read_graph(module.at("graph"), namespaces, program.notes);
   if (input_specs.size() != program.graph.inputs.size() ||
       output_specs.size() != program.graph.outputs.size()) {
     throw Error("it is damaged: its signature does not fit its graph");
   }
-  for (const Json& spec : input_specs) program.inputs.push_back(read_input(spec, archive));
+  for (const Json& spec : input_specs) program.inputs.push_back(read_input(spec, weights, archive.constants));
   for (std::size_t i = 0; i < output_specs.size(); ++i) {
     if (const auto input = mutated_input(output_specs.at(i), input_specs, program))
       program.mutations[i] = *input;
   }
   for (const Json& entry : module.at("module_call_graph")) program.modules.push_back(entry.at("fqn"));
+  const std::string outputs = module.at("module_call_graph").at(0).at("signature").at("out_spec");
+  add_output_keys(parse_json(outputs).at(1), "", program.output_keys);
+  program.output_keys.resize(program.graph.outputs.size() - program.mutations.size());
   program.check = InputCheck(archive.program);
   program.exported = exported_target(module.at("graph"));
   return program;
@@ -100,9 +117,24 @@ ExportedProgram program_in(const Archive& archive, const std::vector<std::string
 
 }  // namespace
 
+std::vector<bool> ExportedProgram::inputs_of(Input::Kind kind) const {
+  std::vector<bool> are;
+  are.reserve(inputs.size());
+  for (const Input& input : inputs) are.push_back(input.kind == kind);
+  return are;
+}
+
 ExportedProgram read_program(const std::filesystem::path& path, const std::vector<std::string>& namespaces) {
   try {
-    return program_in(read_archive(path), namespaces);
+    const Archive archive = read_archive(path);
+    ExportedProgram program = program_in(archive.main, archive.weights, namespaces);
+    if (!archive.evaluation) return program;
+    program.evaluation =
+        std::make_shared<ExportedProgram>(program_in(*archive.evaluation, archive.weights, namespaces));
+    program.notes.missing.merge(program.evaluation->notes.missing);
+    program.notes.refused.merge(program.evaluation->notes.refused);
+    for (const std::string& name : archive.always_evaluating) program.notes.foreign_modules.erase(name);
+    return program;
   } catch (const Json::exception& error) {
     const std::string_view fault = error.what();
     throw Error("it is damaged:", printable(fault.substr(fault.find(']') + 1, 160)));
@@ -112,7 +144,7 @@ ExportedProgram read_program(const std::filesystem::path& path, const std::vecto
 }
 
 void expect_usable(const ExportedProgram& program) {
-  const auto& [missing, refused] = program.unusable;
+  const auto& [missing, refused, foreign_modules] = program.notes;
   std::vector<std::string> faults;
   if (!missing.empty()) {
     faults.push_back(concat("it needs operators that are missing here: ", join(missing, missing.size()),
@@ -146,10 +178,11 @@ Value describe_program(const ExportedProgram& program) {
   };
   return Value::Dict{{"inputs", inputs},
                      {"outputs", std::ssize(program.graph.outputs) - std::ssize(program.mutations)},
+                     {"checked in both modes", program.evaluation != nullptr},
                      {"parameters", tensors(parameter)},
                      {"buffers", tensors(buffer)},
-                     {"missing operators", listed(program.unusable.missing)},
-                     {"refused operators", listed(program.unusable.refused)}};
+                     {"missing operators", listed(program.notes.missing)},
+                     {"refused operators", listed(program.notes.refused)}};
 }
 
 }  // namespace fulmen::detail

@@ -36,7 +36,14 @@ struct ExportedProgram {
   std::vector<std::string> modules;
   InputCheck check;
   Target exported;
-  UnusableOperators unusable;
+  GraphNotes notes;
+  /// For each of the model's own outputs, its key in the innermost dictionary around it, if there is one.
+  std::vector<std::string> output_keys;
+  /// Only from `fulmen_export`, which has checked both programs against the model.
+  std::shared_ptr<ExportedProgram> evaluation;
+
+  /// For each input, whether it is of that kind.
+  std::vector<bool> inputs_of(Input::Kind kind) const;
 };
 
 ExportedProgram read_program(const std::filesystem::path& path, const std::vector<std::string>& namespaces);

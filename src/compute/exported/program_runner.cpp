@@ -1,14 +1,17 @@
 #include "compute/exported/program_runner.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include <c10/core/InferenceMode.h>
 #include <torch/types.h>
 #include <torch/utils.h>
 
+#include <fulmen/core/messages.h>
+
 #include "base/core/text.h"
 #include "compute/exported/interpreter.h"
-#include "compute/exported/pitfalls.h"
+#include "compute/exported/writes.h"
 
 namespace fulmen::detail {
 namespace {
@@ -20,11 +23,11 @@ constexpr std::size_t most_variants = 8;
 }  // namespace
 
 ProgramRunner::ProgramRunner(ExportedProgram program, std::string file, at::Tensor leader,
-                             const FindModule& find_module, std::set<std::string> recomputed)
+                             const FindModule& find_module, Options options)
     : program_(std::move(program)),
       file_(std::move(file)),
       leader_(std::move(leader)),
-      recomputed_(std::move(recomputed)),
+      recomputed_(std::move(options.recomputed)),
       constants_{at::kCPU, program_.exported.type} {
   for (const ExportedProgram::Input& input : program_.inputs) {
     state_names_.push_back(input.kind == InputKind::constant ? "" : input.name);
@@ -36,22 +39,31 @@ ProgramRunner::ProgramRunner(ExportedProgram program, std::string file, at::Tens
     const std::string& name = state_names_[input];
     const bool is_norms = name.ends_with("running_mean") || name.ends_with("running_var") ||
                           name.ends_with("num_batches_tracked");
-    if (!name.empty() && !is_norms) modes_.note_doubt("a change of " + name);
+    if (!name.empty() && !is_norms) modes_.note_change(name);
   }
+  if (options.counts_losses) terms_ = add_loss_counts(program_);
   variant_for(constants_);  // So a damaged graph shows as the file loads.
-  warn_of_pitfalls(program_, file_);
+  if (const auto& guards = program_.check.unread_guards(); !guards.empty()) {
+    rank_zero_warn(concat(file_, " holds only under conditions that Fulmen cannot check: ", join(guards),
+                          "; make sure that your inputs meet them"));
+  }
+}
+
+Target ProgramRunner::exactly(const Target& target) const {
+  return {target.device, target.is_narrower_than(program_.exported) ? program_.exported.type : target.type};
 }
 
 std::vector<at::ScalarType> ProgramRunner::input_types(const Target& target) const {
   std::vector<at::ScalarType> types;
   for (const InputCheck::Input& input : program_.check.inputs()) {
-    types.push_back(input.type == program_.exported.type ? target.type : input.type);
+    types.push_back(retargeted(input.type, program_.exported, target));
   }
   return types;
 }
 
-std::vector<ExportedModule::Input> ProgramRunner::inputs() const {
-  const std::vector<at::ScalarType> types = input_types(target_of(leader_, {}, program_.exported));
+std::vector<ExportedModule::Input> ProgramRunner::inputs(bool exact) const {
+  const Target target = target_of(leader_, {}, program_.exported);
+  const std::vector<at::ScalarType> types = input_types(exact ? exactly(target) : target);
   std::vector<ExportedModule::Input> described;
   described.reserve(types.size());
   for (std::size_t i = 0; i < types.size(); ++i)
@@ -67,30 +79,40 @@ std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(const T
   const auto known = std::ranges::find_if(variants_, [&](const auto& variant) {
     return variant->target == target && variant->training == training;
   });
-  if (known != variants_.end() && constants_ == target) return *known;
+  if (known != variants_.end() && constants_ == exactly(target)) return *known;
 
   const c10::InferenceMode lasting_tensors(false);
   for (const ExportedProgram::Input& input : program_.inputs) {
-    if (input.is_unsaved()) input.tensor.set_data(retargeted(input.tensor.detach(), constants_, target));
+    if (input.is_unsaved())
+      input.tensor.set_data(retargeted(input.tensor.detach(), constants_, exactly(target)));
   }
-  constants_ = target;
+  constants_ = exactly(target);
   if (known != variants_.end()) return *known;
   Graph graph = program_.graph;
   switch_to_evaluation(graph, state_names_, [&](const std::string& name) {
     const auto owner = mode_owners_.find(name);
     return owner != mode_owners_.end() && !owner->second->is_training();
   });
-  retarget(graph, program_.exported, target);
+  const std::vector<bool> parameters = program_.inputs_of(InputKind::parameter);
+  retarget(graph, program_.exported, target, parameters);
+  std::vector<bool> is_state = program_.inputs_of(InputKind::user);
+  is_state.flip();
+  pin_layouts(graph, is_state);
   if (!recomputed_.empty()) recompute_modules(graph, recomputed_);
   prepare(graph);
   if (variants_.size() == most_variants) variants_.erase(variants_.begin());
   return variants_.emplace_back(std::make_shared<Variant>(Variant{target, training, std::move(graph)}));
 }
 
-std::vector<at::Tensor> ProgramRunner::run(const std::vector<at::Tensor>& inputs) {
+ProgramRunner::Results ProgramRunner::run(const std::vector<at::Tensor>& inputs) {
   const Target target = target_of(leader_, inputs, program_.exported);
+  std::vector<at::ScalarType> types = input_types(target);
+  const std::vector<at::ScalarType> exact_types = input_types(exactly(target));
+  for (std::size_t i = 0; i < std::min(types.size(), inputs.size()); ++i) {
+    if (inputs[i].defined() && inputs[i].scalar_type() == exact_types[i]) types[i] = exact_types[i];
+  }
   try {
-    program_.check.check(inputs, input_types(target));
+    program_.check.check(inputs, types);
   } catch (const Error& error) {
     throw Error(file_, ": ", error.what());
   }
@@ -124,7 +146,12 @@ std::vector<at::Tensor> ProgramRunner::run(const std::vector<at::Tensor>& inputs
       outputs.push_back(output_tensor(result));
     }
   }
-  return outputs;
+  std::vector<LossTerm> terms = terms_;
+  for (LossTerm& term : terms | std::views::reverse) {
+    term.count = outputs.back().detach();
+    outputs.pop_back();
+  }
+  return {.outputs = std::move(outputs), .keys = program_.output_keys, .terms = std::move(terms)};
 }
 
 }  // namespace fulmen::detail

@@ -3,11 +3,13 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <span>
 
 #include <fulmen/exported/exported_module.h>
 
+#include "compute/exported/loss_terms.h"
 #include "compute/exported/modes.h"
-#include "compute/exported/program.h"
+#include "compute/exported/pitfalls.h"
 
 namespace fulmen::detail {
 
@@ -16,14 +18,29 @@ class ProgramRunner {
  public:
   using FindModule = std::function<const torch::nn::Module&(const std::string&)>;
 
+  struct Options {
+    /// Whether `run` gives the terms of its outputs.
+    bool counts_losses = false;
+    /// The submodules whose activations are not kept.
+    std::set<std::string> recomputed = {};
+  };
+
+  struct Results {
+    std::vector<at::Tensor> outputs;
+    /// `ExportedProgram::output_keys`.
+    std::span<const std::string> keys = {};
+    std::vector<LossTerm> terms = {};
+  };
+
   /// The program's tensors must be those of the module, and `leader` its `leading_tensor`. `find_module`
   /// gives the module whose mode applies to the calls of a submodule.
   ProgramRunner(ExportedProgram program, std::string file, at::Tensor leader, const FindModule& find_module,
-                std::set<std::string> recomputed = {});
+                Options options);
 
   const FileModes& modes() const { return modes_; }
-  std::vector<ExportedModule::Input> inputs() const;
-  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs);
+  /// With `exact`, no input has a narrower type than in the export. `run` takes either.
+  std::vector<ExportedModule::Input> inputs(bool exact) const;
+  Results run(const std::vector<at::Tensor>& inputs);
 
  private:
   /// The graph for one such state.
@@ -33,6 +50,8 @@ class ProgramRunner {
     Graph graph;
   };
 
+  /// `target`, but in no narrower type than the export's.
+  Target exactly(const Target& target) const;
   std::vector<at::ScalarType> input_types(const Target& target) const;
   std::shared_ptr<const Variant> variant_for(const Target& target);
 
@@ -40,12 +59,12 @@ class ProgramRunner {
   std::string file_;
   /// For each input of the graph, its name if it is a parameter or a buffer.
   std::vector<std::string> state_names_;
-  FileModes modes_{"export it once more after model.eval(), and give that as the evaluation_file"};
+  FileModes modes_{concat("export it with ", checked_export)};
   /// The modules on whose modes the graph depends.
   std::map<std::string, const torch::nn::Module*> mode_owners_;
   at::Tensor leader_;
-  /// The submodules whose activations are not kept.
   std::set<std::string> recomputed_;
+  std::vector<LossTerm> terms_;
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<const Variant>> variants_;

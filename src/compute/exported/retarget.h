@@ -13,19 +13,26 @@ struct Target {
   at::ScalarType type = at::kFloat;
 
   bool operator==(const Target&) const = default;
+  bool is_narrower_than(const Target& other) const {
+    return c10::elementSize(type) < c10::elementSize(other.type);
+  }
 };
 
-/// The tensor whose device and type are those of the module: its first floating-point one. It may be
-/// undefined.
+/// The tensor whose device and type are those of the module: its first floating-point one, or else its first
+/// complex one. It may be undefined.
 at::Tensor leading_tensor(const torch::nn::Module& module);
 
 /// Where a call runs: as `leader` is, or else as the first floating-point input is, or else as `exported`.
 Target target_of(const at::Tensor& leader, const std::vector<at::Tensor>& inputs, const Target& exported);
 
+/// The export's type, or its complex twin. Other types stay as they are.
+at::ScalarType retargeted(at::ScalarType type, const Target& from, const Target& to);
 /// A device, or one of the type's extremes, as masks have them. Other constants stay as they are.
 c10::IValue retargeted(const c10::IValue& constant, const Target& from, const Target& to);
 at::Tensor retargeted(const at::Tensor& constant, const Target& from, const Target& to);
 
-void retarget(Graph& graph, const Target& from, const Target& to);
+/// A narrower type applies only to what follows from the inputs that are `learned`. So data, positions and
+/// constants stay exact until they meet a weight.
+void retarget(Graph& graph, const Target& from, const Target& to, const std::vector<bool>& learned);
 
 }  // namespace fulmen::detail

@@ -7,6 +7,8 @@ struct KernelChoice {
   bool tuned_products = false;
   /// `TrainerOptions::compile`.
   bool fused_operators = false;
+  /// Whether batch norms pass through batch_norm.cpp.
+  bool intercepts = false;
 };
 
 /// What this thread's `KernelScope` has asked for, and the processor allows.

@@ -2,6 +2,8 @@
 
 #include <ATen/Context.h>
 
+#include <fulmen/core/error.h>
+
 #include "compute/kernels/routes.h"
 
 namespace fulmen::detail {
@@ -38,6 +40,12 @@ struct KeyRoutes {
   c10::DispatchKeySet keys;
 };
 
+c10::DispatchKeySet keys_above_autograd() {
+  static const auto* const above =
+      new KeyRoutes(above_autograd, {route_batch_norm, route_cross_entropy, route_linear, route_writes});
+  return above->keys;
+}
+
 c10::DispatchKeySet choose_kernels(KernelChoice wanted) {
   static const KernelChoice available = available_kernels();
   chosen_kernels = {.tuned_products = wanted.tuned_products && available.tuned_products,
@@ -49,14 +57,17 @@ c10::DispatchKeySet choose_kernels(KernelChoice wanted) {
                       {route_activations, route_adam, route_first_convolution, route_images, route_products});
     keys = keys | below->keys;
   }
-  if (chosen_kernels.fused_operators) {
-    static const auto* const above = new KeyRoutes(above_autograd, {route_cross_entropy, route_linear});
-    keys = keys | above->keys;
-  }
-  return keys;
+  if (wanted.intercepts) return keys | intercepting_keys();
+  return chosen_kernels.fused_operators ? keys | keys_above_autograd() : keys;
 }
 
 }  // namespace
+
+c10::DispatchKeySet intercepting_keys() {
+  if (!keys_above_autograd().empty()) return keys_above_autograd();
+  throw Error("sync_batchnorm, channels_last and manual optimization need the dispatch key ", above_autograd,
+              ", which another library in this process has taken; run the fit without that library");
+}
 
 KernelScope::KernelScope(KernelChoice wanted) : outer_(chosen_kernels), keys_(choose_kernels(wanted)) {}
 

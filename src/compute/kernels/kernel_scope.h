@@ -20,4 +20,7 @@ class KernelScope {
   c10::impl::IncludeDispatchKeyGuard keys_;
 };
 
+/// A thread that includes these keys has its batch norms synchronized, and its writes watched.
+c10::DispatchKeySet intercepting_keys();
+
 }  // namespace fulmen::detail

@@ -16,6 +16,16 @@ namespace fulmen::detail {
 inline constexpr c10::DispatchKey above_autograd = c10::DispatchKey::DeferredInit;
 inline constexpr c10::DispatchKey below_autograd = c10::DispatchKey::Fake;
 
+inline c10::DispatchKeySet keys_after(c10::DispatchKey key, c10::DispatchKeySet keys) {
+  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key);
+}
+
+template <class Op>
+std::string name_of() {
+  const std::string overload = Op::overload_name;
+  return Op::name + (overload.empty() ? "" : "." + overload);
+}
+
 template <class Op, auto kernel, auto choice, c10::DispatchKey key, class Schema = typename Op::schema>
 struct Route;
 
@@ -23,7 +33,7 @@ template <class Op, auto kernel, auto choice, c10::DispatchKey key, class Result
 struct Route<Op, kernel, choice, key, Result(Arguments...)> {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher wants the operator's own signature.
   static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
-    const c10::DispatchKeySet rest = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key);
+    const c10::DispatchKeySet rest = keys_after(key, keys);
     constexpr auto ordinary = key == below_autograd ? c10::DispatchKey::CPU : c10::DispatchKey::AutogradCPU;
     if (chosen_kernels.*choice && rest.highestPriorityTypeId() == ordinary) {
       if constexpr (std::is_void_v<Result>) {
@@ -41,14 +51,14 @@ struct Route<Op, kernel, choice, key, Result(Arguments...)> {
 template <class Op, auto kernel, auto choice = &KernelChoice::fused_operators,
           c10::DispatchKey key = below_autograd>
 void route(torch::Library& library) {
-  const std::string overload = Op::overload_name;
-  library.impl((Op::name + (overload.empty() ? "" : "." + overload)).c_str(),
-               TORCH_FN((Route<Op, kernel, choice, key>::call)));
+  library.impl(name_of<Op>().c_str(), TORCH_FN((Route<Op, kernel, choice, key>::call)));
 }
 
 // Above autograd.
+void route_batch_norm(torch::Library& library);
 void route_cross_entropy(torch::Library& library);
 void route_linear(torch::Library& library);
+void route_writes(torch::Library& library);
 // Below it.
 void route_activations(torch::Library& library);
 void route_adam(torch::Library& library);

@@ -14,6 +14,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/trainer/recompute.h>
 
+#include "base/core/binary.h"
 #include "compute/kernels/fused_node.h"
 #include "compute/recompute/recomputing.h"
 #include "compute/recompute/side_effects.h"
@@ -100,12 +101,11 @@ variable_list samples_of(const variable_list& outputs) {
   const torch::NoGradGuard no_grad;
   variable_list samples;
   for (const at::Tensor& output : outputs) {
-    if (!output.is_cpu() || !output.is_floating_point() || output.layout() != at::kStrided ||
-        output.numel() == 0)
+    if (!output.is_cpu() || !is_fractional(output) || output.layout() != at::kStrided || output.numel() == 0)
       continue;
     const at::Tensor places =
         at::arange(std::min(most, output.numel())).mul_(prime).remainder_(output.numel());
-    samples.push_back(output.take(places).to(at::kDouble));
+    samples.push_back(real_view(output.take(places).resolve_conj()).to(at::kDouble));
   }
   return samples;
 }

@@ -4,6 +4,7 @@
 
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
 #include <torch/utils.h>
 
@@ -50,11 +51,16 @@ void SideEffects::record(const std::function<void()>& work) {
   const auto leave = c10::make_scope_exit([&] {
     recorder = outer_;
     own_storages_.clear();
+    differentiable_reads_.clear();
   });
   note_device(at::kCPU);
   const c10::impl::IncludeDispatchKeyGuard observed(observer_key);
   work();
   for (const Write& write : writes_) reads_.erase(write.storage._unsafe_get_target());
+  for (const at::Tensor& tensor : differentiable_reads_) {
+    const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+    if (meta != nullptr && meta->cpp_hooks_list_) hooks_.insert(meta->cpp_hooks_list_);
+  }
 }
 
 void SideEffects::observe(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -90,6 +96,7 @@ void SideEffects::note_arguments(const c10::FunctionSchema& schema, c10::ArrayRe
 void SideEffects::note_read(const at::Tensor& tensor) {
   if (storage_of(tensor) == nullptr || own_storages_.contains(storage_of(tensor)) || tensor.is_inference())
     return;
+  if (tensor.requires_grad()) differentiable_reads_.push_back(tensor);
   reads_.try_emplace(storage_of(tensor), tensor.unsafeGetTensorImpl()->version_counter(), tensor._version());
 }
 
@@ -131,18 +138,25 @@ bool SideEffects::has_changed(const at::Tensor& tensor) const {
       writes_, [&](const Write& write) { return write.storage._unsafe_get_target() == storage_of(tensor); });
 }
 
+void SideEffects::undo() const {
+  for (auto [generator, saved] : generators_) generator.set_state(saved);
+  for (const Write& write : writes_ | std::views::reverse) {
+    if (const at::Tensor target = write.target(); target.defined()) target.copy_(write.before);
+  }
+}
+
 void SideEffects::rewound(const std::function<void()>& work) const {
-  const auto bring_back = [](const SideEffects& state) {
-    for (auto [generator, saved] : state.generators_) generator.set_state(saved);
-    for (const Write& write : state.writes_ | std::views::reverse) {
-      if (const at::Tensor target = write.target(); target.defined()) target.copy_(write.before);
-    }
-  };
   SideEffects present;
   for (const auto& entry : generators_) present.note_generator(entry.first);
   for (const Write& write : writes_) present.note_write(write.target());
-  const auto leave = c10::make_scope_exit([&] { bring_back(present); });
-  bring_back(*this);
+  std::vector<std::size_t> hook_counts;
+  hook_counts.reserve(hooks_.size());
+  for (const auto& hooks : hooks_) hook_counts.push_back(hooks->size());
+  const auto leave = c10::make_scope_exit([&] {
+    present.undo();
+    for (auto count = hook_counts.begin(); const auto& hooks : hooks_) hooks->resize(*count++);
+  });
+  undo();
   work();
 }
 

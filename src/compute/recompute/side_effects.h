@@ -7,11 +7,13 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/cpp_hook.h>
 
 namespace fulmen::detail {
 
-/// What a function changes outside itself: generators, and tensors that were there before it, such as batch
-/// norm's statistics. It sees them in the operators that the function calls on this thread.
+/// What a function changes outside itself: generators, and the values and the gradient hooks of tensors that
+/// were there before it, such as batch norm's statistics. It sees them in the operators that the function
+/// calls on this thread.
 class SideEffects {
  public:
   /// Runs `work`, and notes what it changes with the state from before.
@@ -20,6 +22,8 @@ class SideEffects {
   /// Whether a tensor from outside that the work has only read, such as a weight, has been written to since.
   bool has_stale_reads() const;
 
+  /// Brings back the generators and the values from before the work.
+  void undo() const;
   /// Runs `work` from that state, and then brings back the present one.
   void rewound(const std::function<void()>& work) const;
 
@@ -50,7 +54,11 @@ class SideEffects {
   /// By storage: the counter of writes, and where it stood.
   std::map<const void*, std::pair<c10::VariableVersion, std::uint32_t>> reads_;
 
+  /// The gradient hooks of each tensor from outside that has any.
+  std::set<std::shared_ptr<torch::autograd::hooks_list>> hooks_;
+
   // While it records.
+  std::vector<at::Tensor> differentiable_reads_;
   SideEffects* outer_ = nullptr;
   std::set<const void*> own_storages_;
   std::vector<at::Device> devices_;

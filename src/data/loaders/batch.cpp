@@ -18,12 +18,18 @@ void* AnyBatch::get(const std::type_info& wanted) const {
   return batch_.get();
 }
 
-std::int64_t AnyBatch::guess_size() const {
-  std::optional<std::int64_t> size;
-  for_each_tensor([&](const at::Tensor& tensor) {
-    if (!size && tensor.dim() > 0) size = tensor.size(0);
+RankBatch counted_batch(const AnyBatch& batch, bool counts_first_tensor) {
+  std::vector<std::int64_t> rows;
+  batch.for_each_tensor([&](const at::Tensor& tensor) {
+    if (tensor.dim() > 0) rows.push_back(tensor.size(0));
   });
-  return size.value_or(1);
+  if (rows.empty()) return {.batch = batch, .samples = 1};
+  if (counts_first_tensor) return {.batch = batch, .samples = rows.front()};
+  const std::int64_t samples = std::ranges::max(rows, {}, [&](std::int64_t count) {
+    return std::tuple(std::ranges::count(rows, count), count > 0, -count);
+  });
+  std::erase(rows, 0);
+  return {.batch = batch, .samples = samples, .rows = std::move(rows)};
 }
 
 DataPosition position_after(const DataPosition& from, const RankBatch& batch) {

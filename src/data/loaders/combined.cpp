@@ -72,8 +72,11 @@ struct CombinedSource final : Source {
 
   RankBatch combine(const std::vector<RankBatch>& given, std::size_t leading) const {
     const RankBatch& lead = given[leading];
-    RankBatch combined{
-        .batch = {}, .indices = lead.indices, .samples = lead.samples, .total_samples = lead.total_samples};
+    RankBatch combined{.batch = {},
+                       .indices = lead.indices,
+                       .samples = lead.samples,
+                       .total_samples = lead.total_samples,
+                       .rows = lead.rows};
     std::vector<AnyBatch> batches;
     for (const RankBatch& part : given) {
       batches.push_back(part.batch);

@@ -40,7 +40,7 @@ class StreamReader final : public Reader {
       const std::optional<AnyBatch> batch = produce(position);
       ended = !batch;
       if (!batch) return std::nullopt;
-      return RankBatch{.batch = *batch, .samples = batch->guess_size()};
+      return counted_batch(*batch, pass.counts_first_tensor);
     };
     batches_.start(std::move(make),
                    pass.limit ? std::optional(*pass.limit - pass.from.batches) : std::nullopt, pass.device);

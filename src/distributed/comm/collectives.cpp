@@ -44,6 +44,10 @@ Value Collectives::gather_values(const Value& value) {
 
 at::Tensor Collectives::all_reduce(const at::Tensor& tensor, Reduce reduce) {
   if (!tensor.defined()) throw Error("all_reduce: the tensor is undefined");
+  if (tensor.is_complex() && (reduce == Reduce::min || reduce == Reduce::max)) {
+    throw Error("all_reduce: the tensor is ", detail::tensor_text(tensor),
+                ", and complex numbers have no order; reduce its abs()");
+  }
   constexpr std::array<const char*, 4> names = {"mean", "sum", "min", "max"};
   const std::string call = detail::concat("all_reduce (", names.at(static_cast<std::size_t>(reduce)), " of ",
                                           detail::tensor_text(tensor), ")");

@@ -151,7 +151,7 @@ void Group::connect_device(const at::Device& device, const MakeBackend& make) {
 }
 
 void Group::all_reduce(const at::Tensor& tensor, Reduce reduce) {
-  if (transport_ && tensor.numel() > 0) transport_->all_reduce(tensor, reduce);
+  if (transport_ && tensor.numel() > 0) transport_->all_reduce(real_view(tensor), reduce);
 }
 
 void Group::broadcast(const at::Tensor& tensor, int root) {
@@ -182,7 +182,7 @@ std::vector<at::Tensor> Group::gather_bytes(const at::Tensor& bytes, Receivers r
 }
 
 void Group::start(BucketCollective collective, const at::Tensor& bucket) {
-  if (transport_) transport_->start(collective, bucket);
+  if (transport_) transport_->start(collective, bucket.is_complex() ? real_view(bucket).flatten(-2) : bucket);
 }
 
 void Group::finish_oldest() {

@@ -50,7 +50,8 @@ class Group {
   /// Opens a collective, and adds up the ranks' numbers. A number's sum does not depend on its place.
   Totals exchange(std::string_view name, Offer offer = {});
 
-  // The ranks must have agreed on these, and on shapes and types, in an exchange before them.
+  // The ranks must have agreed on these, and on shapes and types, in an exchange before them. Complex
+  // numbers travel as pairs of real ones, as NCCL has no type for them.
 
   void all_reduce(const at::Tensor& tensor, Reduce reduce);
   void broadcast(const at::Tensor& tensor, int root);

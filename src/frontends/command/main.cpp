@@ -33,7 +33,15 @@ int run_command(int argc, const char* const* argv) {
 
   const auto build = [&] {
     model.emplace(model_options, optimization);
-    data.emplace(data_options, model->input_names(), model_options.loss);
+    ModelNeeds needs{.inputs = model->input_names(),
+                     .returns_loss = model_options.loss == Loss::output,
+                     .target_is_class = model_options.loss == Loss::cross_entropy};
+    if (const auto length = data_options.tokens.length;
+        length > 0 && needs.returns_loss && needs.inputs.size() == 2) {
+      needs.shifts_labels =
+          model->shifts_labels(std::max<std::int64_t>(data_options.batch_size, 1), length.value_or(1));
+    }
+    data.emplace(data_options, std::move(needs));
   };
   const auto run = [&](Trainer& trainer, Stage stage, const RunOptions& from, cli::Results& results) {
     if (stage == Stage::fit) {

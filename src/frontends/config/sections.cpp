@@ -107,6 +107,7 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(save_frozen_weights),
                       O(shard),
                       O(strategy),
+                      O(sync_batchnorm),
                       O(timeout),
                       O(tuned_kernels),
                       O(val_check_interval)}};

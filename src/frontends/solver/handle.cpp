@@ -187,7 +187,7 @@ class Handle final : public fulmen_trainer {
   }
 
   void try_loss(const AnyBatch& batch) {
-    fit_->model->try_loss([&] { fit_->stepper.predict_any(batch); });
+    fit_->model->try_loss([&] { fit_->stepper.predict_any(batch, Prediction::trial); });
   }
 
   c::Batch replayed(c::Batch fresh) {

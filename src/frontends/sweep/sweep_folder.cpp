@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* state_folder = ".sweep";
 constexpr const char* identity_name = "identity.pt";
+constexpr const char* older_name = "older_defaults";
 constexpr const char* inputs_name = "inputs.pt";
 
 Descriptor open_lock(const fs::path& path) {
@@ -47,8 +48,11 @@ SweepFolder::SweepFolder(const SweepPlan& plan, const fs::path& root, const Valu
   create_folder(path_ / "logs");
   const Descriptor lock = open_lock(path_ / state_folder / "lock");
   flock(lock.get(), LOCK_EX);
-  remember(path_ / state_folder / identity_name, identity_,
-           [&](const Entries& earlier) { expect_same_sweep(earlier, identity_, path_); });
+  remember(path_ / state_folder / identity_name, identity_, [&](const Entries& earlier) {
+    expect_same_sweep(earlier, identity_, path_);
+    // Release 0.2 had no such option, and the file is about to get it.
+    if (!earlier.contains("trainer.sync_batchnorm")) write_file(path_ / state_folder / older_name, "");
+  });
   if (plan.as_trial) return;
   // A program may write to a file that its settings name, so this is no error.
   const Entries inputs = input_files_of(plan, config);
@@ -61,6 +65,10 @@ SweepFolder::SweepFolder(const SweepPlan& plan, const fs::path& root, const Valu
                  "cannot be compared, so start anew with --sweep.name"));
     }
   });
+}
+
+bool SweepFolder::has_older_defaults() const {
+  return fs::exists(path_ / state_folder / older_name);
 }
 
 fs::path SweepFolder::log_of(std::size_t trial) const {
@@ -90,6 +98,7 @@ void SweepFolder::record(std::size_t trial, std::int64_t rung, const TrialResult
 }
 
 void SweepFolder::forget_identity() const {
+  fs::remove(path_ / state_folder / older_name);
   fs::remove(path_ / state_folder / identity_name);
   fs::remove(path_ / state_folder / inputs_name);
 }

@@ -26,6 +26,8 @@ class SweepFolder {
 
   const std::filesystem::path& path() const { return path_; }
   const SweepIdentity& identity() const { return identity_; }
+  /// Whether release 0.2 began the sweep.
+  bool has_older_defaults() const;
   std::filesystem::path log_of(std::size_t trial) const;
 
   /// Empty if another process is running the trial. The claim lasts as long as the descriptor.

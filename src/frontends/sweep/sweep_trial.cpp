@@ -78,6 +78,22 @@ void rank_checkpoints(const Monitor& monitor, Config& config) {
                                 [&](const Component& callback) { return callback.key == key; });
 }
 
+/// Those of release 0.2, so that a trial that starts now can be compared with those that it ran.
+void set_older_defaults(Config& config) {
+  config.trainer.sync_batchnorm = false;
+  const Value values = config.values();
+  if (lookup(values, "model").find("derive_evaluation") != nullptr) {
+    config.set(Value::Dict{{"model.derive_evaluation", "true"}, {"model.loss_weight", "samples"}});
+  }
+  const Value& scheduler = lookup(values, "scheduler");
+  if (scheduler.find("warmup_epochs") == nullptr || scheduler.at("warmup_steps") == Value(0)) return;
+  const Value& interval = scheduler.at("interval");
+  if (interval == Value("step") || (interval.is_none() && scheduler.at("name") == Value("OneCycleLR")))
+    return;
+  config.set(Value::Dict{{"scheduler.warmup_epochs", plain_text(scheduler.at("warmup_steps"))},
+                         {"scheduler.warmup_steps", "0"}});
+}
+
 std::string with_folder(std::string url, const std::string& name) {
   const std::size_t end = std::min(url.find('?'), url.size());
   return url.insert(end, (url[end - 1] == '/' ? "" : "/") + name);
@@ -91,6 +107,7 @@ cli::Options as_trial(const SweepPlan& plan, const SweepFolder& folder, Config& 
   if (!origin().place) die_with_parent(sweep_process, nullptr);
   const Value::Dict& settings = plan.trials().at(trial);
   config.set(settings);
+  if (folder.has_older_defaults()) set_older_defaults(config);
   config.run.ckpt_path = "last";
   config.trainer.default_root_dir = folder.path();
   config.trainer.run_name = SweepPlan::name_of(trial);

@@ -41,7 +41,7 @@ void list_layers(const torch::nn::Module& module, const std::string& prefix, std
   }
   for (const auto& child : module.named_children()) {
     const torch::nn::Module& layer = *child.value();
-    std::string type = detail::class_name(typeid(layer));
+    std::string type = detail::class_name(layer.name());
     if (type.ends_with("Impl")) type.resize(type.size() - 4);
     add(child.key(), type, count(layer.parameters()));
     list_layers(layer, prefix + child.key() + ".", depth - 1, rows);

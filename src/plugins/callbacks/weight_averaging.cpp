@@ -7,6 +7,8 @@
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/trainer/model.h>
 
+#include "base/core/binary.h"
+
 namespace fulmen {
 
 WeightAveraging::WeightAveraging(const Options& options) : options_(options) {
@@ -47,7 +49,7 @@ void WeightAveraging::update(const Context& ctx) {
   const double share = options_.decay ? 1 - *options_.decay : 1 / static_cast<double>(updates_ + 1);
   std::map<const void*, at::Tensor> updated;  // A tied parameter has several names, and one average.
   for (const auto& item : options_.use_buffers ? state_dict(ctx.model()) : ctx.model().named_parameters()) {
-    if (!item->is_floating_point()) continue;
+    if (!detail::is_fractional(*item)) continue;
     at::Tensor& mean = average_[item.key()];
     at::Tensor& result = updated[item->unsafeGetTensorImpl()];
     if (!result.defined()) {

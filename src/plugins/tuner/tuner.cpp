@@ -30,7 +30,7 @@ void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
   options.run_name.clear();
 
   const Value saved = deep_copy(
-      Value::List{module_state(model), model.save_state(), RankState::save(model), global_random_state()});
+      Value::List{save_module(model), model.save_state(), RankState::save(model), global_random_state()});
   const MessageLevel level = set_message_level(MessageLevel::warning);
   set_message_level(std::max(level, MessageLevel::warning));
   std::vector<std::pair<at::Tensor, at::Tensor>> unowned;
@@ -41,7 +41,7 @@ void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
     for (const auto& [tensor, before] : unowned) tensor.set_data(before);
     set_message_level(level);
     model.zero_grad();
-    load_module_state(model, flatten_tensors(saved.as_list()[0]), LoadMode::resizing);
+    restore_module(model, saved.as_list()[0]);
     model.load_state(saved.as_list()[1]);
     RankState::load(model, saved.as_list()[2]);
     set_global_random_state(saved.as_list()[3].as_tensor());

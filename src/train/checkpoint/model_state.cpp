@@ -42,6 +42,14 @@ void ModelState::begin_evaluation() {
   model_.eval();
 }
 
+std::string ModelState::name_of(const at::Tensor& tensor) {
+  if (names_.empty()) {
+    for (const auto& item : state_dict(model_)) names_.try_emplace(item->unsafeGetTensorImpl(), item.key());
+  }
+  const auto found = names_.find(tensor.unsafeGetTensorImpl());
+  return found != names_.end() ? found->second : "";
+}
+
 void ModelState::save(Snapshot& state, Value weights) const {
   state.file["state_dict"] = std::move(weights);
   if (!model_.hyperparameters().as_dict().empty()) {
@@ -50,6 +58,9 @@ void ModelState::save(Snapshot& state, Value weights) const {
   }
   state.own["resized"] = state.resume["progress"]["resized"] = resized_;
   state.own["model_state"] = model_.save_state();
+  if (const Value local = local_buffers(model_); !local.as_dict().empty()) {
+    state.own["local_buffers"] = state.resume["local_buffers"] = local;
+  }
   state.resume["evaluating_modules"] = to_value(modes_before_.value_or(evaluating_modules(model_)));
   state.resume["frozen_parameters"] = to_value(frozen_parameters(model_));
 }
@@ -62,6 +73,7 @@ void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& e
   edit();
   follow_renames(before, saved.file);
   load_weights(saved);
+  load_local_buffers(model_, lookup(saved.own(), "local_buffers"));
   if (!saved.own().is_none()) model_.load_state(saved.own().at("model_state"));
   if (const Value* training = saved.file.find(training_weights_key);
       training != nullptr && stage_ == Stage::fit) {
@@ -104,6 +116,7 @@ void ModelState::load_weights(const LoadedCheckpoint& saved) {
 }
 
 void ModelState::restore_weights_at_resume_point(const LoadedCheckpoint& saved) const {
+  load_local_buffers(model_, lookup(saved.resume(), "local_buffers"));
   if (const Value* weights = saved.resume().find("weights")) {
     load_module_state(model_, flatten_tensors(*weights),
                       model_.strict_loading ? LoadMode::strict : LoadMode::loose);

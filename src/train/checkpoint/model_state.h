@@ -17,6 +17,8 @@ class ModelState {
   /// Between these two, the whole model is in evaluation mode, and a checkpoint has its modes from before.
   void begin_evaluation();
   void end_evaluation() { set_evaluating_modules(model_, *std::exchange(modes_before_, std::nullopt)); }
+  /// The name of a parameter or a buffer that the model had when this was first asked. Otherwise it is empty.
+  std::string name_of(const at::Tensor& tensor);
   /// From now on, shapes may differ from those of a new model.
   void note_resize() { resized_ = true; }
 
@@ -38,6 +40,7 @@ class ModelState {
   ModelBase& model_;
   Stage stage_;
   std::optional<NameSet> modes_before_;
+  std::unordered_map<const void*, std::string> names_;
   bool resized_ = false;
   BaseWeights base_;
   /// The tensors that the checkpoint had no values for, without `strict_loading`.

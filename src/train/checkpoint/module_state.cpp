@@ -7,18 +7,25 @@
 #include <fulmen/core/messages.h>
 
 #include "base/core/binary.h"
+#include "base/core/buffer_rules.h"
+#include "base/core/conversion.h"
 #include "base/core/text.h"
 #include "base/formats/tensors.h"
 
 namespace fulmen::detail {
 namespace {
 
-void gather_state(const torch::nn::Module& module, const std::string& prefix, Value::Dict& state) {
+/// Gathers either the `state_dict`, or the `local` buffers that it leaves out.
+void gather_state(const torch::nn::Module& module, const std::string& prefix, bool local,
+                  Value::Dict& state) {
+  const NameSet& local_names = buffer_rules_of(module).local_buffers;
   for (const auto& own : {module.named_parameters(false), module.named_buffers(false)}) {
-    for (const auto& item : own) state.emplace_back(prefix + item.key(), item.value());
+    for (const auto& item : own) {
+      if (local_names.contains(item.key()) == local) state.emplace_back(prefix + item.key(), item.value());
+    }
   }
   for (const auto& child : module.named_children()) {
-    gather_state(*child.value(), prefix + child.key() + ".", state);
+    gather_state(*child.value(), prefix + child.key() + ".", local, state);
   }
 }
 
@@ -61,6 +68,14 @@ struct Matches {
   std::vector<std::string> overridden;
 };
 
+void expect_values_to_fit(const std::string& name, const at::Tensor& given, const at::Tensor& own) {
+  const at::Tensor spoilt = first_spoilt_value(given, own.scalar_type());
+  if (!spoilt.defined()) return;
+  throw Error("the weight ", std::quoted(name), " holds ", spoilt.item(), ", which the model's ",
+              tensor_text(own), " cannot hold; give that tensor the type ",
+              c10::getDtypeNames(given.scalar_type()).first);
+}
+
 /// Finds the match of the one tensor in `own` that has these names.
 void match(const std::vector<std::string>& names, const StateDict& own, const StateDict& weights,
            LoadMode mode, Matches& found) {
@@ -85,12 +100,26 @@ void match(const std::vector<std::string>& names, const StateDict& own, const St
     return;
   }
   const at::Tensor& given = weights[usable.back()];
+  if (!resizes(mode)) expect_values_to_fit(usable.back(), given, own[usable.back()]);
   for (const std::string& name : usable) {
     if (weights[name].is_same(given) || Value(weights[name]) == Value(given)) continue;
     found.overridden.push_back(name);
     found.conflicts.push_back(concat(name, " and ", usable.back()));
   }
   for (const std::string& name : names) found.pairs.emplace_back(own[name], given);
+}
+
+/// For tensors that keep their shapes. Those that share their memory still do afterwards.
+void take_on_types(const std::vector<std::pair<at::Tensor, at::Tensor>>& pairs) {
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
+  for (const auto& [tensor, given] : pairs) {
+    if (given.sizes() == tensor.sizes() && given.dtype() != tensor.dtype())
+      by_type[given.scalar_type()].push_back(tensor);
+  }
+  for (const auto& [type, tensors] : by_type) {
+    convert_in_place(tensors,
+                     [to = type](const at::Tensor& tensor) { return torch::zeros_like(tensor, to); });
+  }
 }
 
 /// Throws if the mode wants a better fit.
@@ -114,8 +143,33 @@ void check_matches(const Matches& found, LoadMode mode) {
 
 Value module_state(const torch::nn::Module& module) {
   Value::Dict state;
-  gather_state(module, "", state);
+  gather_state(module, "", /*local=*/false, state);
   return state;
+}
+
+Value local_buffers(const torch::nn::Module& module) {
+  Value::Dict state;
+  gather_state(module, "", /*local=*/true, state);
+  return state;
+}
+
+void load_local_buffers(const torch::nn::Module& module, const Value& saved) {
+  const Value own = local_buffers(module);
+  const torch::NoGradGuard no_grad;
+  for (const auto& [name, buffer] : own.as_dict()) {
+    const Value* given = saved.find(name.as_string());
+    if (given == nullptr || given->as_tensor().sizes() != buffer.as_tensor().sizes()) continue;
+    buffer.as_tensor().copy_(given->as_tensor());
+  }
+}
+
+Value save_module(const torch::nn::Module& module) {
+  return Value::List{module_state(module), local_buffers(module)};
+}
+
+void restore_module(torch::nn::Module& module, const Value& saved) {
+  load_module_state(module, flatten_tensors(saved.as_list().at(0)), LoadMode::resizing);
+  load_local_buffers(module, saved.as_list().at(1));
 }
 
 NameSet evaluating_modules(const torch::nn::Module& module) {
@@ -165,12 +219,13 @@ LoadReport load_module_state(torch::nn::Module& module, const StateDict& weights
   check_matches(found, mode);
   std::ranges::copy(found.overridden, std::back_inserter(found.report.unexpected));
   const torch::NoGradGuard no_grad;
+  if (resizes(mode)) take_on_types(found.pairs);
   for (const auto& [tensor, given] : found.pairs) {
-    if (resizes(mode) && (given.sizes() != tensor.sizes() || given.dtype() != tensor.dtype())) {
+    if (resizes(mode) && given.sizes() != tensor.sizes()) {
       tensor.mutable_grad().reset();
       tensor.set_data(given.to(tensor.device()));
     } else {
-      tensor.copy_(given);
+      tensor.copy_(keeping_extremes(given, tensor.scalar_type()));
     }
   }
   return found.report;

@@ -10,6 +10,15 @@ namespace fulmen::detail {
 /// The module's live parameters and buffers by name, in the order of PyTorch's `state_dict()`.
 Value module_state(const torch::nn::Module& module);
 
+/// The buffers that a model from Python changes, and keeps out of its `state_dict()`.
+Value local_buffers(const torch::nn::Module& module);
+/// Copies those of `saved` that fit.
+void load_local_buffers(const torch::nn::Module& module, const Value& saved);
+
+/// Both kinds of tensors, for a copy of the same module, which takes on their shapes and types.
+Value save_module(const torch::nn::Module& module);
+void restore_module(torch::nn::Module& module, const Value& saved);
+
 /// The names of the submodules that are in evaluation mode, and of the parameters that want no gradient.
 using NameSet = std::set<std::string>;
 NameSet evaluating_modules(const torch::nn::Module& module);

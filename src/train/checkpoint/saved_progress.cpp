@@ -69,6 +69,7 @@ void save_progress(const Progress& at, Snapshot& state) {
   state.file["global_step"] = at.global_step;
   state.file["pytorch-lightning_version"] = lightning_version;
   state.file["loops"] = lightning_loops(at);
+  state.own["older_defaults"] = at.older_defaults;
   state.resume["progress"] = to_value(at);
 }
 
@@ -77,6 +78,7 @@ void restore_progress(const LoadedCheckpoint& saved, Progress& at) {
     read_lightning_loops(saved.file, at);
     return;
   }
+  at.older_defaults = has_older_defaults(saved.file);
   at.shuffles_in_memory = true;  // Release 0.1 did not save this.
   from_value(saved.resume().at("progress"), at);
   if (at.due > Due::epoch_wrap_up || std::min({at.epoch, at.global_step, at.position.batches,

@@ -1,6 +1,7 @@
 // Context decides what is allowed in the present phase, and passes the call on to an owner.
 #include <iomanip>
 
+#include <c10/util/ScopeExit.h>
 #include <torch/types.h>
 
 #include "base/core/text.h"
@@ -54,22 +55,6 @@ std::vector<Logger*> media_loggers(const Run& run) {
   return run.phase.sanity_checking || is_run_again(run) ? std::vector<Logger*>() : run.loggers.opened();
 }
 
-/// Throws where the ranks might not all reach a collective that the user's code asks for.
-void begin_collective(Run& run, std::string_view name) {
-  if (run.phase.alone_on_rank_zero) {
-    throw Error(name,
-                " is collective, and the other ranks are waiting for this one; call it before or after "
-                "on_rank_zero or prepare_data");
-  }
-  if (run.phase.scope == Scope::eval_batch) {
-    throw Error(
-        name,
-        " is collective, and ranks may have different numbers of evaluation batches; use log or collect, "
-        "or call it at the end of the epoch");
-  }
-  if (run.phase.rank_on_standby) run.wake_standby_ranks(true);
-}
-
 void begin_manual_call(Run& run, const char* name) {
   if (run.participants.model().automatic_optimization) {
     throw Error(
@@ -78,7 +63,7 @@ void begin_manual_call(Run& run, const char* name) {
   if (run.phase.scope != Scope::train_batch) {
     throw Error(name, " cannot be called from ", run.activity.name(), "; call it in training_step");
   }
-  begin_collective(run, name);
+  run.begin_collective(name);
 }
 
 }  // namespace
@@ -90,6 +75,7 @@ void Context::log(const std::string& name, const at::Tensor& value, const LogOpt
     throw Error("log: ", std::quoted(name), " is ", detail::tensor_text(value),
                 "; it must have one element, such as its mean()");
   }
+  if (value.is_complex()) throw Error("log: ", std::quoted(name), " is complex; log its abs(), or each part");
   if (may_log(run_, name, options)) run_.metrics.log(log_site(run_), name, value, options);
 }
 
@@ -276,8 +262,8 @@ const detail::AnyBatch& Context::any_batch() const {
   return current_batch(run_).batch;
 }
 
-void Context::move_input(at::Tensor& tensor) const {
-  run_.placement.move_input(tensor);
+void Context::move_input(at::Tensor& tensor, const TransferOptions& options) const {
+  run_.placement.move_input(tensor, options.keep_type);
 }
 
 std::int64_t Context::batch_size() const {
@@ -341,9 +327,7 @@ const detail::Placement& Context::place() const {
 }
 
 detail::Group& Context::group_for(std::string_view name) {
-  begin_collective(run_, name);
-  run_.learner.note_collective();
-  return run_.group;
+  return run_.group_for(name);
 }
 
 // Steering
@@ -387,12 +371,12 @@ void Context::on_rank_zero(std::string_view name, const std::function<void()>& w
   const Value weights = detail::from_rank_zero(group_for(call), call, [&] {
     const detail::PhaseGuard alone(run_.phase, run_.phase.scope);
     alone->alone_on_rank_zero = true;
+    const auto leave = c10::make_scope_exit(
+        [outer = std::exchange(detail::running_step, nullptr)] { detail::running_step = outer; });
     work();
-    return world_size() > 1 ? detail::module_state(model()) : Value();
+    return world_size() > 1 ? detail::save_module(model()) : Value();
   });
-  if (!is_global_zero()) {
-    detail::load_module_state(model(), detail::flatten_tensors(weights), detail::LoadMode::resizing);
-  }
+  if (!is_global_zero()) detail::restore_module(model(), weights);
 }
 
 void Context::replace_parameter(const at::Tensor& parameter, const at::Tensor& contents,

@@ -27,10 +27,7 @@ EvalHooks hooks_of(Stage stage) {
 }
 
 void evaluation_step(Run& run, const char* name) {
-  run.hooks.call_model(name, [&] {
-    const Autocast autocast(run.options.precision, run.placement.device().type(), true);
-    ModelAccess::evaluation_step(run.participants.model(), run.context);
-  });
+  run.call_step(name, [&] { ModelAccess::evaluation_step(run.participants.model(), run.context); });
 }
 
 /// Of the states that the ranks are in, the first here counts.
@@ -49,7 +46,8 @@ PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool in
   constexpr std::chrono::milliseconds between_meetings(500);
   const std::int64_t most = run.phase.sanity_checking ? std::int64_t{run.options.num_sanity_val_steps} : -1;
   // Every evaluation gets the same random samples, and they are not those of training.
-  loader.start({.limit = most >= 0 ? std::optional(most) : std::nullopt,
+  loader.start({.counts_first_tensor = run.progress.older_defaults,
+                .limit = most >= 0 ? std::optional(most) : std::nullopt,
                 .seed = mix({run.progress.seed, static_cast<std::uint64_t>(run.phase.dataloader_idx)}),
                 .shuffles_in_memory = run.progress.shuffles_in_memory});
   const auto signalled = [&] { return interruptible && SignalCatcher::caught() != 0; };
@@ -68,7 +66,7 @@ PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool in
     run.metrics.open_loss_weight(batch->samples);
     run.hooks.call(hooks.batch_start);
     evaluation_step(run, hooks.step);
-    run.metrics.fix_loss_weight();
+    run.fix_loss_weight(/*is_weighed=*/false);
     run.hooks.call(hooks.batch_end);
     run.placement.accelerator().end_of_step(run.placement.device());
   }
@@ -106,6 +104,7 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   run.metrics.begin_evaluation();
 
   run.run_hook(hooks.start);
+  if (run.stage == Stage::fit) run.share_buffers();
   run.weight_swap.swap_in();
   run.run_hook(hooks.epoch_start);
   for (std::int64_t index = 0; OpenLoader& loader : run.loaders.evaluation()) {
@@ -121,6 +120,7 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
                   " is empty; give it samples, turn its drop_last off, or leave it out");
     }
   }
+  if (run.stage != Stage::predict) run.compare_ranks();
   run.metrics.reduce_evaluation_batches();
   run.run_hook(hooks.epoch_end);
   run.metrics.reduce_evaluation();
@@ -136,19 +136,22 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   return logged;
 }
 
-Outputs predict_batch(Run& run, const AnyBatch& batch) {
-  const auto leave =
-      c10::make_scope_exit([&, generators = run.placement.save_generators(), activity = run.activity] {
-        run.weight_swap.swap_out();
-        run.model_state.end_evaluation();
-        run.placement.load_generators(generators);
-        run.activity = activity;
-      });
+Outputs predict_batch(Run& run, const AnyBatch& batch, Prediction kind) {
+  // The step is part of the seed, so that a rank that a resume has added repeats no earlier rank's numbers.
+  const Value generators = run.placement.begin_prediction(
+      mix({run.progress.seed, hash_of("predict"), static_cast<std::uint64_t>(run.group.rank()),
+           static_cast<std::uint64_t>(run.progress.global_step)}));
+  const auto leave = c10::make_scope_exit([&, activity = run.activity] {
+    run.weight_swap.swap_out();
+    run.model_state.end_evaluation();
+    run.placement.end_prediction(generators, /*advances=*/kind == Prediction::real);
+    run.activity = activity;
+  });
   run.model_state.begin_evaluation();
   run.weight_swap.swap_in();
 
   Outputs collected;
-  const RankBatch own{.batch = batch, .samples = batch.guess_size()};
+  const RankBatch own = counted_batch(batch, run.progress.older_defaults);
   const torch::NoGradGuard no_grad;
   const PhaseGuard phase(run.phase, Scope::eval_batch);
   phase->batch = &own;

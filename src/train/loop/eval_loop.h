@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/trainer/stepper.h>
+
 #include "train/loop/run.h"
 
 namespace fulmen::detail {
@@ -11,7 +13,7 @@ enum class OnSignal : std::uint8_t { go_on, abandon };
 std::optional<Metrics> evaluate(Run& run, OnSignal on_signal = OnSignal::go_on);
 
 /// `Stepper::predict`.
-Outputs predict_batch(Run& run, const AnyBatch& batch);
+Outputs predict_batch(Run& run, const AnyBatch& batch, Prediction kind);
 
 /// A few validation batches that leave no trace in the metrics or the generators.
 void sanity_check(Run& run);

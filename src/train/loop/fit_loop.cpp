@@ -64,7 +64,8 @@ void FitLoop::run_batches() {
   wrap_up_step();
   if (at_.exhausted || run_.stop.reason()) return;
   OpenLoader& loader = *run_.loaders.training();
-  loader.start({.epoch = at_.epoch,
+  loader.start({.counts_first_tensor = at_.older_defaults,
+                .epoch = at_.epoch,
                 .from = at_.position,
                 .seed = at_.seed,
                 .shuffles_in_memory = at_.shuffles_in_memory});
@@ -197,6 +198,7 @@ void FitLoop::end_training(StopReason reason) {
   }
   run_.wait_for_saves();
   rank_zero_info(message);
+  run_.learner.end_training();
   if (reason == StopReason::max_epochs) run_.learner.accumulation().check_estimate(at_.global_step);
 
   const PhaseGuard ending(run_.phase, Scope::none);

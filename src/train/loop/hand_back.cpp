@@ -47,7 +47,7 @@ void hand_back(Group& group, const Participants& participants, const Optimizers&
 
   Value::List own;
   for (const Listener& listener : participants.listeners()) own.push_back(RankState::save(*listener.hooks));
-  const Value all = Value::Dict{{"weights", module_state(participants.model())},
+  const Value all = Value::Dict{{"weights", save_module(participants.model())},
                                 {"shared", shared},
                                 {"per_rank", own},
                                 {"generator", global_random_state()},
@@ -60,7 +60,7 @@ void hand_back(Group& group, const Participants& participants, const Optimizers&
 Outcome take_back(const Participants& participants, Descriptor file) {
   const Value all = read_torch_file(InputFile(std::move(file)));
   try {
-    load_module_state(participants.model(), flatten_tensors(all.at("weights")), LoadMode::resizing);
+    restore_module(participants.model(), all.at("weights"));
   } catch (const Error& error) {
     throw Error("ddp_spawn cannot hand the model back: ", error.what(),
                 "; add and remove modules between calls, or use ddp");

@@ -8,24 +8,11 @@
 #include "base/formats/tensors.h"
 #include "distributed/comm/values.h"
 #include "distributed/launch/slurm.h"
+#include "train/loop/same_weights.h"
+#include "train/optim/parameters.h"
 
 namespace fulmen::detail {
 namespace {
-
-/// Gives every rank the weights of rank 0.
-void align_weights(Group& group, const ModelBase& model) {
-  if (group.size() == 1) return;
-  std::vector<std::string> structure;
-  std::vector<at::Tensor> tensors;
-  for (const auto& item : state_dict(model)) {
-    const bool frozen = !item->requires_grad() && item->is_floating_point();
-    structure.push_back(
-        concat(item.key(), " (", tensor_text(item.value()), frozen ? ", without gradient)" : ")"));
-    tensors.push_back(item.value());
-  }
-  expect_agreement(group, "models", structure, "build the same model on every rank");
-  broadcast_tensors(group, "the broadcast of weights", tensors);
-}
 
 /// Rank 0 draws as one process would. The others draw differently, but as a function of its generator.
 void part_generators(Group& group, const DevicePlacement& placement) {
@@ -43,8 +30,8 @@ void warn_of_shared_memory(const ModelBase& model) {
     if (first.numel() == 0 || std::ranges::all_of(names, is_first)) continue;
     rank_zero_warn(
         concat(join(names),
-               " share their memory, but each gets its own optimizer step, and a change of device or "
-               "precision parts them; to tie them, register one tensor under both names"));
+               " share their memory, but each gets its own optimizer step; to tie them, register one "
+               "tensor under both names"));
   }
 }
 
@@ -95,6 +82,7 @@ LoadedCheckpoint Run::open(const FitResult& last_fit) {
   if (!left_out_of(saved.file).is_none())
     align_weights(group, participants.model());  // Only rank 0 needs the base.
   if (saved) restore_after_setup(saved);
+  step_for_layers.syncs_every_batch_norm = options.sync_batchnorm && !progress.older_defaults;
   align_weights(group, participants.model());
   part_generators(group, placement);
   return saved;
@@ -113,7 +101,11 @@ void Run::open_loaders() {
 
 FitResult Run::close() {
   wait_for_saves();
-  if (stage == Stage::fit) keep_final_state();
+  if (stage == Stage::fit) {
+    compare_ranks();
+    share_buffers();
+    keep_final_state();
+  }
   run_hook(FULMEN_HOOK(teardown));
   wait_for_saves();
   const std::optional<CheckpointInfo> best =
@@ -195,6 +187,20 @@ void Run::run_hook(Hook hook, Audience audience) {
   save_requested();
 }
 
+void Run::call_step(const char* name, const std::function<void()>& step) {
+  const std::string& exact = placement.unrounded_input();
+  hooks.call_model(name, [&] {
+    const Autocast autocast(exact.empty() ? options.precision : Precision::bf16_mixed,
+                            placement.device().type(), true);
+    try {
+      step();
+    } catch (c10::Error& error) {
+      if (!exact.empty()) error.add_context(exact);
+      throw;
+    }
+  });
+}
+
 std::optional<RankBatch> Run::next_batch(OpenLoader& loader) {
   const Profiler::Part part(profiler, phase.evaluating ? "evaluation" : "data");
   std::optional<RankBatch> next;
@@ -204,6 +210,7 @@ std::optional<RankBatch> Run::next_batch(OpenLoader& loader) {
 }
 
 void Run::transfer(const AnyBatch& batch) {
+  placement.begin_batch();
   activity.during("transfer_batch_to_device",
                   [&] { ModelAccess::transfer(participants.model(), batch, phase.evaluating, context); });
 }
@@ -218,6 +225,51 @@ void Run::sync_step() {
   }
   metrics.close_step();
   if (record.is_due()) update_record();
+}
+
+void Run::begin_collective(std::string_view name) {
+  if (phase.alone_on_rank_zero) {
+    throw Error(name,
+                " is collective, and the other ranks are waiting for this one; call it before or after "
+                "on_rank_zero or prepare_data");
+  }
+  if (phase.scope == Scope::eval_batch) {
+    throw Error(
+        name,
+        " is collective, and ranks may have different numbers of evaluation batches; use log or collect, "
+        "or call it at the end of the epoch");
+  }
+  if (phase.rank_on_standby) wake_standby_ranks(true);
+}
+
+Group& Run::group_for(std::string_view name) {
+  begin_collective(name);
+  learner.note_collective();
+  return group;
+}
+
+void Run::compare_ranks() {
+  if (group.size() == 1) return;
+  const Profiler::Part part(profiler, "communication");
+  StateDict weights = participants.model().named_parameters();
+  for (const at::Tensor& tensor : unowned_parameters(learner.optimizers(), participants.model())) {
+    weights.insert(concat("the optimizer's own ", tensor_text(tensor), " at ", weights.size()), tensor);
+  }
+  expect_same_weights(group, weights, progress.global_step);
+  sample_counts.compare_ranks(group);
+}
+
+void Run::share_buffers() {
+  if (!options.broadcast_buffers || group.size() == 1) return;
+  const Profiler::Part part(profiler, "communication");
+  broadcast_tensors(group, "the broadcast of buffers", participants.model().buffers());
+}
+
+void Run::fix_loss_weight(bool is_weighed) {
+  if (metrics.has_default_weight() && (is_weighed || metrics.awaits_weight_for_a_mean())) {
+    sample_counts.note(phase.evaluating ? phase.dataloader_idx : SampleCountCheck::training, *phase.batch);
+  }
+  metrics.fix_loss_weight();
 }
 
 bool Run::wake_standby_ranks(bool needed) {

@@ -11,6 +11,7 @@
 #include "train/loop/hook_dispatch.h"
 #include "train/loop/phase.h"
 #include "train/loop/run_loaders.h"
+#include "train/loop/sample_count_check.h"
 #include "train/loop/stop_rule.h"
 #include "train/runs/run_record.h"
 #include "train/step/step_rewind.h"
@@ -43,14 +44,17 @@ struct Run : Call {
   Phase phase;
 
   Context context{*this};
-  RunningStep step_for_layers{.ranks = context,
-                              .batch_size = [this] { return context.batch_size(); },
-                              .loss_weight = [this] { return context.loss_weight(); }};
+  RunningStep step_for_layers{
+      .group_for = [this](std::string_view name) -> Group& { return group_for(name); },
+      .batch_size = [this] { return context.batch_size(); },
+      .loss_weight = [this] { return context.loss_weight(); },
+      .name_of = [this](const at::Tensor& tensor) { return model_state.name_of(tensor); }};
   HookDispatch hooks{participants, context, profiler, activity};
   RunLoaders loaders{options, stage, group, placement.device(), progress, profiler};
   LoggerSet loggers{participants.loggers()};
   MetricLog metrics{stage, group, progress, loggers, profiler};
   ModelState model_state{participants.model(), stage};
+  SampleCountCheck sample_counts;
   WeightSwap weight_swap{participants.model()};
   Learner learner;
   StepRewind step_rewind{group, placement, progress, learner, metrics};
@@ -64,7 +68,9 @@ struct Run : Call {
 
   /// Hold this for as long as the thread works for the run.
   KernelScope use_kernels() const {
-    return KernelScope({.tuned_products = options.tuned_kernels, .fused_operators = options.compile});
+    return KernelScope({.tuned_products = options.tuned_kernels,
+                        .fused_operators = options.compile,
+                        .intercepts = options.channels_last || (options.sync_batchnorm && group.size() > 1)});
   }
   /// Picks the folder and the checkpoint, calls `prepare_data` and `setup`, restores the model, and makes the
   /// ranks' models alike.
@@ -81,11 +87,23 @@ struct Run : Call {
 
   /// A hook, and then the saves that it has put off until "after the hook".
   void run_hook(Hook hook, Audience audience = Audience::all);
+  /// One of the model's steps, in the run's precision.
+  void call_step(const char* name, const std::function<void()>& step);
   /// The next batch of a loader that has been started, on the run's device.
   std::optional<RankBatch> next_batch(OpenLoader& loader);
   void transfer(const AnyBatch& batch);
   /// The one small exchange between steps: the step's metrics, stop requests, signals and the time.
   void sync_step();
+  /// Throws where the ranks might not all reach a collective that the user's code asks for.
+  void begin_collective(std::string_view name);
+  /// The same for one that the backward pass may answer.
+  Group& group_for(std::string_view name);
+  /// Collective. Throws if the ranks have drifted apart, in their weights or in the shapes of their batches.
+  void compare_ranks();
+  /// Collective. Gives every rank the buffers of rank 0, if the options say so.
+  void share_buffers();
+  /// Ends a step's `set_loss_weight`. `is_weighed` says whether its gradient is averaged with others.
+  void fix_loss_weight(bool is_weighed);
   /// Tells a rank that has no samples whether the step needs it. Returns whether any rank says so.
   bool wake_standby_ranks(bool needed);
 

@@ -46,6 +46,7 @@ void Run::save_requested() {
   const Profiler::Part part(profiler, "checkpoints");
   Checkpointer::Request request = checkpointer.take_request();
   loggers.flush(participants.best_checkpoint());
+  if (!phase.exception) compare_ranks();
 
   Snapshot state = whole_snapshot();
   const ShardedTensors sharded(group, Value::List{state.file, state.resume});
@@ -104,6 +105,7 @@ std::filesystem::path Run::save_final_state(const FinalState& kept, const Value&
         "the weights or the registered state have changed since the fit, as by a test of \"best\", so ", path,
         " does not resume it exactly; save before that, or set weights_only"));
   }
+  compare_ranks();
   if (kept.lost_resume_point && !how.weights_only) warn_of_lost_resume_point();
   checkpointer.reopen(fit.log_dir, /*listed=*/!changed);
   Value checkpoint = kept.completed(participants.model(), changed);
@@ -141,7 +143,7 @@ Snapshot Run::snapshot() {
   loaders.save(state);
   loggers.save(state);
   stop.save(state);
-  state.rank["generators"] = placement.save_generators();
+  placement.save(state);
   return state;
 }
 
@@ -192,7 +194,7 @@ void Run::restore_after_train_start(const LoadedCheckpoint& saved) {
       metrics.restore(saved);
       model_state.restore_modes(saved);
       learner.restore_gradients(saved);
-      if (!saved.rank().is_none()) placement.load_generators(saved.rank().at("generators"));
+      placement.restore(saved);
     }
     progress.position = loaders.resumed_position(saved);
   });

@@ -70,7 +70,7 @@ struct StepperBase::State {
   at::Tensor step(const detail::AnyBatch& batch) {
     open_epoch();
     run.transfer(batch);
-    loop.take_batch(detail::RankBatch{.batch = batch, .samples = batch.guess_size()});
+    loop.take_batch(detail::counted_batch(batch, run.progress.older_defaults));
     return run.learner.loss();
   }
 
@@ -161,13 +161,13 @@ EvalResult StepperBase::validate_any(const std::vector<detail::SourcePtr>& sourc
   return state().guarded([&] { return state_->validate(sources); });
 }
 
-Outputs StepperBase::predict_any(const detail::AnyBatch& batch) {
+Outputs StepperBase::predict_any(const detail::AnyBatch& batch, detail::Prediction kind) {
   state().expect_running();
   if (state_->run.phase.scope != Scope::none) {
     throw Error("a stepper cannot predict from ", state_->run.activity.name(), "; call it between steps");
   }
   const detail::KernelScope kernels = state_->run.use_kernels();
-  return detail::predict_batch(state_->run, batch);
+  return detail::predict_batch(state_->run, batch, kind);
 }
 
 void StepperBase::log(const std::string& name, double value) {

@@ -3,8 +3,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
-#include "distributed/comm/values.h"
-
 namespace fulmen::detail {
 namespace {
 
@@ -14,16 +12,16 @@ Learner::WeightedLoss forward(Run& run) {
   at::Tensor loss;
   if (!batch.some_rank_is_empty || batch.samples > 0 || run.wake_standby_ranks(false)) {
     run.phase.rank_on_standby = batch.some_rank_is_empty && batch.samples > 0;
-    run.hooks.call_model("training_step", [&] {
+    run.call_step("training_step", [&] {
       const Profiler::Part part(run.profiler, "forward");
-      const Autocast autocast(run.options.precision, run.placement.device().type(), true);
-      const auto leave = c10::make_scope_exit(
-          [outer = std::exchange(running_step, &run.step_for_layers)] { running_step = outer; });
+      const RunningStep* step = run.group.size() > 1 ? &run.step_for_layers : nullptr;
+      const auto leave =
+          c10::make_scope_exit([outer = std::exchange(running_step, step)] { running_step = outer; });
       loss = ModelAccess::training_step(run.participants.model(), run.context);
     });
     if (run.phase.rank_on_standby) run.wake_standby_ranks(false);
   }
-  run.metrics.fix_loss_weight();
+  run.fix_loss_weight(run.group.size() > 1 || run.learner.accumulation().group_size() > 1);
   return {.loss = loss, .weight = run.metrics.loss_weight()};
 }
 
@@ -47,10 +45,7 @@ void step_and_count(Run& run, const Work& work, const Count& count) {
     throw;
   }
   finish();
-  if (run.progress.stepped && run.options.broadcast_buffers && run.group.size() > 1) {
-    const Profiler::Part part(run.profiler, "communication");
-    broadcast_tensors(run.group, "the broadcast of buffers", run.participants.model().buffers());
-  }
+  if (run.progress.stepped) run.share_buffers();
   run.placement.accelerator().end_of_step(run.placement.device());
   run.sync_step();
   run.learner.end_batch();
@@ -80,6 +75,7 @@ void train_batch(Run& run, const RankBatch& batch) {
   if (at.stepped) run.hooks.call(FULMEN_HOOK(on_step_end), Audience::ordinary);
   run.hooks.call(FULMEN_HOOK(on_train_batch_end));
   if (at.stepped) run.hooks.call(FULMEN_HOOK(on_step_end), Audience::monitors);
+  if (at.total_batches == 1) run.compare_ranks();  // What drifts in every step shows at once.
   run.save_requested();
 }
 

@@ -47,11 +47,23 @@ at::Tensor is_no_probability(const at::Tensor& scores) {
   return scores.lt(0).logical_or(scores.gt(1));
 }
 
+/// True for each score that is said to be a logit, or that can be no probability.
+at::Tensor signs_of_logits(const char* name, const at::Tensor& scores, std::optional<bool> logits) {
+  if (logits == true) return torch::ones_like(scores, at::kBool);
+  const at::Tensor outside = is_no_probability(scores);
+  if (logits == false && scores.is_cpu() && outside.any().item<bool>()) {
+    throw Error(name, ": logits is false, and the scores hold ",
+                scores.masked_select(outside)[0].item<double>(),
+                "; give it probabilities, or set logits to true");
+  }
+  return logits == false ? torch::zeros_like(outside) : outside;
+}
+
 /// A metric of the predicted classes. `count` turns the `top_k` guesses of each sample, and the true classes,
 /// into sums; `result` gets their totals.
 template <class CountGuesses, class Result>
 Metric classify(const char* name, const at::Tensor& scores, const at::Tensor& target, std::int64_t top_k,
-                const CountGuesses& count, const Result& result) {
+                std::optional<bool> logits, const CountGuesses& count, const Result& result) {
   const Labels labels = labels_of(name, target, check_classes(name, scores, target));
   const bool binary = scores.dim() == 1;
   const auto above = [&](double threshold) { return scores.gt(threshold).to(at::kLong).unsqueeze(1); };
@@ -64,7 +76,7 @@ Metric classify(const char* name, const at::Tensor& scores, const at::Tensor& ta
     // One batch cannot tell logits from probabilities, so the changes that logits would make are summed too.
     const Tensors as_logits = count(above(0), labels.classes);
     for (std::size_t i = 0; i < size; ++i) sums.push_back(as_logits[i] - sums[i]);
-    sums.push_back(is_no_probability(scores).sum());
+    sums.push_back(signs_of_logits(name, scores, logits).sum());
   }
   const at::Tensor nans = scores.isnan().sum();
   sums.push_back(target.is_cpu() ? nans : nans + labels.invalid.sum());
@@ -95,8 +107,8 @@ at::Tensor ratio(const at::Tensor& part, const at::Tensor& whole) {
 }
 
 /// Hits over a blend of the samples predicted as a class and those truly of it.
-Metric class_score(const char* name, const at::Tensor& scores, const at::Tensor& target, Average average,
-                   double predicted_share) {
+Metric class_score(const char* name, const at::Tensor& scores, const at::Tensor& target,
+                   const ClassOptions& options, double predicted_share) {
   const std::int64_t classes = check_classes(name, scores, target);
   const auto count = [classes](const at::Tensor& guesses, const at::Tensor& truth) {
     const at::Tensor guess = guesses.squeeze(1);
@@ -104,7 +116,8 @@ Metric class_score(const char* name, const at::Tensor& scores, const at::Tensor&
     return Tensors{count_each(truth, classes, guess.eq(truth)), count_each(guess, classes, ones),
                    count_each(truth, classes, ones)};
   };
-  const auto result = [binary = scores.dim() == 1, average, predicted_share](const Tensors& sums) {
+  const auto result = [binary = scores.dim() == 1, average = options.average,
+                       predicted_share](const Tensors& sums) {
     const at::Tensor actual = sums[2].to(at::kDouble);
     const at::Tensor blend = (sums[1].to(at::kDouble) * predicted_share) + (actual * (1 - predicted_share));
     const at::Tensor each = ratio(sums[0], blend);
@@ -114,7 +127,7 @@ Metric class_score(const char* name, const at::Tensor& scores, const at::Tensor&
         average == Average::weighted ? actual : (sums[1] + sums[2]).gt(0).to(at::kDouble);
     return ratio((each * weights).sum(), weights.sum());
   };
-  return classify(name, scores, target, 1, count, result);
+  return classify(name, scores, target, 1, options.logits, count, result);
 }
 
 /// The chance that a positive sample outscores a negative one, with ties as halves.
@@ -205,34 +218,39 @@ Metric accuracy(const at::Tensor& scores, const at::Tensor& target, const Accura
   const auto count = [](const at::Tensor& guesses, const at::Tensor& truth) {
     return Tensors{guesses.eq(truth.unsqueeze(1)).sum(), count_of(truth, truth.numel())};
   };
-  return classify("accuracy", scores, target, options.top_k, count,
+  return classify("accuracy", scores, target, options.top_k, options.logits, count,
                   [](const Tensors& sums) { return mean_of(sums, {}); });
 }
 
 Metric precision(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options) {
-  return class_score("precision", scores, target, options.average, 1);
+  return class_score("precision", scores, target, options, 1);
 }
 
 Metric recall(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options) {
-  return class_score("recall", scores, target, options.average, 0);
+  return class_score("recall", scores, target, options, 0);
 }
 
 Metric f1_score(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options) {
-  return class_score("f1_score", scores, target, options.average, 0.5);
+  return class_score("f1_score", scores, target, options, 0.5);
 }
 
-Metric confusion_matrix(const at::Tensor& scores, const at::Tensor& target) {
+Metric confusion_matrix(const at::Tensor& scores, const at::Tensor& target, const ScoreOptions& options) {
   const std::int64_t classes = check_classes("confusion_matrix", scores, target);
   const auto count = [classes](const at::Tensor& guesses, const at::Tensor& truth) {
     const at::Tensor cells = (truth * classes) + guesses.squeeze(1);
     return Tensors{count_each(cells, classes * classes, torch::ones_like(cells)).view({classes, classes})};
   };
-  return classify("confusion_matrix", scores, target, 1, count, [](const Tensors& sums) { return sums[0]; });
+  return classify("confusion_matrix", scores, target, 1, options.logits, count,
+                  [](const Tensors& sums) { return sums[0]; });
 }
 
-Metric auroc(const at::Tensor& scores, const at::Tensor& target) {
+Metric auroc(const at::Tensor& scores, const at::Tensor& target, const ScoreOptions& options) {
   const Labels labels = labels_of("auroc", target, check_classes("auroc", scores, target));
-  return {.compute = mean_area, .samples = {scores.detach(), labels.classes.masked_fill(labels.invalid, -1)}};
+  if (options.logits == false) signs_of_logits("auroc", scores, false);
+  const at::Tensor comparable = options.logits == true && scores.dim() == 2
+                                    ? scores.detach().log_softmax(1, at::kDouble)
+                                    : scores.detach();
+  return {.compute = mean_area, .samples = {comparable, labels.classes.masked_fill(labels.invalid, -1)}};
 }
 
 Metric mean_absolute_error(const at::Tensor& prediction, const at::Tensor& target) {

@@ -45,7 +45,8 @@ void MetricLog::log(const LogSite& site, const std::string& name, const Number& 
   const auto add = [&](Accumulators& target, const char* ending) {
     std::string full_name = name + (both ? ending : "") + suffix;
     if (site.in_batch && route.reduce == Reduce::mean && !options.batch_size) {
-      waiting_.push_back({&target, std::move(full_name), route, own_copy(value)});
+      waiting_.push_back(
+          {&target, std::move(full_name), route, own_copy(value), on_epoch || group_.size() > 1});
     } else {
       add_number(target.open(full_name, route), value, static_cast<double>(options.batch_size.value_or(1)));
     }
@@ -77,7 +78,17 @@ const Outputs& MetricLog::outputs(bool between_evaluations) {
 
 void MetricLog::open_loss_weight(std::int64_t samples) {
   weight_ = static_cast<double>(samples);
+  has_default_weight_ = true;
   weight_is_fixed_ = false;
+}
+
+void MetricLog::set_loss_weight(double weight) {
+  weight_ = weight;
+  has_default_weight_ = false;
+}
+
+bool MetricLog::awaits_weight_for_a_mean() const {
+  return std::ranges::any_of(waiting_, &WaitingMean::spans_batches);
 }
 
 void MetricLog::fix_loss_weight() {

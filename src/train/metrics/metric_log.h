@@ -47,7 +47,10 @@ class MetricLog {
   // A batch's weight in means is its samples, unless its step sets another. Logged means wait until it is
   // fixed.
   void open_loss_weight(std::int64_t samples);
-  void set_loss_weight(double weight) { weight_ = weight; }
+  void set_loss_weight(double weight);
+  bool has_default_weight() const { return has_default_weight_; }
+  /// Whether the step has logged a value that this weight will weigh against other batches.
+  bool awaits_weight_for_a_mean() const;
   void fix_loss_weight();
   double loss_weight() const { return weight_; }
   bool loss_weight_is_fixed() const { return weight_is_fixed_; }
@@ -87,6 +90,7 @@ class MetricLog {
     std::string name;
     MetricRoute route;
     Number value;
+    bool spans_batches;
   };
 
   struct LatestOutputs {
@@ -118,6 +122,7 @@ class MetricLog {
   MetricReducer epoch_reducer_{group_, "the reduction of logged values"};
 
   double weight_ = 1;
+  bool has_default_weight_ = true;
   bool weight_is_fixed_ = true;
   std::vector<WaitingMean> waiting_;
 

@@ -8,6 +8,7 @@
 
 #include <fulmen/core/state.h>
 
+#include "base/core/binary.h"
 #include "base/core/text.h"
 #include "train/optim/parameters.h"
 
@@ -121,7 +122,7 @@ void load_custom_state(optim::Optimizer& optimizer, const Value& saved) {
   if (saved.find("registered") != nullptr && stateful != nullptr) {
     Value registered = saved.at("registered");
     registered.for_each_tensor([&](at::Tensor& tensor) {
-      if (tensor.is_floating_point()) tensor = tensor.to(device);
+      if (is_fractional(tensor)) tensor = tensor.to(device);
     });
     stateful->load_state(registered);
     return;

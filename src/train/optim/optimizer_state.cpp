@@ -157,27 +157,6 @@ void load_known(optim::Optimizer& optimizer, const Value& saved, const ConvertSt
   }
 }
 
-/// Returns false if the optimizer's state does not have its parameters' shapes.
-bool convert_state_of(optim::Optimizer& optimizer, const std::vector<at::Tensor>& parameters,
-                      const ConvertState& convert) {
-  bool converted = false;
-  with_kind(optimizer, [&]<class Kind>(Kind) {
-    if constexpr (!std::same_as<Kind, Lbfgs>) {
-      for (const at::Tensor& parameter : parameters) {
-        const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
-        if (found == optimizer.state().end()) continue;
-        Kind::fields(static_cast<typename Kind::State&>(*found->second),
-                     [&]<class Field>(const char*, Field& field) {
-                       if constexpr (std::same_as<Field, at::Tensor>)
-                         field = field.defined() ? convert(field, parameter) : field;
-                     });
-      }
-      converted = true;
-    }
-  });
-  return converted;
-}
-
 std::vector<std::size_t> group_sizes(const optim::Optimizer& optimizer) {
   std::vector<std::size_t> sizes;
   for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
@@ -253,6 +232,26 @@ void load_optimizer(optim::Optimizer& optimizer, const Value& saved, const Conve
   if (saved.find("opaque") == nullptr) {
     with_kind(optimizer, [&]<class Kind>(Kind) { load_known<Kind>(optimizer, saved, place); });
   }
+}
+
+bool convert_state_of(optim::Optimizer& optimizer, const std::vector<at::Tensor>& parameters,
+                      const ConvertState& convert) {
+  bool converted = false;
+  with_kind(optimizer, [&]<class Kind>(Kind) {
+    if constexpr (!std::same_as<Kind, Lbfgs>) {
+      for (const at::Tensor& parameter : parameters) {
+        const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+        if (found == optimizer.state().end()) continue;
+        Kind::fields(static_cast<typename Kind::State&>(*found->second),
+                     [&]<class Field>(const char*, Field& field) {
+                       if constexpr (std::same_as<Field, at::Tensor>)
+                         field = field.defined() ? convert(field, parameter) : field;
+                     });
+      }
+      converted = true;
+    }
+  });
+  return converted;
 }
 
 void convert_state(optim::Optimizer& optimizer, const ConvertState& convert) {

@@ -24,6 +24,9 @@ using ConvertState = std::function<at::Tensor(const at::Tensor& state, const at:
 /// `place` gets each saved tensor that has its parameter's shape.
 void load_optimizer(torch::optim::Optimizer& optimizer, const Value& saved, const ConvertState& place);
 
+/// Converts the state of these parameters. Returns false if the optimizer's state does not have their shapes.
+bool convert_state_of(torch::optim::Optimizer& optimizer, const std::vector<at::Tensor>& parameters,
+                      const ConvertState& convert);
 /// Converts all the state of an optimizer that `is_element_wise`.
 void convert_state(torch::optim::Optimizer& optimizer, const ConvertState& convert);
 

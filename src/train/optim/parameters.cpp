@@ -8,6 +8,7 @@
 
 #include <fulmen/core/messages.h>
 
+#include "base/core/binary.h"
 #include "base/core/text.h"
 
 namespace fulmen::detail {
@@ -73,6 +74,16 @@ void drop_repeats(torch::optim::Optimizer& optimizer) {
   }
 }
 
+void swap_in_optimizer(torch::optim::Optimizer& optimizer, at::Tensor& held, at::Tensor& other) {
+  auto& states = optimizer.state();
+  if (const auto found = states.find(held.unsafeGetTensorImpl()); found != states.end()) {
+    auto state = std::move(found->second);
+    states.erase(found);
+    states[other.unsafeGetTensorImpl()] = std::move(state);
+  }
+  std::swap(held, other);
+}
+
 void complete_state(torch::optim::Optimizer& optimizer) {
   if (dynamic_cast<torch::optim::Adagrad*>(&optimizer) == nullptr) return;
   for (const auto& group : optimizer.param_groups()) {
@@ -81,7 +92,8 @@ void complete_state(torch::optim::Optimizer& optimizer) {
       if (state) continue;
       const auto& options = static_cast<const torch::optim::AdagradOptions&>(group.options());
       auto fresh = std::make_unique<torch::optim::AdagradParamState>();
-      fresh->sum(torch::full_like(parameter.detach(), options.initial_accumulator_value()));
+      fresh->sum(torch::empty_like(parameter.detach()));
+      real_view(fresh->sum()).fill_(options.initial_accumulator_value());
       state = std::move(fresh);
     }
   }

@@ -30,6 +30,9 @@ bool is_element_wise(const torch::optim::Optimizer& optimizer);
 /// Leaves each parameter at its first place in the optimizer, which would otherwise step it at every one.
 void drop_repeats(torch::optim::Optimizer& optimizer);
 
+/// Exchanges a tensor that the optimizer holds for another, which takes over its state.
+void swap_in_optimizer(torch::optim::Optimizer& optimizer, at::Tensor& held, at::Tensor& other);
+
 /// LibTorch's Adagrad makes its state when it is built, and fails on a parameter that it is given later.
 void complete_state(torch::optim::Optimizer& optimizer);
 

@@ -226,41 +226,73 @@ void ReduceLROnPlateau::load_state(const Value& state) {
   cooldown_left_ = state.at("cooldown_counter").as_int();
 }
 
+Warmup::Warmup(const Options& options) : Warmup(options, LambdaLR([](std::int64_t) { return 1.0; })) {}
+
 Warmup::Warmup(const Options& options, std::shared_ptr<Scheduler> then)
     : options_(options), then_(std::move(then)) {
   const OptionCheck check("Warmup");
+  check.at_least(0, "epochs", options.epochs);
   check.within_unit("start_factor", options.start_factor);
-  check.at_least(1, "steps", options.steps);
+  check.at_least(options.epochs > 0 ? 0 : 1, "steps", options.steps);
+  if (options.epochs > 0 && options.steps > 0)
+    throw Error("Warmup: both epochs and steps are set; leave one out");
   if (!then_) throw Error("Warmup: the scheduler to follow is null");
 }
 
+void Warmup::attach(torch::optim::Optimizer& optimizer) {
+  clock_ = {};
+  Scheduler::attach(optimizer);
+}
+
+void Warmup::count(Interval ended) {
+  if (clock_.counts_own_steps || clock_.handed_over_at) return;
+  const std::int64_t elapsed = clock_.elapsed.value_or(0);
+  clock_.elapsed = elapsed;
+  if (elapsed >= length()) {
+    // The other schedule moves on only once its first rate has served for a step.
+    if (ended == Interval::step) clock_.handed_over_at = steps();
+  } else if (ended == (options_.epochs > 0 ? Interval::epoch : Interval::step)) {
+    clock_.elapsed = elapsed + 1;
+    apply_to_groups();
+  }
+}
+
+bool Warmup::is_over() const {
+  return clock_.elapsed ? clock_.handed_over_at.has_value() : steps() >= length();
+}
+
 void Warmup::apply(OptimizerOptions& group, double initial_lr, std::int64_t step) const {
-  if (step > options_.steps) {
-    then_->apply(group, initial_lr, step - options_.steps);
+  const std::int64_t start = clock_.elapsed ? clock_.handed_over_at.value_or(step) : length();
+  if (step > start) {
+    then_->apply(group, initial_lr, step - start);
     return;
   }
   group.set_lr(initial_lr);
   then_->apply(group, initial_lr, 0);
-  group.set_lr(group.get_lr() * std::lerp(options_.start_factor, 1.0, ratio(step, options_.steps)));
+  const double done = ratio(clock_.elapsed.value_or(step), length());
+  group.set_lr(group.get_lr() * std::lerp(options_.start_factor, 1.0, done));
 }
 
 bool Warmup::needs_score() const {
-  return steps() >= options_.steps && then_->monitor() != nullptr;
+  return is_over() && then_->monitor() != nullptr;
 }
 
 void Warmup::observe(double score) {
-  if (steps() >= options_.steps) then_->observe(score);
+  if (is_over()) then_->observe(score);
 }
 
 Value Warmup::save_state() const {
   Value state = Scheduler::save_state();
   state["then"] = then_->save_state();
+  state["clock"] = to_value(clock_);
   return state;
 }
 
 void Warmup::load_state(const Value& state) {
   Scheduler::load_state(state);
   if (const Value* inner = state.find("then")) then_->load_state(*inner);
+  clock_ = {.elapsed = std::nullopt, .handed_over_at = std::nullopt, .counts_own_steps = true};
+  if (const Value* clock = state.find("clock")) from_value(*clock, clock_);
 }
 
 }  // namespace fulmen

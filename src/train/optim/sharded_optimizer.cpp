@@ -40,17 +40,6 @@ std::vector<std::size_t> backward_order(const std::vector<at::Tensor>& parameter
   return order;
 }
 
-/// Exchanges two tensors' places in an optimizer, with their state.
-void swap_in_optimizer(torch::optim::Optimizer& optimizer, at::Tensor& held, at::Tensor& other) {
-  auto& states = optimizer.state();
-  if (const auto found = states.find(held.unsafeGetTensorImpl()); found != states.end()) {
-    auto state = std::move(found->second);
-    states.erase(found);
-    states[other.unsafeGetTensorImpl()] = std::move(state);
-  }
-  std::swap(held, other);
-}
-
 /// ZeRO's second stage: gradients are reduce-scattered, each rank steps its shard of every parameter, and the
 /// weights are all-gathered. Between steps, the optimizer has the whole parameters, with sharded state.
 class ShardedOptimizer final : public Parallelism {

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
+#include "base/core/binary.h"
 #include "base/core/text.h"
 #include "compute/devices/numerics.h"
 #include "distributed/comm/sharded_tensor.h"
@@ -18,7 +19,7 @@ bool has_sharded_gradient(const std::vector<at::Tensor>& parameters) {
                              [](const at::Tensor& parameter) { return is_sharded(parameter.grad()); });
 }
 
-/// The values that this rank answers for, in dense tensors that are not empty.
+/// The values that this rank answers for, in dense real tensors that are not empty.
 std::vector<at::Tensor> gradient_values(const Group& group, const std::vector<at::Tensor>& parameters) {
   const bool sharded = has_sharded_gradient(parameters);
   std::vector<at::Tensor> all;
@@ -29,8 +30,9 @@ std::vector<at::Tensor> gradient_values(const Group& group, const std::vector<at
       gradient = make_sharded(parameter, shard_of(gradient, parameter, group), group);
     }
     if (gradient.is_sparse()) gradient = gradient.coalesce();
-    at::Tensor values = gradient.is_sparse() ? gradient._values() : local_shard(gradient);
-    if (values.numel() > 0) all.push_back(std::move(values));
+    if (gradient.is_conj()) gradient = gradient.resolve_conj();
+    const at::Tensor values = gradient.is_sparse() ? gradient._values() : local_shard(gradient);
+    if (values.numel() > 0) all.push_back(real_view(values));
   }
   return all;
 }
@@ -40,6 +42,10 @@ std::vector<at::Tensor> gradient_values(const Group& group, const std::vector<at
 void expect_loss(const at::Tensor& loss, const char* origin) {
   if (!loss.defined() || loss.numel() != 1) {
     throw Error(origin, ' ', tensor_text(loss), "; the loss must be a scalar, such as its mean()");
+  }
+  if (loss.is_complex()) {
+    throw Error(origin, ' ', tensor_text(loss),
+                "; the loss must be a real scalar, such as abs().square().mean()");
   }
   if (!loss.requires_grad()) {
     throw Error(origin,

@@ -11,6 +11,7 @@
 #include "distributed/comm/values.h"
 #include "train/optim/fused_step.h"
 #include "train/optim/parameters.h"
+#include "train/optim/real_views.h"
 #include "train/step/gradients.h"
 
 namespace fulmen::detail {
@@ -52,15 +53,7 @@ void Learner::train(const Forward& forward) {
                     : accumulation_.add_batch();
     return;
   }
-  const std::int64_t version = weights_version();
-  run_forward(forward);
-  if (phase_ == StepPhase::stepped || weights_version() == version) return;
-  if (gradients_differ_between_ranks()) {
-    throw Error(
-        "training_step changed the weights without ctx.backward, so the ranks would drift apart; use "
-        "ctx.backward and ctx.step");
-  }
-  phase_ = StepPhase::stepped;
+  train_manually(forward);
 }
 
 void Learner::flush() {
@@ -71,7 +64,7 @@ void Learner::flush() {
 
 void Learner::end_batch() {
   phase_ = StepPhase::none;
-  untrained_.report(model_);
+  untrained_.report(model_, [this] { return parameters_of(optimizers_); });
 }
 
 Learner::WeightedLoss Learner::run_forward(const Forward& forward) {
@@ -120,7 +113,7 @@ void Learner::forward_and_backward(const Forward& forward, bool completes_group)
 GradientSync::Outcome Learner::backward(const at::Tensor& loss, double factor, const BackwardOptions& options,
                                         double weight) {
   phase_ = std::max(phase_, StepPhase::backward);
-  if (loss.defined() && untrained_.is_due(progress_)) {
+  if (loss.defined() && UntrainedCheck::is_due(progress_)) {
     std::vector<at::Tensor> known =
         model_.automatic_optimization ? parameters_of(optimizers_) : with_model_parameters();
     batch_->batch.for_each_tensor([&](const at::Tensor& input) { known.push_back(input); });
@@ -140,7 +133,9 @@ GradientSync::Outcome Learner::backward(const at::Tensor& loss, double factor, c
       const Profiler::Part part(profiler_, "backward");
       const Autocast plain(options_.precision, device_, false);
       activity_.during("backward", [&] {
-        add_gradients(loss, factor * scale, options.retain_graph, options_.compile ? &plan_ : nullptr);
+        untrained_.in_backward([&] {
+          add_gradients(loss, factor * scale, options.retain_graph, options_.compile ? &plan_ : nullptr);
+        });
       });
     }
     if (!syncs) return;
@@ -204,13 +199,17 @@ void Learner::step(torch::optim::Optimizer& optimizer, const std::function<void(
     const Autocast plain(options_.precision, device_, false);
     if (recompute && uses_closure(optimizer)) {
       // The first call gets what was just computed, unless the optimizer has moved the weights before it.
+      RealViews views(optimizer);
       std::int64_t computed_for = weights_version();
       optimizer.step([&] {
-        if (std::exchange(computed_for, -1) != weights_version()) recompute_gradients(optimizer, recompute);
+        if (std::exchange(computed_for, -1) != weights_version()) {
+          views.suspended([&] { recompute_gradients(optimizer, recompute); });
+        }
         return loss();
       });
     } else {
       parallelism_->step(optimizer, [&] {
+        const RealViews views(optimizer);
         if (!options_.fused_optimizers || !try_fused_step(optimizer)) optimizer.step(nullptr);
       });
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include <fulmen/trainer/model.h>
 
@@ -92,6 +93,7 @@ class Learner {
   void begin_epoch();
   /// Updates the scaler and the schedulers, once `global_step` has counted a step.
   void count_step();
+  void end_training() const { untrained_.end_training(); }
   void count_epoch() { step_schedulers(Interval::epoch); }
   /// Steps the schedulers that follow a metric, unless it is missing and `awaited`.
   void step_monitoring_schedulers(Interval interval, const LatestMetrics& metrics,
@@ -120,6 +122,8 @@ class Learner {
   };
 
   WeightedLoss run_forward(const Forward& forward);
+  /// A `training_step` that has changed trained weights counts as a step, even if `ctx.step` has not.
+  void train_manually(const Forward& forward);
   void forward_and_backward(const Forward& forward, bool completes_group);
   GradientSync::Outcome backward(const at::Tensor& loss, double factor, const BackwardOptions& options,
                                  double weight);
@@ -178,6 +182,8 @@ class Learner {
   bool recomputing_ = false;
   bool communicated_ = false;
   bool synced_ = false;
+  /// The optimizers that `ctx.step` has stepped.
+  std::set<const torch::optim::Optimizer*> stepped_;
   std::optional<double> weight_of_ranks_;
 };
 

@@ -2,13 +2,39 @@
 #include <torch/utils.h>
 
 #include "base/core/text.h"
+#include "compute/kernels/write_watch.h"
 #include "distributed/comm/sharded_tensor.h"
 #include "distributed/comm/values.h"
 #include "train/optim/optimizer_state.h"
+#include "train/optim/real_views.h"
 #include "train/step/gradients.h"
 #include "train/step/learner.h"
 
 namespace fulmen::detail {
+
+void Learner::train_manually(const Forward& forward) {
+  stepped_.clear();
+  const WriteWatch writes(parameters_of(optimizers_));
+  run_forward(forward);
+  const auto is_written = [&](const at::Tensor& parameter) { return writes.has_changed(parameter); };
+  for (const ScheduledOptimizer& entry : optimizers_) {
+    const torch::optim::Optimizer& optimizer = *entry.optimizer;
+    if (stepped_.contains(&optimizer)) continue;
+    std::vector<at::Tensor> own = parameters_of(optimizer);
+    for (const torch::optim::Optimizer* other : stepped_) own = distinct(own, parameters_of(*other));
+    if (std::ranges::none_of(own, is_written)) continue;
+    if (needs_real_views(optimizer)) {
+      throw Error("training_step has changed complex weights without ctx.step, and LibTorch's ",
+                  class_name(typeid(optimizer)), " steps those wrongly; call ctx.step(optimizer)");
+    }
+    if (phase_ != StepPhase::stepped && gradients_differ_between_ranks()) {
+      throw Error(
+          "training_step changed the weights without ctx.backward, so the ranks would drift apart; use "
+          "ctx.backward and ctx.step");
+    }
+    phase_ = StepPhase::stepped;
+  }
+}
 
 void Learner::manual_backward(const WeightedLoss& given, const BackwardOptions& options) {
   const auto& [loss, weight] = given;
@@ -24,6 +50,7 @@ void Learner::manual_backward(const WeightedLoss& given, const BackwardOptions& 
 void Learner::manual_step(torch::optim::Optimizer& optimizer, const std::function<at::Tensor()>& closure,
                           const std::function<double()>& weight) {
   expect_shardable(optimizer, options_.shard);
+  stepped_.insert(&optimizer);
   at::Tensor loss = closure ? closure() : at::Tensor();
   if (gradients_differ_between_ranks()) {
     throw Error(

@@ -1,5 +1,6 @@
 #include <torch/optim/lbfgs.h>
 
+#include "base/core/conversion.h"
 #include "distributed/comm/values.h"
 #include "train/optim/parameters.h"
 #include "train/step/learner.h"
@@ -34,6 +35,13 @@ void Learner::configure(Optimizers optimizers) {
     throw Error("configure_optimizers gave ", optimizers_.size(),
                 " optimizers; give one, or set automatic_optimization to false");
   }
+  for (const std::vector<at::Tensor>& set : overlapping_sets(parameters_of(optimizers_))) {
+    if (set.size() == 1 || parallelism_->keeps_whole_gradients()) continue;
+    throw Error(
+        "Shard::optimizer cannot shard ", name_in(model_, set[0]).value_or("a tensor"), " and ",
+        name_in(model_, set[1]).value_or("another"),
+        ", which share their memory; register one tensor and transpose it in forward, or use Shard::none");
+  }
   if (options_.precision == Precision::fp16_mixed) scaler_.emplace();
   broadcast_tensors(group_, "the broadcast of the optimizers' own tensors",
                     unowned_parameters(optimizers_, model_));
@@ -62,6 +70,7 @@ bool Learner::is_due(const ScheduledOptimizer& entry, Interval interval) const {
 
 void Learner::step_schedulers(Interval interval) {
   for (const ScheduledOptimizer& entry : optimizers_) {
+    if (model_.automatic_optimization && entry.scheduler) entry.scheduler->count(interval);
     if (is_due(entry, interval) && entry.scheduler->monitor() == nullptr) entry.scheduler->step();
   }
 }

@@ -244,7 +244,8 @@ void check_generators(const std::string& name) {
 void check_exported(const std::string& name) {
   require_match(rig_for(name), 1, {.compile = true}, [](Net& model) {
     const auto block = model.register_module(
-        "block", load_exported(TEST_DATA "/exported/block.pt2", {.recompute = {"norm"}}));
+        "block",
+        load_exported(TEST_DATA "/exported/block.pt2", {.derive_evaluation = true, .recompute = {"norm"}}));
     block->named_children()["drop"]->eval();
     model.between = [block](const torch::Tensor& x) { return block->forward(x.slice(1, 0, 4)) + x; };
   });

@@ -16,7 +16,7 @@ using Exported = Sandbox;
 using Json = nlohmann::json;
 
 std::shared_ptr<ExportedModule> load_fixture(const std::string& name) {
-  return load_exported(data_file("exported/" + name + ".pt2"));
+  return load_exported(data_file("exported/" + name + ".pt2"), {.derive_evaluation = true});
 }
 
 StateDict results_of(const std::string& name) {
@@ -91,6 +91,34 @@ TEST_F(Exported, EachSubmoduleHasAModeOfItsOwn) {
   net->named_children()["drop"]->eval();
   EXPECT_FALSE(net->forward(x).eq(0).any().item<bool>());
   EXPECT_EQ(count.item<int>(), 1);
+}
+
+TEST_F(Exported, EvaluationIsDerivedForClassesOfTheUsersOwnOnlyIfAskedFor) {
+  const auto net = load_exported(data_file("exported/block.pt2"));
+  const at::Tensor x = torch::randn({50, 4});
+  net->named_children()["drop"]->eval();
+  EXPECT_FALSE(net->forward(x).eq(0).any().item<bool>());
+  net->eval();
+  EXPECT_ERROR(
+      "cannot know what the class Block would be in evaluation; export both modes with fulmen_export.export(",
+      net->forward(x));
+  EXPECT_ERROR("set derive_evaluation", net->forward(x));
+}
+
+TEST_F(Exported, AMaskOfTheLowestFloatWorksUnderAutocast) {
+  const auto net = load_fixture("kinds");
+  const StateDict expected = results_of("kinds");
+  Adder model;
+  model.register_module("net", net);
+  model.step = [&](const at::Tensor& x, Context&) {
+    EXPECT_TRUE(net->run({expected["x"], expected["ids"]})
+                    .front()
+                    .to(at::kFloat)
+                    .allclose(expected["train"], 0, 0.02));
+    return model.loss(x);
+  };
+  EXPECT_EQ(
+      Trainer(quiet({.max_steps = 1, .precision = Precision::bf16_mixed})).fit(model, ones()).global_step, 1);
 }
 
 TEST_F(Exported, TypesAndDevicesFollowTheModule) {

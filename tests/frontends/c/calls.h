@@ -57,7 +57,8 @@ inline std::string quiet_config() {
 
 /// A model from 4 numbers to 8, with batch norm and dropout.
 inline std::string block_config() {
-  return quiet_config() + "model: {loss: mse, file: '" + data_file("exported/block.pt2").string() + "'}\n";
+  return quiet_config() + "model: {derive_evaluation: true, loss: mse, file: '" +
+         data_file("exported/block.pt2").string() + "'}\n";
 }
 
 inline Handle create(const std::string& config, const fulmen_model* model = nullptr,

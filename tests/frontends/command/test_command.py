@@ -13,6 +13,7 @@ DATA = ROOT / "tests/fixtures/exported"
 # The target is what the model gave in evaluation, after a step in training.
 FIT = [
     f"--model.file={DATA}/block.pt2",
+    "--model.derive_evaluation",
     "--model.loss=mse",
     f"--data.train={DATA}/block.npz",
     "--data.target=eval",

@@ -3,6 +3,7 @@
 import csv
 from pathlib import Path
 
+import fulmen_export
 import numpy
 import pandas
 import pytest
@@ -17,8 +18,7 @@ RANDOM = numpy.random.default_rng(0)
 
 
 def save(model, example):
-    shapes = [{0: torch.export.Dim.DYNAMIC}]
-    torch.export.save(torch.export.export(model, (example,), dynamic_shapes=shapes), "net.pt2")
+    fulmen_export.export(model, (example,), "net.pt2")
 
 
 def fulmen(*words):

@@ -45,6 +45,22 @@ class Call(nn.Module):
         return self.function(self, *inputs)
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Untouched(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
 def dropouts():
     layers = [
         nn.Linear(6, 16),

@@ -14,7 +14,8 @@ struct Subject : fulmen::Model<> {
             "net",
             file.extension() == ".pt2"
                 ? fulmen::load_exported(
-                      file, {.evaluation_file = task.at("evaluation_file").as_string(),
+                      file, {.derive_evaluation = task.at("derive_evaluation").as_bool(),
+                             .evaluation_file = task.at("evaluation_file").as_string(),
                              .recompute = fulmen::from_value<std::vector<std::string>>(task.at("recompute"))})
                 : fulmen::load_torchscript(file))),
         inputs(fulmen::from_value<std::vector<at::Tensor>>(task.at("inputs"))) {

@@ -1,13 +1,14 @@
 """The `fulmen` command and NumPy's files, against PyTorch and NumPy."""
 
-import csv
 import itertools
 import shutil
 from pathlib import Path
 
+import fulmen_export
 import numpy
 import pytest
 import torch
+from command import failure, fulmen, logged
 from jobs import FULMEN, Job
 from torch import nn
 from torch.nn import functional
@@ -31,15 +32,6 @@ LOSSES = {
 def save(model, *example):
     shapes = [{0: torch.export.Dim.DYNAMIC}] * len(example)
     torch.export.save(torch.export.export(model, example, dynamic_shapes=shapes), "net.pt2")
-
-
-def fulmen(*words):
-    return Job(FULMEN, *words, "--model.file=net.pt2", "--trainer.accelerator=cpu", "--seed=0")
-
-
-def last_row(column):
-    with next(Path("runs").glob("*/metrics.csv")).open() as file:
-        return float([row[column] for row in csv.DictReader(file) if row[column]][-1])
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -71,19 +63,13 @@ def test_two_ranks_train_as_a_pytorch_loop_does(loss):
         torch.load(checkpoint)["state_dict"], dict(model.state_dict()), atol=1e-5, rtol=0
     )
     output = model(x.float()).detach()
-    assert last_row("val_loss") == pytest.approx(criterion(output, y).item(), abs=1e-5)
+    assert logged("val_loss")[-1] == pytest.approx(criterion(output, y).item(), abs=1e-5)
     if loss in ("cross_entropy", "bce_with_logits"):
         guess = output.argmax(1) if loss == "cross_entropy" else output > 0
-        assert last_row("val_acc") == pytest.approx((guess == y).float().mean().item())
+        assert logged("val_acc")[-1] == pytest.approx((guess == y).float().mean().item())
 
     fulmen("predict", "--config", "config.yaml", f"--ckpt_path={checkpoint}", "--trainer.devices=2").succeed()
     numpy.testing.assert_allclose(numpy.load("predictions.npz")["output"], output, atol=1e-5)
-
-
-def failure(*words):
-    job = fulmen(*words)
-    assert job.finish() == 1
-    return job.err
 
 
 @pytest.mark.parametrize(("steps", "one_hot"), [(3, False), (3, True), (4, False)])
@@ -98,7 +84,7 @@ def test_the_classes_of_a_sequence_are_found_or_asked_for(steps, one_hot):
         shutil.rmtree("runs", ignore_errors=True)
         command.append("--model.class_dim=-1")
     fulmen(*command).succeed()
-    assert last_row("val_loss") == pytest.approx(functional.cross_entropy(model(x).mT, y).item(), abs=1e-5)
+    assert logged("val_loss")[-1] == pytest.approx(functional.cross_entropy(model(x).mT, y).item(), abs=1e-5)
 
 
 def test_a_single_sample_never_reaches_the_statistics_of_a_norm():
@@ -107,7 +93,7 @@ def test_a_single_sample_never_reaches_the_statistics_of_a_norm():
             return super().forward(x).squeeze()
 
     model, x = Squeezed(nn.BatchNorm1d(3), nn.Linear(3, 2)), torch.randn(5, 3)
-    save(model, x)
+    fulmen_export.export(model, x, "net.pt2")
     numpy.savez("data.npz", x=x, y=x[:, :2])
     data = ["--data.train=data.npz", "--data.predict=data.npz", "--data.batch_size=4", "--model.loss=mse"]
     assert "set drop_last" in failure("fit", *data, "--trainer.max_epochs=1")
@@ -142,9 +128,12 @@ def test_inputs_that_were_mixed_up_are_named():
 
     example = torch.ones(2, 3)
     save(Difference(), example, example)
-    numpy.savez("data.npz", a=example, b=example)
-    messages = fulmen("predict", "--data.predict=data.npz", "--data.inputs=[b,a]").succeed().err
-    assert "never reads its input" in messages
+    numpy.savez("data.npz", a=3 * example, b=example)
+    predict = ["predict", "--data.predict=data.npz", "--data.inputs=[b,a]"]
+    assert 'one tensor was the example for "a" and "b"' in failure(*predict)
+    fulmen_export.export(Difference(), (example, example), "net.pt2")
+    messages = fulmen(*predict).succeed().err
+    assert (numpy.load("predictions.npz")["output"] == -2).all()
     assert "takes a, b in that order, and gets b, a" in messages
 
 

@@ -2,20 +2,24 @@
 
 import copy
 
+import fulmen_export
 import pytest
 import torch
-from architectures import ARCHITECTURES, Call, rows
+from architectures import ARCHITECTURES, Call, Reverse, Untouched, rows
 from jobs import BUILD, Job
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 
-def export(model, inputs, path="net.pt2", decompose=False):
+def export(model, inputs, path="net.pt2", decompose=False, checked=False):
     example = inputs(3, 6)
     shapes = torch.export.ShapesCollection()
     for tensor, other in zip(example, inputs(4, 8), strict=True):
         varying = [i for i in range(tensor.dim()) if tensor.shape[i] != other.shape[i]]
         shapes[tensor] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
+    if checked:
+        return fulmen_export.export(model, example, path, dynamic_shapes=shapes)
     program = torch.export.export(copy.deepcopy(model), tuple(example), dynamic_shapes=shapes)
     torch.export.save(program.run_decompositions({}) if decompose else program, path)
 
@@ -42,7 +46,13 @@ def in_pytorch(model, inputs):
 
 def compare(model, inputs, training, file="net.pt2", tolerance=1e-5, **options):
     """Returns Fulmen's messages."""
-    options = {"compile": False, "evaluation_file": "", "recompute": [], "type": "float32"} | options
+    options = {
+        "compile": False,
+        "derive_evaluation": True,
+        "evaluation_file": "",
+        "recompute": [],
+        "type": "float32",
+    } | options
     dtype = getattr(torch, options["type"])
     given = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs(5, 9)]
     torch.save({"inputs": given, "training": training, **options}, "case.pt")
@@ -76,6 +86,14 @@ def test_outputs_gradients_and_ten_steps_are_pytorchs_in_both_modes(name):
         compare(model, inputs, False, type="bfloat16", tolerance=0.1)
 
 
+@pytest.mark.parametrize("name", ["dropouts", "norms", "fourier", "regions", "indexing", "llama", "resnet"])
+def test_a_checked_file_needs_no_derived_evaluation(name):
+    model, inputs = make(name)
+    export(model, inputs, checked=True)
+    for training in (True, False):
+        assert "net.pt2" not in compare(model, inputs, training, derive_evaluation=False)
+
+
 @pytest.mark.parametrize("name", ["norms", "indexing", "resnet"])
 def test_a_functional_graph_gives_the_same(name):
     model, inputs = make(name)
@@ -94,28 +112,54 @@ def test_code_that_looks_at_the_mode_is_named_and_a_second_file_settles_it():
     export(model.train(), rows)
     with pytest.raises(AssertionError, match="not close"):
         compare(model, rows, False)
-    for part in ("aten::randn_like", "a change of layer.parametrizations.weight.0._u", "evaluation_file"):
+    for part in ("aten::randn_like", "a change of layer.parametrizations.weight.0._u", "fulmen_export"):
         assert part in Job.started[-1].err
+    with pytest.raises(AssertionError, match=r"the class Call.* fulmen_export.export\(.*derive_evaluation"):
+        compare(model, rows, False, derive_evaluation=False)
     export(model.eval(), rows, "eval.pt2")
     for training in (True, False):
-        assert "pt2" not in compare(model, rows, training, evaluation_file="eval.pt2")
+        assert "pt2" not in compare(
+            model, rows, training, derive_evaluation=False, evaluation_file="eval.pt2"
+        )
 
 
-def test_a_backward_that_the_export_has_dropped_is_named():
-    class Reverse(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.view_as(x)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return -gradient
-
-    model = Call(lambda m, x: Reverse.apply(m.layer(x)), layer=nn.Linear(6, 6))
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        (lambda m, x: Reverse.apply(m.layer(x)), "a torch.autograd.Function in Call"),
+        (lambda m, x: Untouched.apply(m.layer(x)), "a torch.autograd.Function in Call"),
+        (lambda m, x: checkpoint(m.layer, m.layer(x), use_reentrant=True), "pass use_reentrant=False"),
+    ],
+)
+def test_a_file_that_shows_a_lost_backward_is_refused(run, message):
+    model = Call(run, layer=nn.Linear(6, 6))
     export(model, rows)
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises(AssertionError, match=message):
         compare(model, rows, True)
-    assert "a torch.autograd.Function in Call" in Job.started[-1].err
+
+
+def straight_through(m, x):
+    h = m.layer(x)
+    with torch.no_grad():
+        size = h.abs().mean()
+    return (h + (h.round() - h).detach()) / size
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+@pytest.mark.parametrize(
+    "run",
+    [
+        straight_through,
+        lambda m, x: nn.MSELoss()(m.layer(x), x),
+        lambda m, x: checkpoint(m.layer, m.layer(x), use_reentrant=False),
+        lambda m, x: m.norm(m.layer(m.norm(x))),
+    ],
+)
+def test_what_only_looks_lost_is_kept(run, decompose):
+    model = Call(run, layer=nn.Linear(6, 6), norm=nn.BatchNorm1d(6))
+    export(model, rows, decompose=decompose)
+    for training in (True, False):
+        assert "net.pt2" not in compare(model, rows, training, tolerance=1e-4)
 
 
 def test_a_file_of_evaluation_does_not_pass_for_one_of_training():

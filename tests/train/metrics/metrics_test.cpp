@@ -73,8 +73,8 @@ class Measuring : public Sandbox {
       {"precision", [](const auto& scores, const auto& target) { return precision(scores, target); }},
       {"recall", [](const auto& scores, const auto& target) { return recall(scores, target); }},
       {"f1_score", [](const auto& scores, const auto& target) { return f1_score(scores, target); }},
-      {"auroc", auroc},
-      {"confusion_matrix", confusion_matrix}};
+      {"auroc", [](const auto& a, const auto& b) { return auroc(a, b); }},
+      {"confusion_matrix", [](const auto& a, const auto& b) { return confusion_matrix(a, b); }}};
 };
 
 TEST_F(Measuring, R2AtALargeOffset) {
@@ -172,6 +172,21 @@ TEST_F(Measuring, HalfSummedTotalsResume) {
   const torch::Tensor truth = target.remainder(2);
   EXPECT_EQ(resumed(first_sums(f1, 3), f1, target / 10, truth, true), of(f1(target / 10, truth)));
   EXPECT_ERROR("two different kinds", resumed(first_sums(f1, 3), f1, target / 10, truth, false));
+}
+
+TEST_F(Measuring, ACallerMaySayThatScoresAreLogits) {
+  const torch::Tensor scores = torch::tensor({0.1, 0.2, 0.3, 0.9});
+  const torch::Tensor target = torch::tensor({1, 1, 1, 0});
+  EXPECT_EQ(accuracy(scores, target).value().item<double>(), 0);
+  EXPECT_EQ(accuracy(scores, target, {.logits = true}).value().item<double>(), 0.75);
+  EXPECT_EQ(recall(scores, target, {.logits = true}).value().item<double>(), 1);
+  EXPECT_TRUE(
+      confusion_matrix(scores, target, {.logits = true}).value().equal(torch::tensor({{0, 1}, {0, 3}})));
+  EXPECT_ERROR("logits is false, and the scores hold 2", f1_score(scores * 20, target, {.logits = false}));
+  // By their differences, these logits rank both classes right. By their sizes, they rank one wrong.
+  const torch::Tensor rows = torch::tensor({{0.9, 0.8}, {0.1, 0.2}});
+  EXPECT_EQ(auroc(rows, torch::tensor({0, 1})).value().item<double>(), 0.5);
+  EXPECT_EQ(auroc(rows, torch::tensor({0, 1}), {.logits = true}).value().item<double>(), 1);
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ StateDict read_arrays(const std::filesystem::path& path, const std::vector<std::
 void expect_inputs(const std::vector<std::string>& given, const DataRequest& request) {
   std::vector<std::string> names = given;
   if (request.target_is_input(given.size())) names.push_back(request.options.target);
-  const std::vector<std::string>& wanted = request.model_inputs;
+  const std::vector<std::string>& wanted = request.model.inputs;
   if (names.size() < wanted.size()) {
     throw Error("the model takes ", join(wanted), ", and data.inputs names only ", join(names),
                 "; name an array for each, as in --data.inputs=[a,b]");

@@ -37,19 +37,19 @@ MakeLoader read_table_data(const DataRequest& request, DataSchema& schema) {
   const auto numbers = [&](const std::vector<std::string>& columns) {
     return table.numbers(columns, {.allow_missing = options.allow_missing, .dtype = at::kDouble});
   };
-  const std::size_t wanted = request.model_inputs.size();
+  const std::size_t wanted = request.model.inputs.size();
   std::vector<at::Tensor> inputs;
   if (wanted == 1 || (request.target_is_input(1) && schema.columns.size() != wanted)) {
     inputs.push_back(numbers(schema.columns));
   } else if (schema.columns.size() == wanted || request.target_is_input(schema.columns.size())) {
     for (const std::string& column : schema.columns) inputs.push_back(numbers({column}));
   } else {
-    throw Error("the model takes ", join(request.model_inputs), ", and the data has the columns ",
+    throw Error("the model takes ", join(request.model.inputs), ", and the data has the columns ",
                 join(schema.columns), "; name a column for each, as in --data.inputs=[a,b]");
   }
 
   at::Tensor target;
-  if (request.needs_target(inputs.size()) && (request.target_is_class || !schema.classes.empty())) {
+  if (request.needs_target(inputs.size()) && (request.model.target_is_class || !schema.classes.empty())) {
     Classes classes = table.classes(options.target, schema.classes);
     if (schema.classes.empty()) warn_if_renumbered(classes.names);
     target = classes.numbers;

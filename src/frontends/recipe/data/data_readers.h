@@ -16,20 +16,28 @@ struct DataSchema {
   FULMEN_FIELDS(classes, columns)
 };
 
-/// What the model asks of the data.
+/// What the model asks of all data.
+struct ModelNeeds {
+  /// The target may be the last of them.
+  std::vector<std::string> inputs;
+  bool returns_loss = false;
+  /// Whether a window of tokens is its own target.
+  bool shifts_labels = false;
+  bool target_is_class = false;
+};
+
 struct DataRequest {
   const DataOptions& options;
   std::filesystem::path path;
-  /// The model's inputs. The target may be the last of them.
-  std::vector<std::string> model_inputs;
-  bool returns_loss = false;
-  bool target_is_class = false;
+  ModelNeeds model;
   bool predicts = false;
 
   /// A model that returns its loss gets the target if it has one more input than the data gives.
-  bool target_is_input(std::size_t given) const { return returns_loss && model_inputs.size() == given + 1; }
+  bool target_is_input(std::size_t given) const {
+    return model.returns_loss && model.inputs.size() == given + 1;
+  }
   bool needs_target(std::size_t given) const {
-    return target_is_input(given) || (!returns_loss && !predicts);
+    return target_is_input(given) || (!model.returns_loss && !predicts);
   }
 
   ArrayBatch batch_of(std::vector<at::Tensor> inputs, const at::Tensor& target) const {

@@ -27,8 +27,8 @@ DataFormat format_of(const std::filesystem::path& path, const DataOptions& optio
 
 }  // namespace
 
-FileData::FileData(DataOptions options, std::vector<std::string> model_inputs, std::optional<Loss> loss)
-    : options_(std::move(options)), model_inputs_(std::move(model_inputs)), loss_(loss) {
+FileData::FileData(DataOptions options, ModelNeeds model)
+    : options_(std::move(options)), model_(std::move(model)) {
   register_state("schema", schema_);
   if (!options_.val_fraction) return;
   const double share = *options_.val_fraction;
@@ -38,12 +38,8 @@ FileData::FileData(DataOptions options, std::vector<std::string> model_inputs, s
 
 MakeLoader FileData::read(const std::string& option, const std::filesystem::path& path) {
   if (path.empty()) throw Error("there is no data; set --data.", option, " to a file or a folder");
-  const DataRequest request{.options = options_,
-                            .path = path,
-                            .model_inputs = model_inputs_,
-                            .returns_loss = loss_ == Loss::output,
-                            .target_is_class = loss_ == Loss::cross_entropy,
-                            .predicts = option == "predict"};
+  const DataRequest request{
+      .options = options_, .path = path, .model = model_, .predicts = option == "predict"};
   const DataFormat format = format_of(path, options_);
   if (format == DataFormat::arrays) return read_array_data(request);
   if (format == DataFormat::tokens) return read_token_data(request);
@@ -54,7 +50,7 @@ MakeLoader FileData::read(const std::string& option, const std::filesystem::path
   // Other data may lack some classes, or have its columns in another order.
   const bool is_open = format == DataFormat::table && schema_.columns.empty();
   const bool lacks_classes =
-      !knew_classes && !request.predicts && (format == DataFormat::images || request.target_is_class);
+      !knew_classes && !request.predicts && (format == DataFormat::images || request.model.target_is_class);
   if ((is_open || lacks_classes) && option != "train" && !options_.train.empty() && !training_data_) {
     training_data_ = read("train", options_.train);
     return read(option, path);

@@ -1,14 +1,13 @@
 #pragma once
 
 #include "frontends/recipe/data/data_readers.h"
-#include "frontends/recipe/model/losses.h"
 
 namespace fulmen::detail {
 
 /// The loaders that the `data` section describes.
 class FileData : public DataModule<ArrayBatch> {
  public:
-  FileData(DataOptions options, std::vector<std::string> model_inputs, std::optional<Loss> loss);
+  FileData(DataOptions options, ModelNeeds model);
 
   Loader<ArrayBatch> train_dataloader(Context& ctx) override;
   Loaders<ArrayBatch> val_dataloader(Context& ctx) override;
@@ -24,8 +23,7 @@ class FileData : public DataModule<ArrayBatch> {
   LoaderOptions loader_options(bool training) const;
 
   DataOptions options_;
-  std::vector<std::string> model_inputs_;
-  std::optional<Loss> loss_;
+  ModelNeeds model_;
   DataSchema schema_;
   MakeLoader training_data_;
 };

@@ -16,9 +16,8 @@ MakeLoader read_token_data(const DataRequest& request) {
        .length = *tokens.length,
        .stride = tokens.stride,
        .vocab_size = tokens.vocab_size});
-  const bool shifts_itself = request.target_is_input(1) && request.model_inputs.back() == "labels";
-  if (shifts_itself)
-    rank_zero_info("the model's input \"labels\" gets the window itself, as transformers shifts its labels");
+  const bool shifts_itself = request.model.shifts_labels;
+  if (shifts_itself) rank_zero_info("the model shifts its labels, so they are the window of tokens itself");
   const auto get = [windows, request, shifts_itself](std::int64_t index) {
     const torch::data::Example<> window = windows(index);
     return request.batch_of({window.data}, shifts_itself ? window.data : window.target);

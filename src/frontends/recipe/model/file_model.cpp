@@ -2,19 +2,26 @@
 
 #include <iomanip>
 
+#include <c10/util/ScopeExit.h>
+
+#include "base/core/conversion.h"
 #include "base/core/files.h"
+#include "base/core/snapshot.h"
 #include "base/core/text.h"
 #include "compute/exported/archive.h"
-#include "compute/exported/retarget.h"
+#include "compute/recompute/side_effects.h"
 
 namespace fulmen::detail {
 namespace {
 
 std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
-  if (options.file.empty()) throw Error("there is no model; set --model.file to a file of torch.export.save");
+  if (options.file.empty()) throw Error("there is no model; set --model.file to a .pt2 file");
   if (reading(options.file, [&] { return model_format(options.file); }) != ModelFormat::torchscript) {
-    return load_exported(options.file,
-                         {.evaluation_file = options.evaluation_file, .recompute = options.recompute});
+    const ExportedOptions loading{.derive_evaluation = options.derive_evaluation,
+                                  .evaluation_file = options.evaluation_file,
+                                  .recompute = options.recompute};
+    return std::make_shared<ProgramModule>(options.file, loading,
+                                           /*counts_losses=*/options.loss == Loss::output);
   }
   if (!options.torchscript) {
     throw Error("the model ", options.file,
@@ -25,13 +32,25 @@ std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
   return load_torchscript(options.file);
 }
 
+/// A `squeeze()` in the model takes the batch's dimension from a last batch of one sample.
+std::vector<at::Tensor> with_rows(std::vector<at::Tensor> outputs, const c::Batch& batch) {
+  for (at::Tensor& output : outputs) {
+    const bool is_squeezed = output.defined() && (output.dim() == 0 || output.size(0) != 1);
+    if (is_squeezed && batch.inputs.front().size(0) == 1) output = output.unsqueeze(0);
+  }
+  return outputs;
+}
+
 }  // namespace
 
 FileModel::FileModel(const Options& options, const OptimizerConfig& optimization)
     : options_(options),
       net_(load_model(options)),
+      program_(dynamic_cast<ProgramModule*>(net_.get())),
       leader_(leading_tensor(*net_)),
-      optimization_(optimization) {
+      optimization_(optimization),
+      own_losses_(2, OwnLoss({.output = options.loss_output, .weight = options.loss_weight})) {
+  static_cast<BufferRules&>(*this) = buffer_rules_of(*net_);
   strict_loading = options.strict_loading;
   // Registering the net itself would put its name before every key.
   for (const auto& own : net_->named_parameters(false))
@@ -56,41 +75,104 @@ void FileModel::train(bool on) {
 
 void FileModel::setup(Context& ctx) {
   if (ctx.stage() != Stage::fit) return;
-  // The loggers get these, and a resume warns if they have changed.
-  save_hyperparameters(Value(Value::Dict{{"optimizer", optimization_.optimizer_options()},
-                                         {"scheduler", optimization_.scheduler_options()}}));
+  // The loggers get these, and a resume warns if they have changed. So one that is not set is left out.
+  Value scheduler = optimization_.scheduler_options();
+  if (lookup(scheduler, "warmup_epochs") == Value(0)) scheduler = without(scheduler, {"warmup_epochs"});
+  save_hyperparameters(
+      Value(Value::Dict{{"optimizer", optimization_.optimizer_options()}, {"scheduler", scheduler}}));
+}
+
+void FileModel::on_load_checkpoint(Context& ctx) {
+  has_older_defaults_ = has_older_defaults(ctx.checkpoint());
+  if (!has_older_defaults_) return;
+  if (program_ != nullptr) program_->derives_evaluation = true;
+  own_losses_.assign(2, OwnLoss({.output = options_.loss_output.empty() ? "0" : options_.loss_output,
+                                 .weight = options_.loss_weight.value_or(LossWeight::samples)}));
 }
 
 Optimizers FileModel::configure_optimizers(Context& ctx) {
   return optimization_.make(parameters(), ctx);
 }
 
-std::vector<at::Tensor> FileModel::outputs_for(const Batch& batch) {
+// A narrower precision must round neither a target nor an input that the model reads as an id or a position.
+void FileModel::transfer_batch_to_device(Batch& batch, Context& ctx) {
+  ctx.to_device(batch.inputs, {.keep_type = program_ != nullptr});
+  ctx.to_device(batch.targets, {.keep_type = program_ != nullptr || options_.loss != Loss::output});
+}
+
+void FileModel::expect_no_pitfalls(bool trains) {
+  if (program_ == nullptr) return;
+  const auto& [lost_backward, lost_input] = program_->pitfalls();
+  const std::string& fault = trains && lost_input.empty() ? lost_backward : lost_input;
+  if (fault.empty()) return;
+  if (!has_older_defaults_) throw Error("cannot use ", options_.file, ": ", fault);
+  if (!std::exchange(has_told_of_pitfall_, true))
+    rank_zero_warn(concat("the run goes on with ", options_.file, ", but ", fault));
+}
+
+ProgramRunner::Results FileModel::results_for(const Batch& batch) {
   // NumPy's usual types are float64 and, on some systems, int32. The model's follow the Trainer's precision.
-  const std::vector<ExportedModule::Input> wanted = net_->inputs();
+  const std::vector<ExportedModule::Input> wanted =
+      program_ != nullptr ? program_->exact_inputs() : net_->inputs();
   std::vector<at::Tensor> inputs = batch.inputs;
   if (options_.loss == Loss::output) std::ranges::copy(batch.targets, std::back_inserter(inputs));
   for (std::size_t i = 0; i < std::min(inputs.size(), wanted.size()); ++i) {
-    const at::Tensor& like = inputs[i].is_floating_point() && leader_.defined() ? leader_ : inputs[i];
-    const at::ScalarType type = wanted[i].type.value_or(like.scalar_type());
-    if (inputs[i].scalar_type() == type) continue;
-    inputs[i] = with_type(inputs[i], type, "the array for the input " + wanted[i].name);
+    // TorchScript records no types. Under bf16_true, the Trainer has chosen one.
+    const bool follows = leader_.defined() && leader_.scalar_type() != at::kBFloat16;
+    const at::ScalarType own = inputs[i].scalar_type();
+    const at::ScalarType type = wanted[i].type.value_or(
+        follows ? type_following(own, c10::toRealValueType(leader_.scalar_type())) : own);
+    if (own != type) inputs[i] = with_type(inputs[i], type, "the array for the input " + wanted[i].name);
   }
-  std::vector<at::Tensor> outputs = net_->run(inputs);
-  if (outputs.empty()) throw Error("the model has no output");
-  // A `squeeze()` in the model takes the batch's dimension from a last batch of one sample.
-  for (at::Tensor& output : outputs) {
-    const bool is_squeezed = output.defined() && (output.dim() == 0 || output.size(0) != 1);
-    if (is_squeezed && batch.inputs.front().size(0) == 1) output = output.unsqueeze(0);
-  }
-  return outputs;
+  ProgramRunner::Results results =
+      program_ != nullptr ? program_->results(inputs) : ProgramRunner::Results{.outputs = net_->run(inputs)};
+  if (results.outputs.empty()) throw Error("the model has no output");
+  return results;
 }
 
-Score FileModel::score_of(const Batch& batch) {
+at::Tensor FileModel::trial_loss(const Batch& batch) {
+  if (program_ == nullptr) return score_of(batch).loss;
+  const auto leave = c10::make_scope_exit([&, before = std::exchange(program_->derives_evaluation, true)] {
+    program_->derives_evaluation = before;
+  });
+  return score_of(batch).loss;
+}
+
+bool FileModel::shifts_labels(std::int64_t batch_size, std::int64_t length) {
+  if (options_.shifts_labels) return *options_.shifts_labels;
+  const auto loss = [this](const at::Tensor& tokens, const at::Tensor& labels) {
+    const torch::NoGradGuard no_grad;
+    SideEffects effects;
+    const auto leave = c10::make_scope_exit([&] { effects.undo(); });
+    at::Tensor value;
+    effects.record([&] {
+      // A head that starts at zero would give every label the same loss.
+      for (const at::Tensor& weight : parameters()) {
+        if (weight.dim() > 1 && weight.is_floating_point() && !weight.any().item<bool>())
+          weight.normal_(0, 0.02);
+      }
+      value = trial_loss({{tokens}, {labels}});
+    });
+    return value.item<double>();
+  };
+  try {
+    return probe_label_shift(loss, {std::min<std::int64_t>(batch_size, 2), length});
+  } catch (const Error&) {  // The export may hold for one size of batch only.
+    return probe_label_shift(loss, {batch_size, length});
+  }
+}
+
+Score FileModel::score_of(const Batch& batch, bool is_split) {
   if (!options_.loss)
     throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
-  const std::vector<at::Tensor> outputs = outputs_for(batch);
-  if (options_.loss == Loss::output) return score(Loss::output, outputs.front(), {}, {});
+  if (options_.loss == Loss::output) {
+    const bool with_gradients = at::GradMode::is_enabled();
+    const at::AutoGradMode mode(with_gradients || !own_loss().knows_output());
+    Score own = own_loss().score(results_for(batch), batch.targets, is_split);
+    if (!with_gradients) own.loss = own.loss.detach();
+    return own;
+  }
+  const std::vector<at::Tensor> outputs = with_rows(results_for(batch).outputs, batch);
   if (batch.targets.empty() || batch.targets.size() > outputs.size()) {
     throw Error("there are ", batch.targets.size(), " targets for the model's ", outputs.size(),
                 outputs.size() == 1 ? " output" : " outputs", "; give one for each output that is to learn");
@@ -104,16 +186,22 @@ Score FileModel::score_of(const Batch& batch) {
 }
 
 at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
-  const auto [loss, accuracy, weight] = score_of(batch);
+  const bool trains = stage == "train";
+  expect_no_pitfalls(trains);
+  const bool is_split =
+      trains && (ctx.world_size() > 1 || ctx.options().accumulate_grad_batches > 1 || ctx.accumulating());
+  const auto [loss, accuracy, weight] = score_of(batch, is_split);
   if (weight.defined()) ctx.set_loss_weight(weight);
   ctx.log(stage + "_loss", loss, {.prog_bar = true});
-  if (accuracy.defined()) ctx.log(stage + "_acc", accuracy, {.prog_bar = stage != "train"});
+  if (accuracy.defined()) ctx.log(stage + "_acc", accuracy, {.prog_bar = !trains});
   return loss;
 }
 
 void FileModel::predict_step(const Batch& batch, Context& ctx) {
-  std::vector<at::Tensor> outputs = outputs_for(batch);
-  if (options_.loss == Loss::output && outputs.size() > 1) outputs.erase(outputs.begin());
+  expect_no_pitfalls(/*trains=*/false);
+  const ProgramRunner::Results results = results_for(batch);
+  std::vector<at::Tensor> outputs =
+      with_rows(options_.loss == Loss::output ? own_loss().predictions(results) : results.outputs, batch);
   std::erase_if(outputs, [](const at::Tensor& output) { return !output.defined(); });
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].dim() == 0 || outputs[i].size(0) != batch.inputs.front().size(0)) {

@@ -1,11 +1,10 @@
 #include "frontends/recipe/model/losses.h"
 
+#include "base/core/conversion.h"
 #include "base/core/text.h"
 
 namespace fulmen::detail {
 namespace {
-
-constexpr std::int64_t ignored_class = -100;
 
 [[noreturn]] void refuse_shapes(const at::Tensor& output, const at::Tensor& target, std::string_view remedy) {
   throw Error("the model gives ", tensor_text(output), " for a target of ", tensor_text(target), "; ",
@@ -90,17 +89,14 @@ Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
             std::optional<std::int64_t> class_dim) {
   if (!output.defined())
     throw Error("the model's first output is None; export it so that a tensor comes first");
-  if (loss == Loss::output) {
-    if (output.numel() == 1) return {.loss = output.reshape({})};
-    throw Error("model.loss is output, but the model's first output is ", tensor_text(output),
-                "; return the mean loss first, or choose another loss");
-  }
   // Mixed precision would round the target too.
   const at::Tensor wide =
       with_type(output, c10::promoteTypes(output.scalar_type(), at::kFloat), "the output");
   if (loss == Loss::cross_entropy) return score_classes(wide, target, class_dim);
   if (loss == Loss::bce_with_logits) return score_binary(wide, target);
   const at::Tensor wanted = shaped_like(wide, target);
+  if (loss == Loss::mse && wide.is_complex())
+    return {.loss = at::view_as_real(wide - wanted).square().sum(-1).mean()};
   return {.loss = loss == Loss::mse ? torch::mse_loss(wide, wanted) : torch::l1_loss(wide, wanted)};
 }
 
@@ -112,14 +108,12 @@ bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b)
 
 at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, std::string_view name) {
   if (tensor.scalar_type() == type) return tensor;
-  const bool rounds_only = at::isComplexType(type) || (at::isFloatingType(type) && !tensor.is_complex());
-  if (rounds_only) return tensor.to(type);
-  if (!tensor.is_complex()) {
-    at::Tensor whole = tensor.to(type);
-    if (whole.to(tensor.scalar_type()).equal(tensor)) return whole;
-  }
+  const bool drops_imaginary = tensor.is_complex() && !at::isComplexType(type);
+  const at::Tensor spoilt = first_spoilt_value(tensor, type);
+  if (!drops_imaginary && !spoilt.defined()) return tensor.to(type);
   throw Error(name, " is ", tensor_text(tensor), ", with values that ", c10::getDtypeNames(type).first,
-              " cannot hold; check that it is the right array");
+              " cannot hold", spoilt.defined() ? concat(", such as ", spoilt.item()) : "",
+              "; check that it is the right array");
 }
 
 }  // namespace fulmen::detail

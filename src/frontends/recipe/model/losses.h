@@ -9,6 +9,9 @@ inline std::vector<std::string> option_names(Loss /*unused*/) {
   return {"mse", "l1", "cross_entropy", "bce_with_logits", "output"};
 }
 
+/// A label that counts for nothing, as in PyTorch.
+inline constexpr std::int64_t ignored_class = -100;
+
 struct Score {
   at::Tensor loss;
   /// For a classifier.
@@ -17,15 +20,16 @@ struct Score {
   at::Tensor weight = {};
 };
 
-/// Compares a model's first output with the target. Shapes that would only broadcast are refused.
+/// Compares a model's output with the target, by any loss but `output`. Shapes that would only broadcast are
+/// refused.
 Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
             std::optional<std::int64_t> class_dim);
 
 /// Whether two shapes differ by dimensions of size 1 at most, as [8] and [8, 1] do.
 bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b);
 
-/// `tensor` in another type, unless that would change whole numbers or drop fractions. `name` is for an
-/// error.
+/// `tensor` in another type, unless that would overflow, change whole numbers or drop fractions. `name` is
+/// for an error.
 at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, std::string_view name);
 
 }  // namespace fulmen::detail

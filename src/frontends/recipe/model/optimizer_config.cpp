@@ -126,11 +126,11 @@ Value shown(const AnyRecipe& recipe) {
 struct Timing {
   std::vector<Binding> options() {
     return {bind_option("frequency", schedule.frequency), bind_option("interval", schedule.interval),
-            bind_option("warmup_steps", warmup_steps)};
+            bind_option("warmup_epochs", warmup.epochs), bind_option("warmup_steps", warmup.steps)};
   }
 
   ScheduleOptions schedule;
-  std::int64_t warmup_steps = 0;
+  WarmupOptions warmup;
 };
 
 std::function<void(const Value&)> append_to(Value::Dict& entries) {
@@ -161,8 +161,9 @@ Optimizers OptimizerConfig::make(const std::vector<at::Tensor>& parameters, cons
   Timing timing;
   auto scheduler = choose(scheduler_recipes(), "scheduler", scheduler_, timing.options()).make(ctx);
   if (!scheduler) return optimizer;
-  if (timing.warmup_steps != 0)
-    scheduler = std::make_shared<Warmup>(WarmupOptions{.steps = timing.warmup_steps}, scheduler);
+  if (timing.warmup.epochs != 0 || timing.warmup.steps != 0) {
+    scheduler = std::make_shared<Warmup>(timing.warmup, scheduler);
+  }
   return {optimizer, scheduler, timing.schedule};
 }
 
