@@ -78,7 +78,8 @@ class AnyBatch {
 
   void for_each_tensor(const Visit& visit) const { visit_(batch_.get(), visit); }
 
-  /// The samples in it, if the loader can tell that they are not those that it asked its dataset for.
+  /// The samples in it, if it is a stand-in, or if the loader can tell that they are not those that it asked
+  /// its dataset for.
   std::optional<std::int64_t> samples;
 
  private:

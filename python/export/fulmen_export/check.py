@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from .errors import ExportError, describe, describe_owner
 from .examples import Example, other_batches
-from .state import Snapshot, named_numbers, named_tensors
+from .state import Snapshot, named_tensors, numbers_of
 from .suspects import Suspects
 
 Tensors = dict[str, torch.Tensor]
@@ -95,7 +95,7 @@ class Check:
                 f"{describe(self.model, self.model)} runs in {self.mode} at no other batch size that was tried; "
                 "give dynamic_shapes that fit it, or {} to fix the size"
             )
-        if batches and not self.model.training and self.both_take(batches[-1]):
+        if batches and self.both_take(batches[-1]):
             self.compare(batches[-1], calls=1, scale=1)
 
     def reset(self) -> None:
@@ -130,11 +130,9 @@ class Check:
         self, example: Example, calls: int, scale: float, suspects: Suspects, of_inputs: bool
     ) -> list[Results]:
         self.reset()
-        results, numbers = [], []
-        for _ in range(calls):
-            with suspects.watching():
-                results.append(run(self.model, example, scale, of_inputs))
-            numbers.append(named_numbers(self.model))
+        numbers = numbers_of(self.model)
+        with suspects.watching():
+            results = [run(self.model, example, scale, of_inputs) for _ in range(calls)]
         suspects.with_new_attributes = [
             module
             for module in self.model.modules()
@@ -148,17 +146,20 @@ class Check:
                 f"{describe(self.model, drawing)} draws from Python's or NumPy's generator in {self.mode}, and a "
                 "file would hold one draw for ever; use torch.rand"
             )
-        for name, value in numbers[-1].items():
-            if value != numbers[0].get(name, value):
+        for (module, name), value in numbers_of(self.model).items():
+            if value != numbers.get((module, name), value):
                 raise ExportError(
-                    f'{describe_owner(self.model, name)} changes the number "{name}" with each call, and a file '
-                    "would hold one value for ever; make it a tensor, with register_buffer"
+                    f'{describe(self.model, module)} changes the number "{name}" in {self.mode}, and a file would hold '
+                    "one value for ever; make it a buffer, or, if only the first call changes it, call the model once "
+                    "before you export it"
                 )
         return results
 
     def expect_same(self, right: Results, got: Results, example: Example, suspects: Suspects) -> None:
         where = f"in {self.mode}, at a batch size of {example.batch_size()}"
-        unknown = "it may depend on an attribute that changes, or on a value that leaves PyTorch"
+        unknown = (
+            "it may depend on the batch size, on an attribute that changes, or on a value that leaves PyTorch"
+        )
         if (name := first_difference(right.outputs, got.outputs, floor=1e-2)) is not None:
             culprits = [describe(self.model, module) for module in suspects.with_new_attributes]
             raise ExportError(

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ShapesCollection
 from torch.utils.checkpoint import CheckpointFunction
 
 from . import archive
@@ -27,8 +28,8 @@ def export(
     """Writes `model` to a .pt2 file that Fulmen trains and evaluates, and that `torch.export.load` opens.
 
     `args` and `kwargs` are an example of its inputs. The batch size may vary, unless `dynamic_shapes` says
-    otherwise in the form that `torch.export.export` takes. A model that is in training mode keeps the submodules
-    that evaluate. One that is not gets `train()` for its graph of training.
+    otherwise in the form that `torch.export.export` takes. The model gets `train()` for its graph
+    of training. If it was in that mode already, any submodule that evaluates stays so.
 
     Outputs, buffers and gradients are compared with the model's, in both modes and at a second batch size. If
     they differ, this raises an `ExportError` and writes nothing. The model is left as it was.
@@ -38,15 +39,26 @@ def export(
         raise TypeError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {target}: there is no folder {target.parent}; create it")
-    example = Example(tuple(args) if isinstance(args, tuple | list) else (args,), kwargs or {})
+    for name, weight in model.named_parameters():
+        if weight._post_accumulate_grad_hooks:
+            raise ExportError(
+                f'{describe_owner(model, name)} has a hook on the gradient of "{name}", which no file holds; remove it'
+            )
+    example = Example(
+        tuple(args) if isinstance(args, tuple | list) else (args,), in_order(model, kwargs or {})
+    )
     if dynamic_shapes is None and example.batch_size() == 1:
         example = example.with_batch_size(2)  # An export takes a size of 1 to be fixed.
+    if isinstance(dynamic_shapes, ShapesCollection):  # It knows the tensors that are about to be copied.
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, example.args, example.kwargs)
     example = example.copy()
     shapes = example.dynamic_batch() if dynamic_shapes is None else dynamic_shapes
 
     with left_as_it_was(model), exportable(model):
-        if not model.training:
-            model.train()
+        kept = [module for module in model.modules() if model.training and not module.training]
+        model.train()  # A model may override it, to keep a part frozen.
+        for module in kept:
+            module.training = False
         always_evaluating = [name for name, module in model.named_modules() if not module.training]
         start = Snapshot(model)
         training = checked_program(model, example, shapes)
@@ -63,7 +75,14 @@ def export(
         archive.write(training, evaluation, always_evaluating, target)
 
 
+def in_order(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """In the order of `forward`, which is the order in which Fulmen takes them."""
+    names = [*inspect.signature(model.forward).parameters, *kwargs]
+    return {name: kwargs[name] for name in sorted(kwargs, key=names.index)}
+
+
 def checked_program(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
+    before = Snapshot(model)
     try:
         program = torch.export.export(
             model, example.args, example.kwargs, dynamic_shapes=shapes, strict=False
@@ -72,9 +91,19 @@ def checked_program(model: nn.Module, example: Example, shapes: Any) -> Exported
         mode = "training" if model.training else "evaluation"
         cause = str(error).strip().partition("\n\n")[0]
         culprit = describe(model, culprit_of(model, example, error))
-        raise ExportError(f"cannot export {culprit} in {mode}: {cause}") from error
+        raise ExportError(f"cannot export {culprit} in {mode}: {cause}{advice_on(cause)}") from error
+    before.restore()
     Check(model, program).compare_all(example)
     return program
+
+
+def advice_on(cause: str) -> str:
+    advice = {
+        "Cache": "Turn the cache off, as with use_cache=False.",
+        "data-dependent": "Python's code must not read a tensor's value, as an `if` and `momentum=None` do; use torch.where.",
+        "Constraints violated": "Name only sizes that can vary in dynamic_shapes, and make each 2 or more in the example.",
+    }
+    return "".join(f"\n{text}" for sign, text in advice.items() if sign in cause)
 
 
 def culprit_of(model: nn.Module, example: Example, error: Exception) -> nn.Module:

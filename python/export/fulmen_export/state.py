@@ -1,5 +1,7 @@
 """What a model keeps from one call to the next."""
 
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,12 +13,25 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**parameters, **dict(model.named_buffers(remove_duplicate=False))}
 
 
-def named_numbers(model: nn.Module) -> dict[str, float]:
-    """Python's own numbers among the attributes, which an export takes for constants."""
+def containers_in(table: Any, name: str, depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """A dictionary or a list, and those within it."""
+    yield name, table
+    for key, value in items_of(table) if depth > 0 else ():
+        if isinstance(value, dict | list):
+            yield from containers_in(value, f"{name}[{key!r}]" if name else str(key), depth - 1)
+
+
+def items_of(table: Any) -> list[tuple[Any, Any]]:
+    return list(table.items() if isinstance(table, dict) else enumerate(table))
+
+
+def numbers_of(model: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    """Python's own numbers among each module's attributes, which an export takes for constants."""
     return {
-        f"{prefix}.{name}".lstrip("."): value
-        for prefix, module in model.named_modules()
-        for name, value in vars(module).items()
+        (module, f"{name}[{key!r}]" if name else key): value
+        for module in model.modules()
+        for name, table in containers_in(vars(module), "")
+        for key, value in items_of(table)
         if isinstance(value, int | float) and value == value
     }
 
@@ -25,12 +40,13 @@ class Snapshot:
     """A model's attributes and the values of its tensors. A deep copy would part weights that share memory."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
-            (table, dict(table))
+        self.tables = [
+            (table, table.copy())
             for module in model.modules()
-            for table in (vars(module), module._parameters, module._buffers)
+            for _, table in containers_in(vars(module), "")
+            if type(table) in (dict, list, OrderedDict)
         ]
-        tensors = {id(value): value for _, kept in self.tables for value in kept.values()}
+        tensors = {id(value): value for _, kept in self.tables for _, value in items_of(kept)}
         self.values = {
             key: (tensor, tensor.detach().clone())
             for key, tensor in tensors.items()
@@ -46,7 +62,7 @@ class Snapshot:
     def restore(self) -> None:
         for table, kept in self.tables:
             table.clear()
-            table.update(kept)
+            (table.extend if isinstance(table, list) else table.update)(kept)
         for tensor, before in self.values.values():
             if self.has_changed(tensor):
                 tensor.data.copy_(before)

@@ -38,17 +38,27 @@ c10::IValue count_classes(const Arguments& given) {
   return given[2].toTensor().detach().index({target.masked_select(counted).to(at::kLong)}).sum(at::kDouble);
 }
 
+c10::IValue count_elements(const Arguments& given) {
+  return given[0].toTensor().numel();
+}
+
+c10::IValue count_numbers(const Arguments& given) {
+  return given[0].toTensor().isnan().logical_not().sum();
+}
+
 class MeanFinder {
  public:
+  using enum LossTerm::Kind;
   struct Mean {
     Operand count;
-    bool counts_labels;
+    LossTerm::Kind kind;
   };
 
   MeanFinder(Graph& graph, const std::vector<bool>& data, const std::vector<bool>& learned)
       : graph_(graph), of_data_(dependent_slots(graph, data)), learned_(dependent_slots(graph, learned)) {
     for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
       for_each_slot(graph.nodes[i].outputs, [&](Slot slot) { producers_.try_emplace(slot, i); });
+      note_reductions(graph.nodes[i]);
     }
   }
 
@@ -69,7 +79,8 @@ class MeanFinder {
       open.pop_back();
       if (!is_data(value) || producer_of(value) == nullptr || !seen.insert(value.slot).second) continue;
       const std::vector<Operand> terms = terms_of(*producer_of(value));
-      terms.empty() ? add_means(value, means) : void(std::ranges::copy(terms, std::back_inserter(open)));
+      std::ranges::copy(terms, std::back_inserter(open));
+      if (terms.empty() && !add_means(value, means)) means.push_back({{.constant = 0}, other});
     }
     return means;
   }
@@ -86,10 +97,30 @@ class MeanFinder {
            (value.kind == Operand::Kind::tensor && of_data_[value.slot]);
   }
 
+  void note_reductions(const Node& node) {
+    bool is_reduced = true;
+    bool is_coupled = false;
+    for_each_slot(node.inputs, [&](Slot slot) {
+      is_reduced = is_reduced && (!of_data_[slot] || reduced_.contains(slot));
+      is_coupled = is_coupled || coupled_.contains(slot);
+    });
+    for_each_leaf(node.outputs, [&](const Operand& output) {
+      if (output.kind != Operand::Kind::tensor || !of_data_[output.slot]) return;
+      const bool is_total = output.dim_order.empty() && is_any_of(node, {"mean", "sum"});
+      if (is_reduced || output.dim_order.empty()) reduced_.insert(output.slot);
+      if (is_coupled || (is_total && !learned_[output.slot])) coupled_.insert(output.slot);
+    });
+  }
+
   /// The values of which a node gives a sum with constant factors, if it does.
   std::vector<Operand> terms_of(const Node& node) const {
     const std::vector<Operand>& in = node.inputs;
-    if (passes_on(node) || (is_any_of(node, {"mean", "sum"}) && is_scalar(in[0]))) return {in[0]};
+    if (passes_on(node) || (is_any_of(node, {"mean", "sum"}) && reduced_.contains(in[0].slot)))
+      return {in[0]};
+    if (is_any_of(node, {"cat", "stack"})) return in[0].items;
+    if (is_any_of(node, {"mean"}) && producer_of(in[0]) != nullptr &&
+        is_any_of(*producer_of(in[0]), {"mean"}))
+      return {in[0]};
     if (is_any_of(node, {"add", "add_", "rsub", "sub", "sub_"})) return {in[0], in[1]};
     if (is_any_of(node, {"div", "div_", "mul", "mul_"}) && !is_data(in[1])) return {in[0]};
     if (is_any_of(node, {"mul", "mul_"}) && !is_data(in[0])) return {in[1]};
@@ -107,46 +138,57 @@ class MeanFinder {
     return value;
   }
 
-  void add_means(const Operand& value, std::vector<Mean>& means) {
+  /// Returns false for a value that is no mean.
+  bool add_means(const Operand& value, std::vector<Mean>& means) {
     const std::size_t place = producers_.at(value.slot);
     const Node node = graph_.nodes[place];  // The graph is about to grow.
-    const auto elements = [](const Arguments& given) { return c10::IValue(given[0].toTensor().numel()); };
     if (node.kind == Node::Kind::autocast || node.kind == Node::Kind::grad_mode) {
-      add_means_within(place, value, means);
-    } else if (is_any_of(node, {"cross_entropy_loss", "nll_loss", "nll_loss2d", "nll_loss_nd"})) {
-      if (!reduces_by(node, at::Reduction::Mean)) return;
-      const std::vector inputs = {node.inputs[0], node.inputs[1], *argument_of(node, "weight"),
-                                  *argument_of(node, "ignore_index")};
-      means.push_back({add_node(inputs, count_classes), true});
-    } else if (is_any_of(node, {"binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss",
-                                "kl_div", "l1_loss", "mse_loss", "smooth_l1_loss", "soft_margin_loss"})) {
-      if (reduces_by(node, at::Reduction::Mean))
-        means.push_back({add_node({node.inputs[0]}, elements), false});
-    } else if (is_any_of(node, {"mean"})) {
-      means.push_back({add_node({node.inputs[0]}, elements), false});
-    } else if (is_any_of(node, {"div", "div_"})) {
-      const Node* above = producer_of(bare(node.inputs[0]));
-      const Operand count = bare(node.inputs[1]);
-      const bool is_sum =
-          above != nullptr && (is_any_of(*above, {"sum"}) || reduces_by(*above, at::Reduction::Sum));
-      const bool is_tensor = count.kind == Operand::Kind::tensor;
-      if (is_sum && (!is_tensor || (is_scalar(count) && !learned_[count.slot])))
-        means.push_back({count, is_tensor});
+      return add_means_within(place, value, means);
     }
+    const std::optional<Mean> mean =
+        is_any_of(node, {"div", "div_"}) ? quotient_as_mean(node) : reduction_as_mean(node);
+    if (mean) means.push_back(*mean);
+    return mean.has_value();
   }
 
-  void add_means_within(std::size_t place, const Operand& value, std::vector<Mean>& means) {
+  std::optional<Mean> quotient_as_mean(const Node& node) const {
+    const Node* above = producer_of(bare(node.inputs[0]));
+    if (above == nullptr || (!is_any_of(*above, {"sum"}) && !reduces_by(*above, at::Reduction::Sum)))
+      return std::nullopt;
+    const Operand count = bare(node.inputs[1]);
+    if (count.kind != Operand::Kind::tensor) return Mean{count, mean_by_shape};
+    return is_scalar(count) && !learned_[count.slot] ? std::optional(Mean{count, mean_by_labels})
+                                                     : std::nullopt;
+  }
+
+  std::optional<Mean> reduction_as_mean(const Node& node) {
+    const bool is_mean = is_any_of(node, {"mean", "nanmean"}) || reduces_by(node, at::Reduction::Mean);
+    if (!is_mean || is_any_of(node, {"ctc_loss"}) || coupled_.contains(node.inputs[0].slot))
+      return std::nullopt;
+    if (is_any_of(node, {"cross_entropy_loss", "nll_loss", "nll_loss2d", "nll_loss_nd"})) {
+      return Mean{add_node({node.inputs[0], node.inputs[1], *argument_of(node, "weight"),
+                            *argument_of(node, "ignore_index")},
+                           count_classes),
+                  mean_by_labels};
+    }
+    if (is_any_of(node, {"nanmean"})) return Mean{add_node({node.inputs[0]}, count_numbers), mean_by_labels};
+    return Mean{add_node({node.inputs[0]}, count_elements), mean_by_shape};
+  }
+
+  bool add_means_within(std::size_t place, const Operand& value, std::vector<Mean>& means) {
     Node& node = graph_.nodes[place];
     const auto index = static_cast<std::size_t>(std::ranges::find(node.outputs, value.slot, &Operand::slot) -
                                                 node.outputs.begin());
-    if (node.graphs.size() != 1 || node.graphs[0].outputs.size() != node.outputs.size()) return;
+    if (node.graphs.size() != 1 || node.graphs[0].outputs.size() != node.outputs.size()) return false;
     Graph& inner = node.graphs[0];
     const Operand result = inner.outputs[index];
-    for (const Mean& mean :
-         MeanFinder(inner, passed_on(node, of_data_), passed_on(node, learned_)).means_in(result)) {
+    const std::vector<Mean> within =
+        MeanFinder(inner, passed_on(node, of_data_), passed_on(node, learned_)).means_in(result);
+    for (const Mean& mean : within) {
       inner.outputs.push_back(mean.count);
-      means.push_back({node.outputs.emplace_back(new_value()), mean.counts_labels});
+      means.push_back({node.outputs.emplace_back(new_value()), mean.kind});
     }
+    return !within.empty();
   }
 
   Operand new_value() { return {.kind = Operand::Kind::number, .slot = graph_.slots++}; }
@@ -163,6 +205,10 @@ class MeanFinder {
   Graph& graph_;
   std::vector<bool> of_data_;
   std::vector<bool> learned_;
+  /// The values that have the batch only by way of scalars, and those into which a total of its data has
+  /// gone.
+  std::set<Slot> reduced_;
+  std::set<Slot> coupled_;
   /// The place of the node that first gives each slot.
   std::map<Slot, std::size_t> producers_;
 };
@@ -176,9 +222,9 @@ std::vector<LossTerm> add_loss_counts(ExportedProgram& program) {
   std::vector<LossTerm> terms;
   for (std::size_t i = 0, own = 0; i < outputs.size(); ++i) {
     if (program.mutations.contains(i)) continue;
-    for (const auto& [count, counts_labels] : finder.means_in(outputs[i])) {
+    for (const auto& [count, kind] : finder.means_in(outputs[i])) {
       program.graph.outputs.push_back(count);
-      terms.push_back({.output = own, .counts_labels = counts_labels});
+      terms.push_back({.output = own, .kind = kind});
     }
     ++own;
   }

@@ -4,12 +4,15 @@
 
 namespace fulmen::detail {
 
-/// One of the means that an output adds up.
+/// One of the terms that an output adds up.
 struct LossTerm {
+  /// What decides how many values it is a mean of: a shape alone, or the values of labels or of a mask. Any
+  /// other term, such as a root or a ratio of norms, has no count.
+  enum class Kind : std::uint8_t { mean_by_shape, mean_by_labels, other };
+
   /// Among the model's own outputs.
   std::size_t output = 0;
-  /// Whether the values of labels or of a mask decide what it is a mean of, and not a shape alone.
-  bool counts_labels = false;
+  Kind kind = Kind::other;
   /// What it is a mean of, once the program has run.
   at::Tensor count = {};
 };

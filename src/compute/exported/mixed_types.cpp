@@ -41,6 +41,11 @@ void narrow_extremes(Stack& stack, at::ScalarType narrow) {
   }
 }
 
+bool lacks_narrow_kernels(const std::string& name) {
+  return name.starts_with("aten::fft_") || name == "aten::stft" || name == "aten::view_as_complex" ||
+         name == "aten::complex" || name == "aten::polar";
+}
+
 /// The schemas of the norms do not tell that they write to their statistics.
 std::optional<at::ScalarType> written_type(const c10::FunctionSchema& schema, const Stack& stack) {
   for (std::size_t i = 0; const c10::Argument& argument : schema.arguments()) {
@@ -74,6 +79,10 @@ void call_operator(const Node& node, Stack& stack) {
   Types types;
   for (const c10::IValue& argument : stack) types.note(argument);
   if (types.narrow) narrow_extremes(stack, *types.narrow);
+  if (types.narrow && lacks_narrow_kernels(node.name)) {
+    convert_arguments(node.op->schema(), stack, types.wide.value_or(at::kFloat));
+    types.narrow.reset();
+  }
   if (!types.narrow || !types.wide) {
     node.op->callBoxed(stack);
     return;

@@ -39,6 +39,7 @@ Node::LostBackward lost_backward_in(const std::string& trace, std::ptrdiff_t mod
 
   // These call a frame by name, as in `super().forward(x)`, or are wrappers, or are generated for `cond`.
   const auto adds_a_frame = [](const Frame& frame) {
+    if (has_part(frame.code, ".apply(")) return false;
     return has_part(frame.code, ".forward(") || has_part(frame.code, "(*args, **kwargs)") ||
            has_part(frame.place, "<eval_with_key>");
   };

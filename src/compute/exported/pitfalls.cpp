@@ -22,7 +22,9 @@ std::string lost_backward_of(const Graph& graph) {
   }
   if (callers.empty()) return {};
   return concat("it calls a torch.autograd.Function in ", join(callers.begin()->second),
-                ", and an export drops its backward; export it with ", checked_export,
+                ", or a module that is not registered and looks like one, and an export drops a function's "
+                "backward; export it with ",
+                checked_export,
                 ", which checks whether that matters. If it does, write the function with detach(), as in "
                 "x + (x.round() - x).detach()");
 }

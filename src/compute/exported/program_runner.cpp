@@ -93,8 +93,7 @@ std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(const T
     const auto owner = mode_owners_.find(name);
     return owner != mode_owners_.end() && !owner->second->is_training();
   });
-  const std::vector<bool> parameters = program_.inputs_of(InputKind::parameter);
-  retarget(graph, program_.exported, target, parameters);
+  retarget(graph, program_.exported, target);
   std::vector<bool> is_state = program_.inputs_of(InputKind::user);
   is_state.flip();
   pin_layouts(graph, is_state);

@@ -16,12 +16,6 @@ bool is_usual_float(const at::Tensor& tensor) {
   return tensor.defined() && tensor.is_floating_point() && tensor.element_size() > 1;
 }
 
-/// Whether the model's author has asked for the export's type, as for positions that bfloat16 cannot count.
-bool wants_precision(const Node& node) {
-  return node.python_call == "float" ||
-         (node.kind == Node::Kind::autocast && node.inputs.size() > 2 && node.inputs[2].constant == false);
-}
-
 }  // namespace
 
 at::Tensor leading_tensor(const torch::nn::Module& module) {
@@ -61,16 +55,11 @@ at::Tensor retargeted(const at::Tensor& constant, const Target& from, const Targ
   return torch::where(moved.isinf(), moved, moved.clamp(-largest, largest)).to(type);
 }
 
-void retarget(Graph& graph, const Target& from, const Target& to, const std::vector<bool>& learned) {
-  const std::vector<bool> dependent = dependent_slots(graph, learned);
+void retarget(Graph& graph, const Target& from, const Target& to) {
   for (Node& node : graph.nodes) {
-    bool is_learned = false;
-    for_each_slot(node.inputs, [&](Slot slot) { is_learned = is_learned || dependent[slot]; });
     // `view` with a type reads the same bits in another way.
-    const bool keeps_type = (to.is_narrower_than(from) && wants_precision(node)) || node.name == "aten::view";
-    const Target own{to.device, keeps_type ? from.type : to.type};
-    const Target of_types = to.is_narrower_than(from) && !is_learned ? from : own;
-    for (Graph& inner : node.graphs) retarget(inner, from, own, passed_on(node, dependent));
+    const Target& of_types = to.is_narrower_than(from) || node.name == "aten::view" ? from : to;
+    for (Graph& inner : node.graphs) retarget(inner, from, to);
     if (node.kind == Node::Kind::autocast) {
       const c10::IValue exported = c10::DeviceTypeName(from.device.type(), /*lower_case=*/true);
       if (!node.inputs.empty() && node.inputs[0].constant == exported)
@@ -80,7 +69,7 @@ void retarget(Graph& graph, const Target& from, const Target& to, const std::vec
     for_each_leaf(node.inputs, [&](Operand& input) {
       input.constant = input.kind == Operand::Kind::element_type
                            ? c10::IValue(retargeted(input.constant.toScalarType(), from, of_types))
-                           : retargeted(input.constant, from, own);
+                           : retargeted(input.constant, from, to);
     });
   }
 }

@@ -31,8 +31,8 @@ at::ScalarType retargeted(at::ScalarType type, const Target& from, const Target&
 c10::IValue retargeted(const c10::IValue& constant, const Target& from, const Target& to);
 at::Tensor retargeted(const at::Tensor& constant, const Target& from, const Target& to);
 
-/// A narrower type applies only to what follows from the inputs that are `learned`. So data, positions and
-/// constants stay exact until they meet a weight.
-void retarget(Graph& graph, const Target& from, const Target& to, const std::vector<bool>& learned);
+/// A type that the graph names is never narrowed: `to(torch.float32)` and `to(x.dtype)` look the same in a
+/// file. So values stay exact until they meet a weight, where `call_operator` converts them.
+void retarget(Graph& graph, const Target& from, const Target& to);
 
 }  // namespace fulmen::detail

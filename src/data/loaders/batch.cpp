@@ -19,6 +19,7 @@ void* AnyBatch::get(const std::type_info& wanted) const {
 }
 
 RankBatch counted_batch(const AnyBatch& batch, bool counts_first_tensor) {
+  if (batch.samples) return {.batch = batch, .samples = *batch.samples};
   std::vector<std::int64_t> rows;
   batch.for_each_tensor([&](const at::Tensor& tensor) {
     if (tensor.dim() > 0) rows.push_back(tensor.size(0));

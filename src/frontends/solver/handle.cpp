@@ -58,8 +58,18 @@ class Handle final : public fulmen_trainer {
     const c::Batch batch = fit().replay != nullptr ? replayed(checked(read_batch(inputs, targets)))
                                                    : tried(checked(read_batch(inputs, targets)));
     at::Tensor own_loss;
-    with_model_batch(
-        batch, [&](const AnyBatch& given) { go_on([&] { own_loss = fit_->stepper.step_any(given); }); });
+    const auto take_step = [&](const AnyBatch& given) {
+      go_on([&] { own_loss = fit_->stepper.step_any(given); });
+    };
+    if (!inputs.empty() && (samples_in(batch) == 0 || stand_in_.inputs.empty()))
+      stand_in_ = zeros_like_rows_of(batch);
+    if (samples_in(batch) > 0 || stand_in_.inputs.empty()) {
+      with_model_batch(batch, take_step);
+    } else {
+      AnyBatch stand_in = fit_->model->batch_of(copy_of(stand_in_));
+      stand_in.samples = 0;
+      take_step(stand_in);
+    }
     if (loss == nullptr) return;
     *loss =
         fit_->loss != nullptr ? fit_->loss->latest : (own_loss.defined() ? own_loss.item<double>() : no_loss);
@@ -203,6 +213,15 @@ class Handle final : public fulmen_trainer {
     return fit_->replay->size() > 0 ? fit_->replay->sample(size) : std::move(fresh);
   }
 
+  /// Two rows, as batch norm refuses one.
+  static c::Batch zeros_like_rows_of(const c::Batch& batch) {
+    return changed(batch, [](const at::Tensor& rows) {
+      std::vector<std::int64_t> shape = rows.sizes().vec();
+      shape.front() = 2;
+      return rows.new_zeros(shape);
+    });
+  }
+
   static c::Batch copy_of(const c::Batch& batch) {
     return changed(batch, [](const at::Tensor& tensor) { return tensor.clone(); });
   }
@@ -212,6 +231,8 @@ class Handle final : public fulmen_trainer {
   FitResult result_;
   /// Why the fit cannot go on, once that is so.
   std::string ending_;
+  /// What a rank without samples runs, if the others need it in their batch norms.
+  c::Batch stand_in_;
   Signatures scored_;
   Signatures predicted_;
   bool writes_to_batch_ = false;

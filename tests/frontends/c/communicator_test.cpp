@@ -100,6 +100,50 @@ TEST_F(Communicators, RanksWithUnequalSamplesOrNoneEqualOneProcess) {
   for (const auto& one : read_state_dict("one.ckpt")) EXPECT_TRUE(one->allclose(three[one.key()], 0, 1e-9));
 }
 
+/// It has batch norm, and predicts a random number.
+struct Sampler : Model<> {
+  torch::Tensor training_step(const Batch& batch, Context& /*ctx*/) override {
+    return torch::mse_loss(norm(head(batch.data.view({batch.data.size(0), -1}))), batch.target);
+  }
+  void predict_step(const Batch& batch, Context& ctx) override {
+    ctx.collect("output", torch::rand_like(batch.data));
+  }
+  Optimizers configure_optimizers(Context& /*ctx*/) override { return torch::optim::SGD(parameters(), 0.1); }
+
+  torch::nn::Linear head = register_module("head", torch::nn::Linear(4, 8));
+  torch::nn::BatchNorm1d norm = register_module("norm", torch::nn::BatchNorm1d(8));
+};
+
+TEST_F(Communicators, BatchNormTakesRanksWithoutSamplesAndEachPredictsItsOwnNumbers) {
+  const auto train = [](const fulmen_communicator& ranks) {
+    const Handle handle = create(quiet_config(), c::model<Sampler>(), &ranks);
+    std::ostringstream said;
+    for (const std::int64_t first : {6, 2, 6, 0}) {  // The samples of rank 0, out of 6.
+      const auto own = [&](std::int64_t columns) {
+        const torch::Tensor all = waves(6, columns, first);
+        return ranks.size == 1 ? all : all.tensor_split(at::IntArrayRef{first}).at(ranks.rank);
+      };
+      must(first == 0 && own(4).size(0) == 0 ? step(handle, {}, {}) : step(handle, {own(4)}, {own(8)}));
+      const torch::Tensor drawn = torch::zeros({1, 4});
+      must(predict(handle, {waves(1, 4)}, {drawn}));
+      said << drawn[0][0].item<double>() << ' ';
+    }
+    must(fulmen_save(handle.get(), ranks.size == 1 ? "one.ckpt" : "two.ckpt"));
+    must(fulmen_finish(handle.get()));
+    return said.str();
+  };
+  on_ranks(1, train);
+  std::set<double> draws;
+  for (const std::string& said : on_ranks(2, train)) {
+    std::istringstream numbers(said);
+    for (double number = 0; numbers >> number;) draws.insert(number);
+  }
+  EXPECT_EQ(draws.size(), 8);
+  const StateDict two = read_state_dict("two.ckpt");
+  for (const auto& one : read_state_dict("one.ckpt"))
+    EXPECT_TRUE(one->allclose(two[one.key()], 1e-4, 1e-5)) << one.key();
+}
+
 TEST_F(Communicators, ADeadRankIsAnErrorAtTheOthersNextCall) {
   for (const int victim : {0, 2}) {
     const std::vector<std::string> said = on_ranks(3, [&](const fulmen_communicator& ranks) {

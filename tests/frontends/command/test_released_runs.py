@@ -57,6 +57,14 @@ def test_a_solvers_run():
     expect_finished(40)
 
 
+def test_a_run_keeps_the_defaults_that_it_began_with():
+    shutil.copytree(ROOT / "tests/fixtures/release-0.2-defaults", ".", dirs_exist_ok=True)
+    for epochs in (3, 5):  # The second leg starts from a checkpoint of this release.
+        job = Job(FULMEN, "fit", "--config=config.yaml", f"--trainer.max_epochs={epochs}").succeed()
+        assert "resuming from" in job.err and "hyperparameter" not in job.err
+    assert cells("runs/stored/metrics.csv") == pytest.approx(cells("unbroken.csv"), rel=1e-4)
+
+
 def test_a_sweep():
     job = resume("sweep", FULMEN, "sweep", "sweep.yaml", "--config=table.yaml", "--trainer.run_name=")
     assert "The best is trial_001" in job.out

@@ -127,6 +127,7 @@ def test_code_that_looks_at_the_mode_is_named_and_a_second_file_settles_it():
     ("run", "message"),
     [
         (lambda m, x: Reverse.apply(m.layer(x)), "a torch.autograd.Function in Call"),
+        (lambda m, x: Reverse.apply(m.layer.forward(x)), "a torch.autograd.Function in Call"),
         (lambda m, x: Untouched.apply(m.layer(x)), "a torch.autograd.Function in Call"),
         (lambda m, x: checkpoint(m.layer, m.layer(x), use_reentrant=True), "pass use_reentrant=False"),
     ],

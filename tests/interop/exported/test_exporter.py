@@ -62,6 +62,36 @@ def test_it_leaves_the_model_as_it_was_and_keeps_a_frozen_part():
     torch.testing.assert_close(saved()["state_dict"], dict(model.state_dict()))
 
 
+def test_a_models_own_train_decides_what_is_frozen():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[1].eval()
+            return self
+
+    fulmen_export.export(Frozen(nn.Linear(3, 3), nn.BatchNorm1d(3)), X, "net.pt2")
+    numpy.savez("data.npz", x=X, y=X)
+    fulmen(*FIT, "--trainer.max_epochs=1").succeed()
+    assert saved()["state_dict"]["1.num_batches_tracked"] == 0
+
+
+def test_a_branch_on_a_batch_of_one_is_refused():
+    with pytest.raises(ExportError, match="in training, at a batch size of 1"):
+        fulmen_export.export(
+            inner(lambda m, x: x * (2 if m.training and x.shape[0] == 1 else 1)), X, "net.pt2"
+        )
+
+
+def test_a_warmup_needs_no_other_schedule():
+    fulmen_export.export(
+        Call(lambda m, x: -m.w + 0 * x.mean(), w=nn.Parameter(torch.zeros(()))), X, "net.pt2"
+    )
+    numpy.savez("data.npz", x=X)
+    fit = [*FIT, "--model.loss=output", "--optimizer.lr=1", "--data.batch_size=2", "--trainer.max_epochs=2"]
+    for option, right in (("warmup_steps=2", 0.01 + 0.505 + 4), ("warmup_epochs=2", 3 * (0.01 + 0.505))):
+        fulmen(*fit, "--scheduler.name=Warmup", f"--scheduler.{option}").succeed()
+        assert saved()["state_dict"]["w"] == pytest.approx(right)
+
+
 class Clip(Reverse):
     @staticmethod
     def backward(ctx, gradient):
@@ -71,6 +101,11 @@ class Clip(Reverse):
 def counting(m, x):
     m.calls += 1
     return x * (m.calls > 1000)
+
+
+def starting(m, x):
+    first, m.state["done"] = not m.state["done"], True
+    return x + first
 
 
 def remembering(m, x):
@@ -115,7 +150,8 @@ def hooking_a_tensor(m, x):
             "draws from Python's or NumPy's generator",
         ),
         (lambda: inner(lambda m, x: x + numpy.random.rand()), "draws from Python's or NumPy's generator"),
-        (lambda: inner(counting, calls=0), 'changes the number "1.calls"'),
+        (lambda: inner(counting, calls=0), 'changes the number "calls"'),
+        (lambda: inner(starting, state={"done": False}), "changes the number \"state\\['done'"),
         (lambda: inner(remembering, mean=torch.zeros(())), "changes a tensor that is no buffer"),
         (lambda: inner(lambda m, x: x if x.sum() > 0 else -x), "in training: Could not guard"),
         (lambda: inner(lambda m, x: x.view(6, 3)), "in training"),

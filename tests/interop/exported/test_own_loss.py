@@ -76,6 +76,10 @@ LOSSES = {
     "masked mean": masked_mean,
     "mean of all": lambda m, scores, y: functional.cross_entropy(scores, y, reduction="none").mean(),
     "region": without_autocast,
+    "mean of losses": lambda m, s, y: torch.stack(
+        [masked_mean(m, s, y), functional.cross_entropy(2 * s, y)]
+    ).mean(),
+    "missing targets": lambda m, scores, y: scores[:, 0].square().masked_fill(y < 0, torch.nan).nanmean(),
     "weight decay": lambda m, scores, y: 2 * masked_mean(m, scores, y) + m.table.weight.square().mean(),
     "beside accuracy": lambda m, scores, y: (
         (scores.argmax(1) == y).float().mean(),
@@ -125,6 +129,12 @@ def test_what_the_model_does_not_show_is_asked_for(loss, message, remedy):
     command = [*FIT, "--data.batch_size=1", *SPLITS[0]]
     assert message in failure(*command)
     fulmen(*command, f"--model.{remedy}").succeed()
+
+
+def test_ranks_whose_terms_have_other_proportions_are_refused():
+    model = tagger(lambda m, scores, y: masked_mean(m, scores, y) + scores.square().mean())
+    fulmen_export.export(model, rows_of_labels(), "net.pt2")
+    assert "adds up means of" in failure(*FIT, "--data.batch_size=2", "--trainer.devices=2")
 
 
 def bart():

@@ -50,6 +50,15 @@ def test_a_target_is_never_rounded(own):
     assert logged("val_loss") == [2.5]
 
 
+def test_a_cast_to_float32_and_a_fourier_transform_stay_in_float32():
+    layer, x = nn.Linear(4, 4).bfloat16().float(), torch.randn(5, 4).bfloat16().float()
+    model = Call(
+        lambda m, x: torch.fft.irfft(torch.fft.rfft(m.layer(x))) + (m.layer(x).to(torch.float32) + 1997),
+        layer=layer,
+    )
+    torch.testing.assert_close(predicted(model, x, TRUE), model(x), atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_rotary_cosine_is_right_at_position_2000(persistent):
     rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(transformers.LlamaConfig(**SMALL))

@@ -162,13 +162,13 @@ bool FileModel::shifts_labels(std::int64_t batch_size, std::int64_t length) {
   }
 }
 
-Score FileModel::score_of(const Batch& batch, bool is_split) {
+Score FileModel::score_of(const Batch& batch, Context* split) {
   if (!options_.loss)
     throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
   if (options_.loss == Loss::output) {
     const bool with_gradients = at::GradMode::is_enabled();
     const at::AutoGradMode mode(with_gradients || !own_loss().knows_output());
-    Score own = own_loss().score(results_for(batch), batch.targets, is_split);
+    Score own = own_loss().score(results_for(batch), batch.targets, split);
     if (!with_gradients) own.loss = own.loss.detach();
     return own;
   }
@@ -190,7 +190,7 @@ at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context
   expect_no_pitfalls(trains);
   const bool is_split =
       trains && (ctx.world_size() > 1 || ctx.options().accumulate_grad_batches > 1 || ctx.accumulating());
-  const auto [loss, accuracy, weight] = score_of(batch, is_split);
+  const auto [loss, accuracy, weight] = score_of(batch, is_split ? &ctx : nullptr);
   if (weight.defined()) ctx.set_loss_weight(weight);
   ctx.log(stage + "_loss", loss, {.prog_bar = true});
   if (accuracy.defined()) ctx.log(stage + "_acc", accuracy, {.prog_bar = !trains});

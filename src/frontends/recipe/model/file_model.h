@@ -55,8 +55,8 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   at::Tensor trial_loss(const Batch& batch);
 
  private:
-  /// Each target goes with the output in its place, and the losses add up.
-  Score score_of(const Batch& batch, bool is_split = false);
+  /// Each target goes with the output in its place, and the losses add up. `split` is as for `OwnLoss`.
+  Score score_of(const Batch& batch, Context* split = nullptr);
   ProgramRunner::Results results_for(const Batch& batch);
   void expect_no_pitfalls(bool trains);
   OwnLoss& own_loss() { return own_losses_.at(net_->is_training() ? 1 : 0); }

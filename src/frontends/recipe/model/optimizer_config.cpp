@@ -73,7 +73,10 @@ std::vector<SchedulerRecipe> scheduler_recipes() {
           RECIPE(OneCycleLR, O(anneal_strategy), O(base_momentum), O(cycle_momentum), O(div_factor),
                  O(final_div_factor), O(max_lr), O(max_momentum), O(pct_start), O(total_steps)),
           RECIPE(ReduceLROnPlateau, O(cooldown), O(factor), O(min_lr), O(monitor), O(patience), O(threshold)),
-          RECIPE(StepLR, O(gamma), O(step_size))};
+          RECIPE(StepLR, O(gamma), O(step_size)),
+          {"Warmup", {}, [](const Context&) {
+             return std::make_shared<LambdaLR>([](std::int64_t) { return 1.0; });
+           }}};
 #undef RECIPE
 #undef O
 }
@@ -109,6 +112,7 @@ AnyRecipe choose(std::vector<AnyRecipe> recipes, const std::string& section, con
   AnyRecipe recipe = std::move(recipes[chosen.value_or(0)]);
   if (recipe.name == "none") {
     if (given.empty()) return recipe;
+    std::erase(names, "none");
     throw Error(section, " has options but no name; set ", section, ".name to one of ",
                 join(names, names.size()));
   }

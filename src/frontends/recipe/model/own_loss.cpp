@@ -53,47 +53,58 @@ std::size_t OwnLoss::output_in(const Results& results) {
       "; name it, as in --model.loss_output=", names.front(), ", or return it under the key \"loss\"");
 }
 
-Score OwnLoss::score(const Results& results, const std::vector<at::Tensor>& targets, bool is_split) {
+Score OwnLoss::score(const Results& results, const std::vector<at::Tensor>& targets, Context* split) {
   const std::size_t index = output_in(results);
   const at::Tensor loss = results.outputs[index].reshape({});
   if (options_.weight == LossWeight::samples) return {.loss = loss};
   std::vector<LossTerm> terms = results.terms;
   std::erase_if(terms, [&](const LossTerm& term) { return term.output != index; });
-  if (is_split && !options_.weight && terms.size() > 1) expect_one_weight(terms);
+  if (split != nullptr && !options_.weight) expect_one_weight(terms, *split);
   return {.loss = loss, .weight = weight_of(terms, targets)};
 }
 
 at::Tensor OwnLoss::weight_of(const std::vector<LossTerm>& terms,
                               const std::vector<at::Tensor>& targets) const {
-  const bool counts_labels = std::ranges::any_of(terms, &LossTerm::counts_labels);
-  at::Tensor weight;
-  for (const LossTerm& term : terms) {
-    if (term.counts_labels == counts_labels) weight = weight.defined() ? weight + term.count : term.count;
-  }
-  if (weight.defined() || targets.empty() || targets.front().is_complex()) return weight;
-  const at::Tensor counted = targets.front().ne(ignored_class);
-  if (options_.weight == LossWeight::labels) return counted.sum();
-  if (targets.front().is_floating_point() || counted.all().item<bool>()) return {};
+  using enum LossTerm::Kind;
+  const auto total_of = [&](LossTerm::Kind kind) {
+    at::Tensor total;
+    for (const LossTerm& term : terms) {
+      if (term.kind == kind) total = total.defined() ? total + term.count : term.count;
+    }
+    return total;
+  };
+  if (at::Tensor labels = total_of(mean_by_labels); labels.defined()) return labels;
+  const bool has_labels = !targets.empty() && !targets.front().is_complex();
+  if (has_labels && options_.weight == LossWeight::labels) return targets.front().ne(ignored_class).sum();
+  const bool is_known = !terms.empty() && std::ranges::count(terms, other, &LossTerm::kind) == 0;
+  if (is_known) return total_of(mean_by_shape);
+  if (!has_labels) return {};
+  if (targets.front().is_floating_point() || targets.front().ne(ignored_class).all().item<bool>()) return {};
   throw Error("the labels hold ", ignored_class,
               ", and the model's file does not show what its loss is a mean of; say so with "
               "--model.loss_weight=labels, for those that are not ",
               ignored_class, ", or =samples");
 }
 
-void OwnLoss::expect_one_weight(const std::vector<LossTerm>& terms) {
+void OwnLoss::expect_one_weight(const std::vector<LossTerm>& terms, Context& ctx) {
+  constexpr std::string_view remedy =
+      ", so no weight is known to make ranks or accumulated batches equal one large batch; train without "
+      "them, or "
+      "accept that with --model.loss_weight=labels or =samples";
+  if (std::ranges::count(terms, LossTerm::Kind::other, &LossTerm::kind) > 0) {
+    throw Error("the model's file does not show what its loss is a mean of", remedy);
+  }
+  if (terms.size() < 2) return;
   std::vector<double> counts;
   counts.reserve(terms.size());
-  for (const LossTerm& term : terms) counts.push_back(term.count.item<double>());
-  const at::Tensor latest = torch::tensor(counts, at::kDouble);
-  if (!first_counts_.defined() && latest.any().item<bool>()) first_counts_ = latest;
-  if (!first_counts_.defined() || (latest * first_counts_.sum()).allclose(first_counts_ * latest.sum()))
-    return;
-  const auto* first = first_counts_.const_data_ptr<double>();
-  throw Error(
-      "the model's loss adds up means of ", join(std::span(first, counts.size())),
-      " values in one batch and of ", join(counts),
-      " in another, so no weight makes ranks or accumulated batches equal one large batch; train without "
-      "them, or accept that with --model.loss_weight=labels or =samples");
+  for (const LossTerm& term : terms) counts.push_back(ctx.batch_size() > 0 ? term.count.item<double>() : 0);
+  const at::Tensor own = torch::tensor(counts, at::kDouble);
+  const at::Tensor all = ctx.all_reduce(own);
+  if (!first_counts_.defined() || !first_counts_.any().item<bool>()) first_counts_ = all;
+  if ((own * first_counts_.sum()).allclose(first_counts_ * own.sum())) return;
+  throw Error("the model's loss adds up means of ",
+              join(std::span(first_counts_.const_data_ptr<double>(), counts.size())),
+              " values in one batch and of ", join(counts), " in another", remedy);
 }
 
 std::vector<at::Tensor> OwnLoss::predictions(const Results& results) {

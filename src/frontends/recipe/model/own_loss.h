@@ -27,20 +27,21 @@ class OwnLoss {
 
   /// Until it knows, `results` must come from a run with gradients.
   bool knows_output() const { return output_.has_value(); }
-  /// `is_split` says whether the step's gradient is averaged with those of other batches or ranks.
-  Score score(const Results& results, const std::vector<at::Tensor>& targets, bool is_split);
+  /// `split` is null unless the step's gradient is averaged with those of other batches or ranks. It is
+  /// collective then.
+  Score score(const Results& results, const std::vector<at::Tensor>& targets, Context* split);
   /// The outputs but for the loss and other scalars, unless it has no others.
   std::vector<at::Tensor> predictions(const Results& results);
 
  private:
   std::size_t output_in(const Results& results);
   at::Tensor weight_of(const std::vector<LossTerm>& terms, const std::vector<at::Tensor>& targets) const;
-  void expect_one_weight(const std::vector<LossTerm>& terms);
+  void expect_one_weight(const std::vector<LossTerm>& terms, Context& ctx);
 
   Options options_;
   std::optional<std::size_t> output_;
   std::vector<std::size_t> scalars_;
-  /// The counts of the loss's terms in the first batch.
+  /// The counts of the loss's terms in the first batch of all ranks.
   at::Tensor first_counts_;
 };
 
