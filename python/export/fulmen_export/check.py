@@ -92,8 +92,8 @@ class Check:
             self.compare(usable, calls=1, scale=1000)
         elif batches:
             raise ExportError(
-                f"{describe(self.model, self.model)} runs in {self.mode} at no other batch size that was tried; "
-                "give dynamic_shapes that fit it, or {} to fix the size"
+                f"{describe(self.model, self.model)} runs in {self.mode} at no other batch size that was "
+                "tried; give dynamic_shapes that fit it, or {} to fix the size"
             )
         if batches and self.both_take(batches[-1]):
             self.compare(batches[-1], calls=1, scale=1)
@@ -106,7 +106,7 @@ class Check:
                 tensor.data.copy_(own[name])
 
     def both_take(self, example: Example) -> bool:
-        """Fulmen refuses a size that the program's guards do, and one that the model refuses has no right result."""
+        """Fulmen refuses a size that the guards do, and one that the model refuses has no right result."""
         for module in (self.exported, self.model):
             given = example.copy()
             try:
@@ -143,23 +143,21 @@ class Check:
         ]
         if (drawing := suspects.drawing()) is not None:
             raise ExportError(
-                f"{describe(self.model, drawing)} draws from Python's or NumPy's generator in {self.mode}, and a "
-                "file would hold one draw for ever; use torch.rand"
+                f"{describe(self.model, drawing)} draws from Python's or NumPy's generator in {self.mode}, "
+                "and a file would hold one draw for ever; use torch.rand"
             )
         for (module, name), value in numbers_of(self.model).items():
             if value != numbers.get((module, name), value):
                 raise ExportError(
-                    f'{describe(self.model, module)} changes the number "{name}" in {self.mode}, and a file would hold '
-                    "one value for ever; make it a buffer, or, if only the first call changes it, call the model once "
-                    "before you export it"
+                    f'{describe(self.model, module)} changes the number "{name}" in {self.mode}, and a file '
+                    "would hold one value for ever; make it a buffer, or, if only the first call changes it, "
+                    "call the model once before you export it"
                 )
         return results
 
     def expect_same(self, right: Results, got: Results, example: Example, suspects: Suspects) -> None:
         where = f"in {self.mode}, at a batch size of {example.batch_size()}"
-        unknown = (
-            "it may depend on the batch size, on an attribute that changes, or on a value that leaves PyTorch"
-        )
+        unknown = "it may depend on the batch size, on a changing attribute, or on a value outside PyTorch"
         if (name := first_difference(right.outputs, got.outputs, floor=1e-2)) is not None:
             culprits = [describe(self.model, module) for module in suspects.with_new_attributes]
             raise ExportError(
@@ -172,7 +170,8 @@ class Check:
             )
         if (name := first_difference(right.state, got.state, floor=1e-2)) is not None:
             raise ExportError(
-                f'the buffer "{name}" of {describe_owner(self.model, name)} differs from the export\'s {where}; {unknown}'
+                f'the buffer "{name}" of {describe_owner(self.model, name)} differs from the '
+                f"export's {where}; {unknown}"
             )
         largest = max(map(size_of, right.gradients.values()), default=0)
         if (name := first_difference(right.gradients, got.gradients, floor=largest / 100)) is not None:
@@ -187,6 +186,7 @@ class Check:
             )
             raise ExportError(
                 f"the gradient of {name} in {owner} differs from the export's {where}: "
-                f"{', and '.join(causes) or 'a part of it has a backward pass of its own'}, and an export drops that backward pass; "
-                "write it with detach(), as in x + (x.round() - x).detach(), or 2 * x.detach() - x to reverse it"
+                f"{', and '.join(causes) or 'a part of it has a backward pass of its own'}, and an export "
+                "drops that backward pass; write it with detach(), as in x + (x.round() - x).detach(), or "
+                "2 * x.detach() - x to reverse it"
             )

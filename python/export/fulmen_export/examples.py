@@ -47,7 +47,7 @@ def resized(tensor: torch.Tensor, dimension: int, size: int) -> torch.Tensor:
 
 
 def other_batches(example: Example, program: ExportedProgram) -> Iterator[Example]:
-    """The example at other batch sizes, of which the last is 1. There are none if the program's size is fixed."""
+    """The example at other batch sizes, of which the last is 1. There are none if the size is fixed."""
     inputs = set(program.graph_signature.user_inputs)
     fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in inputs]
     shapes = [fake.shape for fake in fakes if isinstance(fake, torch.Tensor)]

@@ -42,7 +42,8 @@ def export(
     for name, weight in model.named_parameters():
         if weight._post_accumulate_grad_hooks:
             raise ExportError(
-                f'{describe_owner(model, name)} has a hook on the gradient of "{name}", which no file holds; remove it'
+                f'{describe_owner(model, name)} has a hook on the gradient of "{name}", which no file '
+                "holds; remove it"
             )
     example = Example(
         tuple(args) if isinstance(args, tuple | list) else (args,), in_order(model, kwargs or {})
@@ -67,8 +68,8 @@ def export(
         for name, tensor in named_tensors(model).items():
             if start.has_changed(tensor):
                 raise ExportError(
-                    f'{describe_owner(model, name)} changes "{name}" in eval(), and a file has one set of weights '
-                    "for both modes; turn that merging of weights off"
+                    f'{describe_owner(model, name)} changes "{name}" in eval(), and a file has one set of '
+                    "weights for both modes; turn that merging of weights off"
                 )
         evaluation = checked_program(model, example, shapes)
         start.restore()
@@ -100,14 +101,14 @@ def checked_program(model: nn.Module, example: Example, shapes: Any) -> Exported
 def advice_on(cause: str) -> str:
     advice = {
         "Cache": "Turn the cache off, as with use_cache=False.",
-        "data-dependent": "Python's code must not read a tensor's value, as an `if` and `momentum=None` do; use torch.where.",
-        "Constraints violated": "Name only sizes that can vary in dynamic_shapes, and make each 2 or more in the example.",
+        "data-dependent": "Python must not read a tensor's value, as `if` and `momentum=None` do.",
+        "Constraints violated": "Give dynamic_shapes only sizes that vary, each 2 or more in the example.",
     }
     return "".join(f"\n{text}" for sign, text in advice.items() if sign in cause)
 
 
 def culprit_of(model: nn.Module, example: Example, error: Exception) -> nn.Module:
-    """A fixed batch size shows only when the export has ended. So the model then runs at another, to fail there."""
+    """A fixed batch size shows only at the end of an export. So the model runs at another, to fail there."""
     size = example.batch_size()
     if raised_in(model, error) is model and size is not None:
         other = example.with_batch_size(size + 1)

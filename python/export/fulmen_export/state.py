@@ -37,7 +37,7 @@ def numbers_of(model: nn.Module) -> dict[tuple[nn.Module, str], float]:
 
 
 class Snapshot:
-    """A model's attributes and the values of its tensors. A deep copy would part weights that share memory."""
+    """A model's attributes and its tensors' values. A deep copy would part weights that share memory."""
 
     def __init__(self, model: nn.Module) -> None:
         self.tables = [

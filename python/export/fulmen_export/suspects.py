@@ -44,12 +44,16 @@ class Suspects:
         own = {id(module) for module in self.model.modules()}
         running: list[Call] = []
 
+        def is_watched(module: nn.Module) -> bool:
+            # torch.cond compiles its branches, and cannot compile these hooks.
+            return not torch.compiler.is_compiling() and id(module) in own
+
         def enter(module: nn.Module, *_: Any) -> None:
-            if id(module) in own:
+            if is_watched(module):
                 running.append(Call(module, range(torch.autograd._get_sequence_nr(), 0), other_generators()))
 
         def leave(module: nn.Module, *_: Any) -> None:
-            if id(module) in own:
+            if is_watched(module):
                 call = running.pop()
                 call.nodes = range(call.nodes.start, torch.autograd._get_sequence_nr())
                 call.has_drawn = call.generators != other_generators()
@@ -72,7 +76,7 @@ class Suspects:
         return next((call.module for call in self.calls if call.has_drawn), None)
 
     def with_own_backward(self, outputs: list[torch.Tensor]) -> list[tuple[nn.Module, str]]:
-        """The modules that have a backward hook or have called an autograd function, each with what that is."""
+        """The modules that have a backward hook or an autograd function, each with what that is."""
         found = [
             (module, "a backward hook")
             for module in self.model.modules()

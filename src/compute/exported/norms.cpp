@@ -17,9 +17,9 @@ void expect_several_values(Node::Statistics statistics, const at::Tensor& input)
                        : "give it larger inputs");
 }
 
-/// The operators of a decomposed graph lie below `batch_norm`, where the ranks would meet. They give the
-/// output, two tensors for their own backward pass and, if they are functional, the new running statistics.
-bool call_decomposed_on_ranks(const Node& node, std::vector<c10::IValue>& stack) {
+/// The operators of a decomposed graph lie below `batch_norm`, where the ranks would meet. After the output,
+/// they give two tensors for their own backward pass and, if they are functional, the new running statistics.
+bool call_on_ranks(const Node& node, std::vector<c10::IValue>& stack) {
   const auto argument = [&](const char* name) {
     const std::optional<int> index = node.op->schema().argumentIndexWithName(name);
     return index ? stack[*index] : c10::IValue();
@@ -53,7 +53,7 @@ Node::Statistics statistics_of(const Node& node) {
 void call_norm(const Node& node, std::vector<c10::IValue>& stack) {
   if (node.statistics != Node::Statistics::of_batch || !syncs_batch_norm()) {
     expect_several_values(node.statistics, stack[0].toTensor());
-  } else if (node.name != "aten::batch_norm" && call_decomposed_on_ranks(node, stack)) {
+  } else if (call_on_ranks(node, stack)) {
     return;
   }
   call_operator(node, stack);

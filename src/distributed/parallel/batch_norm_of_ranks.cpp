@@ -122,10 +122,11 @@ struct Normalize : torch::autograd::Function<Normalize> {
   }
 };
 
-/// Whether the call is an instance norm in disguise, as in AdaIN: one "sample" has all samples' channels.
-bool has_samples_as_channels(const at::Tensor& input, const at::Tensor& own, std::int64_t samples) {
-  if (input.size(0) != 1) return false;
-  return own.defined() ? own.grad_fn() != nullptr : samples > 1 && input.size(1) % samples == 0;
+/// Whether a call that has no state of the model's is an instance norm in disguise, as in AdaIN: its one
+/// "sample" has all samples' channels, and its weight is computed from them.
+bool has_samples_as_channels(const at::Tensor& input, const at::Tensor& weight, std::int64_t samples) {
+  if (input.size(0) != 1 || input.size(1) % samples != 0) return false;
+  return weight.defined() ? weight.grad_fn() != nullptr : samples > 1;
 }
 
 /// The sums of each channel's values and of their squares. They are in float64, as the variance is a
@@ -147,15 +148,16 @@ std::optional<at::Tensor> batch_norm_of_ranks(const at::Tensor& input, const Bat
     return std::nullopt;  // LibTorch has the messages.
   }
   const RunningStep& step = *running_step;
-  const at::Tensor& own = state.weight.defined() ? state.weight : state.running_mean;
-  const std::string owner = own.defined() ? step.name_of(own) : "";
+  std::string owner = step.name_of(state.weight);
+  if (owner.empty()) owner = step.name_of(state.running_mean);
   const auto meeting = c10::make_intrusive<Meeting>(
       step, concat("batch norm over all ranks (", owner, owner.empty() ? "" : "; ",
                    step.syncs_every_batch_norm ? "sync_batchnorm = false turns it off)" : "SyncBatchNorm)"));
 
   Group& group = step.group_for(meeting->name);
   const std::int64_t values = meeting->counts ? input.numel() / input.size(1) : 0;
-  const bool folded = meeting->counts && has_samples_as_channels(input, own, step.batch_size());
+  const bool folded =
+      meeting->counts && owner.empty() && has_samples_as_channels(input, state.weight, step.batch_size());
   const auto [sums, same_channels] = group.exchange(
       meeting->name,
       {.claim = std::to_string(input.size(1)), .numbers = {static_cast<double>(values), folded ? 1. : 0.}});

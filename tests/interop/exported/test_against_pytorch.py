@@ -17,7 +17,7 @@ from torch.nn import functional
 
 EPOCHS = 2
 FIRST = int(os.environ.get("FULMEN_FIRST_SEED", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("FULMEN_SEEDS", 36)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("FULMEN_SEEDS", 40)))
 FILES = {}
 
 
@@ -35,7 +35,7 @@ def in_type(model, dtype):
 
 
 def rates_of(training, steps_of_an_epoch):
-    """The rate of each step: a straight line from a hundredth, and then PyTorch's scheduler from its start."""
+    """The rate of each step: a line from a hundredth, and then PyTorch's scheduler from its start."""
     optimizer = torch.optim.SGD([torch.zeros(())], OPTIMIZERS[training.optimizer]["lr"])
     kind = getattr(torch.optim.lr_scheduler, training.scheduler, None)
     scheduler = kind(optimizer, **SCHEDULERS[training.scheduler]) if kind else None
@@ -134,7 +134,7 @@ def in_fulmen(architecture, training, x, y):
 
 
 def errors(result, right):
-    """The largest difference of the weights and buffers, and that of the logs, each relative to 1 + the value."""
+    """The largest difference of the weights and buffers, and that of the logs, over 1 + the value."""
 
     def largest(got, wanted):
         assert got.keys() == wanted.keys()
