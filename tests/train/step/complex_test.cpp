@@ -28,7 +28,7 @@ struct Spectral : Model<torch::Tensor> {
   explicit Spectral(std::string kind) : optimizer(std::move(kind)) {}
 
   torch::Tensor training_step(const torch::Tensor& x, Context& ctx) override {
-    const torch::Tensor loss = distance_from_target(weight, x);
+    torch::Tensor loss = distance_from_target(weight, x);
     if (automatic_optimization) return loss;
     ctx.optimizers()[0].zero_grad();
     ctx.backward(loss);

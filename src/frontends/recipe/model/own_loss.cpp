@@ -30,6 +30,7 @@ std::size_t OwnLoss::output_in(const Results& results) {
   if (output_) return *output_;
   scalars_ = scalars_in(results.outputs);
   std::vector<std::string> names;
+  names.reserve(scalars_.size());
   for (const std::size_t index : scalars_) names.push_back(printable(output_name(results, index)));
   if (scalars_.empty()) {
     throw Error("model.loss is output, but the model's first output is ",
