@@ -115,17 +115,19 @@ def headers(scratch: Path) -> bool:
     # scripts/test-solvers compiles those that need MPI.
     files = sorted(str(file) for file in (ROOT / "include").rglob("*.h") if file.name != "mpi.h")
 
-    # Most of the time would go into this header. It is precompiled for those that include it anyway.
+    # Most of the time would go into these headers. Each is precompiled for the units that include it anyway.
     @functools.cache
-    def precompiled_tensor() -> list[str]:
-        source, result = scratch / "tensor.h", scratch / "tensor.pch"
-        source.write_text("#include <ATen/core/Tensor.h>\n")
+    def precompiled(header: str) -> list[str]:
+        source, result = scratch / f"all_of_{Path(header).name}", scratch / f"{Path(header).name}.pch"
+        source.write_text(f"#include <{header}>\n")
         output_of(*compiler, "-fpch-instantiate-templates", "-c", source, "-o", result)
         return ["-include-pch", str(result)]
 
     def command_for(unit: Unit) -> list[str]:
-        has_tensor = any(path.endswith("/ATen/core/Tensor.h") for path in unit.reads)
-        return [*compiler, *(precompiled_tensor() if has_tensor else []), "-fsyntax-only", unit.file]
+        for header in ("torch/types.h", "ATen/core/Tensor.h"):
+            if any(path.endswith(f"/{header}") for path in unit.reads):
+                return [*compiler, *precompiled(header), "-fsyntax-only", unit.file]
+        return [*compiler, "-fsyntax-only", unit.file]
 
     settings = output_of(compiler[0], "--version")
     return check(scan(dict.fromkeys(files, compiler), scratch), settings, command_for)
