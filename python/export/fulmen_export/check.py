@@ -84,7 +84,11 @@ class Check:
         self.start = Snapshot(model)
 
     def compare_all(self, example: Example) -> None:
-        self.compare(example, calls=2, scale=1)
+        try:
+            self.compare(example, calls=2, scale=1)
+        except NameError:  # PyTorch cannot run its own guards for a `forward` that takes **kwargs.
+            self.exported = self.program.module(check_guards=False)
+            self.compare(example, calls=2, scale=1)
         batches = list(other_batches(example, self.program))
         # Large gradients show a backward pass that clips them.
         usable = next((batch for batch in batches if self.both_take(batch)), None)
