@@ -1,9 +1,8 @@
 // LibTorch's layers, exported models and TorchScript all call `batch_norm`, so the ranks meet there.
 #include <ATen/Operators.h>
-#include <c10/util/ScopeExit.h>
 
+#include "compute/kernels/interceptor.h"
 #include "compute/kernels/routes.h"
-#include "distributed/parallel/batch_norm_of_ranks.h"
 
 namespace fulmen::detail {
 namespace {
@@ -13,11 +12,11 @@ using OptionalTensor = const std::optional<at::Tensor>&;
 at::Tensor batch_norm_kernel(c10::DispatchKeySet keys, const at::Tensor& input, OptionalTensor weight,
                              OptionalTensor bias, OptionalTensor mean, OptionalTensor variance, bool training,
                              double momentum, double eps, bool cudnn) {
-  if (training && syncs_batch_norm()) {
+  if (Interceptor* fit = Interceptor::current(); training && fit != nullptr) {
     const at::Tensor none;
     const BatchNormState state{weight.value_or(none), bias.value_or(none), mean.value_or(none),
                                variance.value_or(none)};
-    if (auto output = batch_norm_of_ranks(input, state, momentum, eps)) return *std::move(output);
+    if (auto output = fit->batch_norm(input, state, momentum, eps)) return *std::move(output);
   }
   return at::_ops::batch_norm::redispatch(keys_after(above_autograd, keys), input, weight, bias, mean,
                                           variance, training, momentum, eps, cudnn);
@@ -27,10 +26,12 @@ at::Tensor batch_norm_kernel(c10::DispatchKeySet keys, const at::Tensor& input, 
 at::Tensor instance_norm_kernel(c10::DispatchKeySet keys, const at::Tensor& input, OptionalTensor weight,
                                 OptionalTensor bias, OptionalTensor mean, OptionalTensor variance,
                                 bool of_input, double momentum, double eps, bool cudnn) {
-  const auto leave =
-      c10::make_scope_exit([outer = std::exchange(running_step, nullptr)] { running_step = outer; });
-  return at::_ops::instance_norm::redispatch(keys_after(above_autograd, keys), input, weight, bias, mean,
-                                             variance, of_input, momentum, eps, cudnn);
+  const auto call = [&] {
+    return at::_ops::instance_norm::redispatch(keys_after(above_autograd, keys), input, weight, bias, mean,
+                                               variance, of_input, momentum, eps, cudnn);
+  };
+  Interceptor* fit = Interceptor::current();
+  return fit != nullptr ? fit->alone(call) : call();
 }
 
 /// For a single sample, LibTorch's kernel on the CPU can take a channels-last tensor for a contiguous one,

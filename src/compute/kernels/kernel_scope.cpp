@@ -1,10 +1,13 @@
 #include "compute/kernels/kernel_scope.h"
 
 #include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
 
 #include <fulmen/core/error.h>
 
+#include "compute/kernels/interceptor.h"
 #include "compute/kernels/routes.h"
+#include "compute/kernels/write_watch.h"
 
 namespace fulmen::detail {
 namespace {
@@ -46,6 +49,29 @@ c10::DispatchKeySet keys_above_autograd() {
   return above->keys;
 }
 
+/// The routes may be those of another copy of Fulmen.
+c10::DispatchKeySet intercepting_keys() {
+  keys_above_autograd();
+  static const c10::OperatorHandle op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::batch_norm", "");
+  if (op.hasKernelForDispatchKey(above_autograd)) return c10::DispatchKeySet(above_autograd);
+  throw Error("sync_batchnorm, channels_last and manual optimization need the dispatch key ", above_autograd,
+              ", which another library in this process has taken; run the fit without that library");
+}
+
+struct OwnInterceptor final : Interceptor {
+  std::optional<at::Tensor> batch_norm(const at::Tensor& input, const BatchNormState& state, double momentum,
+                                       double eps) override {
+    return syncs_batch_norm() ? batch_norm_of_ranks(input, state, momentum, eps) : std::nullopt;
+  }
+  at::Tensor alone(const std::function<at::Tensor()>& work) override {
+    const auto leave =
+        c10::make_scope_exit([outer = std::exchange(running_step, nullptr)] { running_step = outer; });
+    return work();
+  }
+  void note_write(const at::Tensor& tensor) override { WriteWatch::note_write(tensor); }
+};
+
 c10::DispatchKeySet choose_kernels(KernelChoice wanted) {
   static const KernelChoice available = available_kernels();
   chosen_kernels = {.tuned_products = wanted.tuned_products && available.tuned_products,
@@ -57,19 +83,17 @@ c10::DispatchKeySet choose_kernels(KernelChoice wanted) {
                       {route_activations, route_adam, route_first_convolution, route_images, route_products});
     keys = keys | below->keys;
   }
-  if (wanted.intercepts) return keys | intercepting_keys();
   return chosen_kernels.fused_operators ? keys | keys_above_autograd() : keys;
 }
 
 }  // namespace
 
-c10::DispatchKeySet intercepting_keys() {
-  if (!keys_above_autograd().empty()) return keys_above_autograd();
-  throw Error("sync_batchnorm, channels_last and manual optimization need the dispatch key ", above_autograd,
-              ", which another library in this process has taken; run the fit without that library");
-}
+Interception::Interception()
+    : keys_(intercepting_keys()), interceptor_(Interceptor::slot(), std::make_shared<OwnInterceptor>()) {}
 
-KernelScope::KernelScope(KernelChoice wanted) : outer_(chosen_kernels), keys_(choose_kernels(wanted)) {}
+KernelScope::KernelScope(KernelChoice wanted) : outer_(chosen_kernels), keys_(choose_kernels(wanted)) {
+  if (wanted.intercepts) interception_.emplace();
+}
 
 KernelScope::~KernelScope() {
   chosen_kernels = outer_;

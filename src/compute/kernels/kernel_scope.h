@@ -1,7 +1,10 @@
 #pragma once
 
+#include <optional>
+
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "compute/kernels/interception.h"
 #include "compute/kernels/kernel_choice.h"
 
 namespace fulmen::detail {
@@ -18,9 +21,7 @@ class KernelScope {
  private:
   KernelChoice outer_;
   c10::impl::IncludeDispatchKeyGuard keys_;
+  std::optional<Interception> interception_;
 };
-
-/// A thread that includes these keys has its batch norms synchronized, and its writes watched.
-c10::DispatchKeySet intercepting_keys();
 
 }  // namespace fulmen::detail

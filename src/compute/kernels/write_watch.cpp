@@ -2,7 +2,7 @@
 
 #include <ATen/Operators.h>
 
-#include "compute/kernels/kernel_scope.h"
+#include "compute/kernels/interceptor.h"
 #include "compute/kernels/routes.h"
 
 namespace fulmen::detail {
@@ -21,7 +21,9 @@ template <class Op, class Result, class Self, class... Rest>
 struct Watched<Op, Result(Self, Rest...)> {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher wants the operator's own signature.
   static Result call(c10::DispatchKeySet keys, Self self, Rest... rest) {
-    for (const at::Tensor& tensor : at::TensorList(self)) WriteWatch::note_write(tensor);
+    if (Interceptor* fit = Interceptor::current()) {
+      for (const at::Tensor& tensor : at::TensorList(self)) fit->note_write(tensor);
+    }
     return Op::redispatch(keys_after(above_autograd, keys), self, rest...);
   }
 };
@@ -33,8 +35,7 @@ void watch(torch::Library& library) {
 
 }  // namespace
 
-WriteWatch::WriteWatch(const std::vector<at::Tensor>& tensors)
-    : outer_(write_watch), keys_(intercepting_keys()) {
+WriteWatch::WriteWatch(const std::vector<at::Tensor>& tensors) : outer_(write_watch) {
   for (const at::Tensor& tensor : tensors) {
     versions_[tensor.unsafeGetTensorImpl()] = tensor._version();
     written_[memory_of(tensor)] = false;

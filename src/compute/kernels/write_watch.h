@@ -4,7 +4,8 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "compute/kernels/interception.h"
 
 namespace fulmen::detail {
 
@@ -26,7 +27,7 @@ class WriteWatch {
   /// By storage.
   std::unordered_map<const void*, bool> written_;
   WriteWatch* outer_;
-  c10::impl::IncludeDispatchKeyGuard keys_;
+  Interception interception_;
 };
 
 }  // namespace fulmen::detail
