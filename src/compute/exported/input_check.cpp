@@ -17,10 +17,7 @@ using Json = nlohmann::json;
 /// Adds how Python reaches each leaf of a nested input, as in "L['batch']['ids']".
 void add_leaf_paths(const Json& spec, const std::string& path, std::vector<std::string>& paths) {
   if (spec.at("type").is_null()) paths.push_back(path);
-  const Json& context = spec.at("context");
-  const Json keys = context.is_string() && context.get<std::string>().starts_with('[')
-                        ? parse_json(context.get<std::string>())
-                        : Json::array();
+  const Json keys = child_keys(spec);
   for (std::size_t i = 0; const Json& child : spec.at("children_spec")) {
     const Json key = i < keys.size() ? keys[i] : Json(i);
     add_leaf_paths(child,
@@ -69,6 +66,13 @@ std::string type_text(at::ScalarType type) {
 }
 
 }  // namespace
+
+Json child_keys(const Json& spec) {
+  const Json& context = spec.at("context");
+  return context.is_string() && context.get<std::string>().starts_with('[')
+             ? parse_json(context.get<std::string>())
+             : Json::array();
+}
 
 InputCheck::InputCheck(const Json& program) {
   const Json& module = program.at("graph_module");

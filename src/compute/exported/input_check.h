@@ -10,6 +10,9 @@
 
 namespace fulmen::detail {
 
+/// The keys of the children of a node in an export's tree of inputs or outputs. A tuple or a list has none.
+nlohmann::json child_keys(const nlohmann::json& spec);
+
 /// The types and sizes that an export holds for. On others, its graph would fail or, worse, be wrong.
 class InputCheck {
  public:

@@ -66,10 +66,7 @@ std::optional<std::size_t> mutated_input(const Json& spec, const Json& input_spe
 
 void add_output_keys(const Json& spec, const std::string& key, std::vector<std::string>& keys) {
   if (spec.at("type").is_null()) keys.push_back(key);
-  const Json& context = spec.at("context");
-  const Json names = context.is_string() && context.get<std::string>().starts_with('[')
-                         ? parse_json(context.get<std::string>())
-                         : Json::array();
+  const Json names = child_keys(spec);
   for (std::size_t i = 0; const Json& child : spec.at("children_spec")) {
     add_output_keys(child, i < names.size() && names[i].is_string() ? names[i].get<std::string>() : "", keys);
     ++i;
