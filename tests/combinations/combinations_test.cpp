@@ -56,6 +56,24 @@ bool clear_for_new_run() {
   return true;
 }
 
+void expect_whole_copy() {
+  const Value run = files_under("run/runs");
+  Value own = Value::Dict();
+  for (const auto& [name, contents] : run.as_dict()) {
+    if (name.as_string().find("/.") == std::string::npos) own[name.as_string()] = contents;
+  }
+  if (fs::exists("run/remote/drawn/outside")) {
+    const fs::path copy =
+        fs::directory_iterator("run/remote/drawn/outside")->path().lexically_relative("run/remote");
+    for (const Value saved = files_under("run/saved"); const auto& [name, contents] : saved.as_dict()) {
+      own[(copy / name.as_string()).native()] = contents;
+    }
+  } else {
+    EXPECT_TRUE(!fs::exists("run/saved") || fs::is_empty("run/saved")) << "the copy lacks what is in dirpath";
+  }
+  EXPECT_EQ(differences(files_under("run/remote"), own, 0), "") << "the copy differs from the run's folder";
+}
+
 struct Breaks {
   int kills = 0;
   int resumes = 0;
@@ -94,14 +112,7 @@ void check_resume(const Choices& choices, Breaks& breaks) {
       calls_left[rank] -= leg.counts.hook_calls[rank];
     }
   }
-  if (choices.remote) {
-    const Value own = files_under("run/runs");
-    Value::Dict copied = own.as_dict();
-    std::erase_if(copied,
-                  [](const auto& file) { return file.first.as_string().find("/.") != std::string::npos; });
-    EXPECT_EQ(differences(files_under("run/remote"), copied, 0), "")
-        << "the copy differs from the run's folder";
-  }
+  if (choices.remote) expect_whole_copy();
   if (started_again) {
     fs::remove_all("run/remote/drawn/earlier");
     fs::remove_all("run/runs/drawn/earlier");  // Where a new run puts the logs that it finds.

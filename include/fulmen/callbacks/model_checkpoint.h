@@ -13,6 +13,10 @@
 
 namespace fulmen {
 
+namespace detail {
+struct Retention;
+}
+
 struct ModelCheckpointOptions {
   /// Whether "{epoch}" gives "epoch=3" or "3".
   bool auto_insert_metric_name = true;
@@ -53,7 +57,7 @@ class ModelCheckpoint : public Callback {
 
   /// Empty until something is saved.
   std::filesystem::path best_model_path() const;
-  const std::filesystem::path& last_model_path() const { return state_.last_model_path; }
+  const std::filesystem::path& last_model_path() const { return state_.last.path; }
   /// These two are empty without a monitor. NaN counts as the worst score.
   std::optional<double> best_model_score() const;
   std::map<std::filesystem::path, double> best_k_models() const;
@@ -66,7 +70,6 @@ class ModelCheckpoint : public Callback {
 
   void setup(Context& ctx) override;
   void teardown(Context& ctx) override;
-  void on_save_checkpoint(Context& ctx) override;
   void on_load_checkpoint(Context& ctx) override;
   void on_train_start(Context& ctx) override;
   void on_step_end(Context& ctx) override;
@@ -78,48 +81,38 @@ class ModelCheckpoint : public Callback {
   std::int64_t every_n_epochs() const;
   bool saves_at_epoch_end(const Context& ctx) const;
   bool has_step_trigger() const;
-  void recall_saved_files(const Context& ctx);
-  void follow_moved_files(const Context& ctx);
+  detail::Retention retention() const;
+  /// Tells its files in the run's list from those of others.
+  std::string owner() const;
+  void recall_files(const std::vector<SavedFile>& listed);
   /// The first of the metrics that a save needs that has not been logged. Throws if it should have been.
   std::optional<std::string> missing_metric(Context& ctx) const;
   void save_for_epoch(Context& ctx);
   void save_if_due(Context& ctx);
   void save_if_good(Context& ctx);
   void save_last(Context& ctx);
-  bool may_delete(const Context& ctx, const std::filesystem::path& file) const;
+  /// The present moment, as a file would have it.
+  CheckpointInfo present(const Context& ctx) const;
+  void save(Context& ctx, const std::string& name, const std::string& role,
+            std::vector<std::filesystem::path> replaces, CheckpointInfo& file) const;
 
   Options options_;
 
   struct State {
-    std::filesystem::path dirpath = {};
-    std::filesystem::path run_dir = {};
-    /// The files of the run that this one has branched from, which stay that run's.
-    std::vector<std::filesystem::path> inherited = {};
-    std::filesystem::path last_model_path = {};
-    /// What the newest file replaces. A kill may have come before it was deleted.
-    std::vector<std::filesystem::path> replaced = {};
+    CheckpointInfo last = {};
     std::int64_t saved_step = -1;
-    std::int64_t last_step = -1;
     double saved_seconds = 0;
     /// Whether every metric has had its chance to be logged.
     bool metrics_due = false;
     /// Whether a trigger has fired, and waits for its metrics.
     bool save_due = false;
-    FULMEN_FIELDS(dirpath, run_dir, inherited, last_model_path, replaced, saved_step, last_step,
-                  saved_seconds, metrics_due, save_due)
+    FULMEN_FIELDS(last, saved_step, saved_seconds, metrics_due, save_due)
   } state_;
   /// Oldest first.
   std::vector<CheckpointInfo> kept_;
-  /// What a resume has deleted of `replaced`. The next save says so, or a remote copy would keep them as
-  /// lost.
-  std::vector<std::filesystem::path> deleted_late_;
   std::filesystem::path folder_;
   std::vector<std::string> needed_metrics_;
   bool fitting_ = false;
-  /// For the run's index: what to remember of the files that are about to be saved, and what it has of
-  /// others.
-  std::map<std::string, std::string> notes_;
-  Value saved_files_;
 };
 
 }  // namespace fulmen

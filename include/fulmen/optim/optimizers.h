@@ -37,20 +37,31 @@ std::shared_ptr<Base> share(T held) {
 
 }  // namespace detail
 
-/// An optimizer and, optionally, its scheduler.
-struct ScheduledOptimizer {
-  template <detail::Holds<torch::optim::Optimizer> O>
-  ScheduledOptimizer(O given) : optimizer(detail::share<torch::optim::Optimizer>(std::move(given))) {}
+/// A scheduler, and when it steps.
+struct Schedule {
+  template <detail::Holds<Scheduler> S>
+  Schedule(S given, ScheduleOptions when = {})
+      : scheduler(detail::share<Scheduler>(std::move(given))), timing(when) {}
 
-  template <detail::Holds<torch::optim::Optimizer> O, detail::Holds<Scheduler> S>
-  ScheduledOptimizer(O given, S schedule, ScheduleOptions when = {})
-      : optimizer(detail::share<torch::optim::Optimizer>(std::move(given))),
-        scheduler(detail::share<Scheduler>(std::move(schedule))),
-        timing(when) {}
-
-  std::shared_ptr<torch::optim::Optimizer> optimizer;
   std::shared_ptr<Scheduler> scheduler;
   ScheduleOptions timing;
+};
+
+/// An optimizer and its schedulers. Each of several scales the first rate as it would alone, and those
+/// factors multiply.
+struct ScheduledOptimizer {
+  template <detail::Holds<torch::optim::Optimizer> O>
+  ScheduledOptimizer(O given, std::vector<Schedule> all = {})
+      : optimizer(detail::share<torch::optim::Optimizer>(std::move(given))), schedules(std::move(all)) {
+    std::erase_if(schedules, [](const Schedule& schedule) { return !schedule.scheduler; });
+  }
+
+  template <detail::Holds<torch::optim::Optimizer> O, detail::Holds<Scheduler> S>
+  ScheduledOptimizer(O given, S scheduler, ScheduleOptions when = {})
+      : ScheduledOptimizer(std::move(given), std::vector{Schedule(std::move(scheduler), when)}) {}
+
+  std::shared_ptr<torch::optim::Optimizer> optimizer;
+  std::vector<Schedule> schedules;
 };
 
 /// What `configure_optimizers` returns:
@@ -58,6 +69,7 @@ struct ScheduledOptimizer {
 ///     return torch::optim::Adam(parameters());
 ///     return {torch::optim::SGD(parameters(), 0.1), fulmen::StepLR({.step_size = 30})};
 ///     return {{std::move(generator), warmup, {.interval = fulmen::Interval::step}}, std::move(critic)};
+///     return {fulmen::ScheduledOptimizer(std::move(adam), {{decay}, {plateau}})};
 class Optimizers {
  public:
   Optimizers() = default;
@@ -73,7 +85,7 @@ class Optimizers {
 
   /// These throw if there is no such optimizer or scheduler.
   torch::optim::Optimizer& operator[](std::size_t index) const;
-  Scheduler& scheduler(std::size_t index = 0) const;
+  Scheduler& scheduler(std::size_t index = 0, std::size_t which = 0) const;
 
   std::size_t size() const { return entries_.size(); }
   auto begin() const { return entries_.begin(); }

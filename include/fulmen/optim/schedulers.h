@@ -27,6 +27,10 @@ class Scheduler {
 
   /// Sets the first rates. The Trainer calls this.
   virtual void attach(torch::optim::Optimizer& optimizer);
+  /// The Trainer calls this in its place, for an optimizer that has these `several` schedulers.
+  static void attach_together(torch::optim::Optimizer& optimizer, const std::vector<Scheduler*>& several);
+  /// Sets the rates of the present step. The Trainer calls this for a resume with another schedule.
+  void apply_to_groups();
   /// Moves on by one. The Trainer calls this too, except under manual optimization.
   void step(const Metrics& metrics = {});
   std::int64_t steps() const { return steps_; }
@@ -57,12 +61,13 @@ class Scheduler {
   Scheduler(const Scheduler&) = default;
   Scheduler& operator=(const Scheduler&) = default;
 
-  void apply_to_groups();
-
  private:
   torch::optim::Optimizer* optimizer_ = nullptr;
   std::vector<double> initial_rates_;
   std::int64_t steps_ = 0;
+  /// The optimizer's other schedulers, and the rates that this one would give without them.
+  std::vector<Scheduler*> others_;
+  std::vector<double> own_rates_;
 };
 
 /// Multiplies the first rate by `factor(step)`.

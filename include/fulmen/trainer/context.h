@@ -57,9 +57,14 @@ enum class SaveTiming : std::uint8_t {
 };
 
 struct SaveOptions {
+  /// With an `owner`: the epoch, the metrics and the score that `saved_files` is to give for the file.
+  CheckpointInfo info = {};
   /// If false, a name that is taken gets "-v1", "-v2" and so on, unless its file is among `replaces`.
   bool overwrite = true;
-  /// Files to delete once the new one is safe.
+  /// For a callback that keeps some of its files: a name by which it knows them after a resume.
+  std::string owner = {};
+  /// Files to delete once the new one is safe. With an `owner`, only those go that this run has written, and
+  /// never one that was given as `ckpt_path`.
   std::vector<std::filesystem::path> replaces = {};
   /// When the state is taken and written: `now`, `after_hook` or in the `background`.
   SaveTiming timing = SaveTiming::now;
@@ -195,6 +200,9 @@ class Context final : public Collectives {
   Value& checkpoint() const;
   /// As the caller gave it.
   const std::filesystem::path& ckpt_path() const;
+  /// On rank 0 of a resumed fit: the checkpoints that the run had on the disk when the fit began, oldest
+  /// first.
+  const std::vector<SavedFile>& saved_files() const;
   /// In `on_exception`.
   std::exception_ptr exception() const;
 

@@ -37,6 +37,15 @@ struct CheckpointInfo {
   FULMEN_FIELDS(epoch, metrics, path, score, step)
 };
 
+/// A checkpoint as its run lists it.
+struct SavedFile {
+  CheckpointInfo info = {};
+  /// What the callback that saved it has called itself, if anything.
+  std::string owner = {};
+  bool weights_only = false;
+  FULMEN_FIELDS(info, owner, weights_only)
+};
+
 struct FitResult {
   /// The best checkpoint of the first callback that ranks them, or else the latest one.
   std::optional<CheckpointInfo> best = std::nullopt;

@@ -163,15 +163,15 @@ void DevicePlacement::end_prediction(const Value& of_the_fit, bool advances) {
   load_generators(of_the_fit);
 }
 
-void DevicePlacement::save(Snapshot& state) const {
-  state.rank["generators"] = save_generators();
-  if (!prediction_generators_.is_none()) state.rank["prediction_generators"] = prediction_generators_;
+void DevicePlacement::save(Checkpoint& state) const {
+  state.own_rank().generators = save_generators();
+  state.own_rank().prediction_generators = prediction_generators_;
 }
 
 void DevicePlacement::restore(const LoadedCheckpoint& saved) {
-  if (saved.rank().is_none()) return;
-  load_generators(saved.rank().at("generators"));
-  prediction_generators_ = lookup(saved.rank(), "prediction_generators");
+  if (saved.rank() == nullptr) return;
+  load_generators(saved.rank()->generators);
+  prediction_generators_ = saved.rank()->prediction_generators;
 }
 
 void DevicePlacement::seed_generators(std::uint64_t seed) const {

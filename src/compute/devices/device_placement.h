@@ -9,7 +9,7 @@
 #include <fulmen/devices/accelerator.h>
 #include <fulmen/devices/precision.h>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 
 namespace fulmen::detail {
 
@@ -44,7 +44,7 @@ class DevicePlacement {
   Value begin_prediction(std::uint64_t first_seed) const;
   void end_prediction(const Value& of_the_fit, bool advances);
 
-  void save(Snapshot& state) const;
+  void save(Checkpoint& state) const;
   void restore(const LoadedCheckpoint& saved);
 
  private:

@@ -67,7 +67,7 @@ std::vector<Value> gather_from_ranks(Group& group, std::string_view name, const 
                                      Receivers receivers) {
   if (group.size() == 1) return {mine};
   const bool stays = receivers == Receivers::rank_zero && group.rank() == 0;
-  const at::Tensor own = encode(stays ? Value() : mine, std::numeric_limits<std::size_t>::max()).bytes;
+  const at::Tensor own = encode(stays ? Value::Dict() : mine, std::numeric_limits<std::size_t>::max()).bytes;
   group.exchange(name);
   std::vector<Value> values;
   for (int rank = 0; const at::Tensor& theirs : group.gather_bytes(own, receivers)) {

@@ -1,6 +1,6 @@
 #include "frontends/sweep/sweep_trial.h"
 
-#include "base/core/snapshot.h"
+#include "base/core/dicts.h"
 #include "base/core/text.h"
 #include "distributed/launch/children.h"
 #include "distributed/launch/rerun.h"
@@ -48,11 +48,9 @@ class SameSweep final : public Callback {
  public:
   explicit SameSweep(SweepIdentity identity) : identity_(std::move(identity)) {}
 
-  void on_save_checkpoint(Context& ctx) override {
-    ctx.checkpoint()["fulmen"]["sweep"] = to_value(identity_);
-  }
+  void on_save_checkpoint(Context& ctx) override { ctx.checkpoint()["sweep"] = to_value(identity_); }
   void on_load_checkpoint(Context& ctx) override {
-    const Value& then = lookup(lookup(ctx.checkpoint(), "fulmen"), "sweep");
+    const Value& then = lookup(ctx.checkpoint(), "sweep");
     if (!then.is_none())
       expect_same_sweep(from_value<SweepIdentity>(then), identity_, ctx.options().default_root_dir);
   }

@@ -8,26 +8,14 @@
 #include "base/core/files.h"
 #include "base/core/random.h"
 #include "plugins/callbacks/file_name.h"
-#include "plugins/callbacks/file_note.h"
 #include "plugins/callbacks/lightning_keys.h"
+#include "plugins/callbacks/retention.h"
 
 namespace fulmen {
 namespace {
 
 namespace fs = std::filesystem;
 using detail::concat;
-
-/// Of files with equal scores, the oldest.
-auto worst_of(const std::vector<CheckpointInfo>& kept, const Monitor& monitor) {
-  return std::ranges::max_element(
-      kept, [&](double a, double b) { return monitor.better(a, b); }, &CheckpointInfo::score);
-}
-
-/// Tells a callback's files in the run's index from those of others.
-std::string owner_of_files(const ModelCheckpoint& callback, const ModelCheckpointOptions& options) {
-  return concat(std::hex,
-                detail::hash_of(concat(callback.state_key(), options.filename, options.dirpath.filename())));
-}
 
 }  // namespace
 
@@ -53,12 +41,17 @@ ModelCheckpoint::ModelCheckpoint(Options options) : options_(std::move(options))
   if (options_.monitor) needed_metrics_.insert(needed_metrics_.begin(), options_.monitor->name());
 }
 
+detail::Retention ModelCheckpoint::retention() const {
+  return {.monitor = options_.monitor, .keeps_latest = !options_.monitor, .top_k = options_.save_top_k};
+}
+
+std::string ModelCheckpoint::owner() const {
+  return concat(std::hex,
+                detail::hash_of(concat(state_key(), options_.filename, options_.dirpath.filename())));
+}
+
 std::optional<CheckpointInfo> ModelCheckpoint::best_checkpoint() const {
-  if (kept_.empty()) return std::nullopt;
-  if (!options_.monitor) return kept_.back();
-  const Monitor& monitor = *options_.monitor;
-  return *std::ranges::min_element(
-      kept_, [&](double a, double b) { return monitor.better(a, b); }, &CheckpointInfo::score);
+  return kept_.empty() ? std::nullopt : std::optional(retention().best_of(kept_));
 }
 
 fs::path ModelCheckpoint::best_model_path() const {
@@ -92,6 +85,8 @@ Value ModelCheckpoint::save_state() const {
   const bool brief = fitting_ && options_.save_top_k < 0 && best;
   const std::vector<CheckpointInfo> kept = brief ? std::vector{*best} : kept_;
   Value saved = to_value(state_);
+  saved["dirpath"] = to_value(folder_);
+  saved["last_model_path"] = to_value(last_model_path());
   saved["kept"] = to_value(kept);
   saved["monitor"] = options_.monitor ? Value(options_.monitor->name()) : Value();
   saved["best_model_path"] = to_value(best_model_path());
@@ -102,21 +97,21 @@ Value ModelCheckpoint::save_state() const {
   }
   saved["best_k_models"] = scores;
   if (options_.monitor && !kept.empty()) {
-    const auto worst = worst_of(kept, *options_.monitor);
-    saved["kth_best_model_path"] = to_value(worst->path);
-    saved["kth_value"] = detail::score_tensor(worst->score);
+    const CheckpointInfo& worst = retention().worst_of(kept);
+    saved["kth_best_model_path"] = to_value(worst.path);
+    saved["kth_value"] = detail::score_tensor(worst.score);
   }
   return saved;
 }
 
 void ModelCheckpoint::load_state(const Value& state) {
   from_value(state, state_);
+  if (const Value* last = state.find("last_model_path")) from_value(*last, state_.last.path);
   kept_.clear();
   if (const Value* kept = state.find("kept")) {
     from_value(*kept, kept_);
     return;
   }
-  state_.run_dir.clear();
   for (const auto& [path, score] : state.at("best_k_models").as_dict()) {  // Lightning has only these.
     kept_.push_back({.path = path.as_string(), .score = score.as_double()});
   }
@@ -126,10 +121,8 @@ void ModelCheckpoint::setup(Context& ctx) {
   if (ctx.stage() != Stage::fit) return;
   folder_ = ctx.broadcast(
       detail::normal_path(options_.dirpath.empty() ? ctx.log_dir() / "checkpoints" : options_.dirpath));
-  state_ = {.dirpath = folder_, .run_dir = ctx.log_dir()};
+  state_ = {};
   kept_.clear();
-  deleted_late_.clear();
-  saved_files_ = Value::List();
   fitting_ = true;
   if (ctx.is_global_zero() && (options_.save_top_k != 0 || options_.save_last)) {
     detail::expect_writable(folder_);
@@ -141,79 +134,36 @@ void ModelCheckpoint::teardown(Context& /*ctx*/) {
   fitting_ = false;
 }
 
-void ModelCheckpoint::on_save_checkpoint(Context& ctx) {
-  for (const auto& [path, note] : std::exchange(notes_, {})) ctx.checkpoint()["fulmen"]["notes"][path] = note;
-}
-
 void ModelCheckpoint::on_load_checkpoint(Context& ctx) {
   detail::keep_state_of_fit(ctx, state_key());
-  const Value* own = ctx.checkpoint().find("fulmen");
-  if (const Value* files = own != nullptr ? own->find("saved_files") : nullptr) saved_files_ = *files;
 }
 
-// After a resume, brings the state in line with what the disk holds.
 void ModelCheckpoint::on_train_start(Context& ctx) {
-  if (ctx.is_global_zero()) {
-    follow_moved_files(ctx);
-    recall_saved_files(ctx);
-    if (state_.last_model_path.parent_path() != folder_ || state_.last_model_path.extension() != ".ckpt") {
-      state_.last_model_path.clear();
-    }
-    const bool all_there =
-        std::erase_if(kept_, [](const CheckpointInfo& file) { return !fs::exists(file.path); }) == 0;
-    for (const fs::path& old : std::exchange(state_.replaced, {})) {
-      if (all_there && may_delete(ctx, old) && std::ranges::count(kept_, old, &CheckpointInfo::path) == 0) {
-        if (fs::remove(old)) deleted_late_.push_back(old);
-      }
-    }
-  }
+  if (ctx.is_global_zero()) recall_files(ctx.saved_files());
   state_ = ctx.broadcast(state_);
   kept_ = ctx.broadcast(kept_);
 }
 
-void ModelCheckpoint::follow_moved_files(const Context& ctx) {
-  const fs::path old_folder = std::exchange(state_.dirpath, folder_);
-  const fs::path old_run = std::exchange(state_.run_dir, ctx.log_dir());
-  // Where the run that wrote the state would be, had it moved along with its files.
-  const fs::path carried = detail::normal_path(folder_ / old_run.lexically_relative(old_folder));
-  const bool same_run = carried == ctx.log_dir();
-  const auto follow = [&](fs::path& file) {
-    const fs::path here = folder_ / file.filename();
-    if (fs::is_regular_file(here) && (same_run || !fs::exists(file))) file = here;
+// The run's list is newer than the checkpoint. But only the checkpoint knows of files that another run has
+// saved, or this one with other options.
+void ModelCheckpoint::recall_files(const std::vector<SavedFile>& listed) {
+  const auto locate = [&](CheckpointInfo& known) {
+    for (const auto& [file, its_owner, weights_only] : listed) {
+      const bool has_moved =
+          file.path.filename() == known.path.filename() && (its_owner.empty() || !fs::exists(known.path));
+      if (file.path != known.path && !has_moved) continue;
+      known.path = file.path;
+      return !its_owner.starts_with(owner()) &&
+             (file.step == known.step || std::min(file.step, known.step) == 0);
+    }
+    return fs::is_regular_file(known.path);
   };
-  follow(state_.last_model_path);
-  for (CheckpointInfo& file : kept_) follow(file.path);
-  for (fs::path& file : state_.inherited) follow(file);
-  for (fs::path& file : state_.replaced) follow(file);
-
-  const bool branched = !same_run && old_run != ctx.log_dir() && (fs::exists(carried) || fs::exists(old_run));
-  if (!branched || options_.dirpath.empty()) return;
-  for (const CheckpointInfo& file : kept_) state_.inherited.push_back(file.path);
-  state_.last_model_path.clear();
-  state_.replaced.clear();
-}
-
-// A file of weights may be newer than the checkpoint that the run resumes from.
-void ModelCheckpoint::recall_saved_files(const Context& ctx) {
-  const std::string owner = owner_of_files(*this, options_);
-  std::map<fs::path, CheckpointInfo> files;
-  for (const CheckpointInfo& file : kept_) files[file.path] = file;
-  for (const Value& entry : saved_files_.as_list()) {
-    const std::int64_t step = entry.at("step").as_int();
-    const bool newer = options_.save_weights_only && step >= ctx.global_step();
-    const fs::path path = entry.at("path").as_string();
-    const std::string& note = entry.at("note").as_string();
-    if (newer && note == owner && state_.inherited.empty()) state_.last_model_path = path;
-    std::optional<CheckpointInfo> file = detail::read_file_note(owner, note);
-    const bool counts = newer || (options_.save_top_k < 0 && step <= ctx.global_step());
-    if (!file || !counts) continue;
-    file->path = path;
-    file->step = step;
-    files[path] = std::move(*file);
+  std::erase_if(kept_, [&](CheckpointInfo& known) { return !locate(known); });
+  if (!locate(state_.last)) state_.last = {};
+  for (const SavedFile& file : listed) {
+    if (file.owner == owner()) kept_.push_back(file.info);
+    if (file.owner == owner() + "/last") state_.last = file.info;
   }
-  saved_files_ = Value::List();
-  kept_.clear();
-  for (auto& [path, file] : files) kept_.push_back(std::move(file));
   std::ranges::stable_sort(kept_, {}, &CheckpointInfo::step);
 }
 
@@ -259,7 +209,8 @@ void ModelCheckpoint::on_train_epoch_end(Context& ctx) {
 void ModelCheckpoint::on_train_end(Context& ctx) {
   if (ctx.stop_reason() == StopReason::interrupted) return;
   const bool saved_at_epoch_end = every_n_epochs() > 0 && saves_at_epoch_end(ctx);
-  if (state_.last_step != ctx.global_step() || !saved_at_epoch_end) save_last(ctx);
+  if (state_.last.step != ctx.global_step() || state_.last.path.empty() || !saved_at_epoch_end)
+    save_last(ctx);
   if (options_.save_top_k == 0 || ctx.global_step() == 0 || !kept_.empty()) return;
   if (!options_.monitor && !state_.save_due) return;
   if (const std::optional<std::string> missing = missing_metric(ctx); missing || state_.save_due) {
@@ -295,67 +246,48 @@ void ModelCheckpoint::save_if_due(Context& ctx) {
   if (state_.saved_step != ctx.global_step()) save_if_good(ctx);
 }
 
-bool ModelCheckpoint::may_delete(const Context& ctx, const fs::path& file) const {
-  std::error_code ignored;
-  return file.parent_path() == folder_ && file.extension() == ".ckpt" &&
-         std::ranges::count(state_.inherited, file) == 0 && !fs::equivalent(file, ctx.ckpt_path(), ignored);
+CheckpointInfo ModelCheckpoint::present(const Context& ctx) const {
+  return {.epoch = ctx.current_epoch(),
+          .metrics = ctx.callback_metrics(),
+          .score = NAN,
+          .step = ctx.global_step()};
 }
 
-void ModelCheckpoint::save_if_good(Context& ctx) {
-  CheckpointInfo fresh{.epoch = ctx.current_epoch(),
-                       .metrics = ctx.callback_metrics(),
-                       .score = std::numeric_limits<double>::quiet_NaN(),
-                       .step = ctx.global_step()};
-  const std::optional<Monitor>& monitor = options_.monitor;
-  if (monitor) {
-    fresh.score = fresh.metrics.at(monitor->name(), "ModelCheckpoint");
-    if (std::isnan(fresh.score)) fresh.score = monitor->worst();
-  }
-  const std::string name =
-      detail::FileNameTemplate(options_.filename)
-          .fill(fresh.epoch, fresh.step, fresh.metrics, options_.auto_insert_metric_name);
-
-  // After a resume, there may be a file of this step already, which then is the one to beat or to replace.
-  const auto redone = std::ranges::find(kept_, fresh.step, &CheckpointInfo::step);
-  const auto is_full = [&] { return options_.save_top_k > 0 && std::ssize(kept_) >= options_.save_top_k; };
-  if (monitor && (redone != kept_.end()
-                      ? monitor->better(redone->score, fresh.score)
-                      : is_full() && !monitor->better(fresh.score, worst_of(kept_, *monitor)->score))) {
-    return;
-  }
-  state_.replaced.clear();
-  const auto drop = [&](std::vector<CheckpointInfo>::const_iterator leaving) {
-    if (may_delete(ctx, leaving->path)) state_.replaced.push_back(leaving->path);
-    kept_.erase(leaving);
-  };
-  if (redone != kept_.end()) drop(redone);
-  while (is_full()) drop(monitor ? worst_of(kept_, *monitor) : kept_.cbegin());
-  std::vector<fs::path> replaces = std::exchange(deleted_late_, {});
-  replaces.insert(replaces.end(), state_.replaced.begin(), state_.replaced.end());
-  fresh.path = ctx.save_checkpoint(
-      folder_ / name, {.overwrite = !options_.enable_version_counter,
+void ModelCheckpoint::save(Context& ctx, const std::string& name, const std::string& role,
+                           std::vector<fs::path> replaces, CheckpointInfo& file) const {
+  file.path = ctx.save_checkpoint(
+      folder_ / name, {.info = file,
+                       .overwrite = !options_.enable_version_counter,
+                       .owner = owner() + role,
                        .replaces = std::move(replaces),
                        .timing = options_.background ? SaveTiming::background : SaveTiming::after_hook,
                        .weights_only = options_.save_weights_only});
+}
+
+void ModelCheckpoint::save_if_good(Context& ctx) {
+  CheckpointInfo fresh = present(ctx);
+  if (const std::optional<Monitor>& monitor = options_.monitor) {
+    fresh.score = fresh.metrics.at(monitor->name(), "ModelCheckpoint");
+    if (std::isnan(fresh.score)) fresh.score = monitor->worst();
+  }
+  const auto replaced = retention().decide(kept_, fresh);
+  if (!replaced) return;
+  const detail::FileNameTemplate name(options_.filename);
+  save(ctx, name.fill(fresh.epoch, fresh.step, fresh.metrics, options_.auto_insert_metric_name), "",
+       *replaced, fresh);
   // Files that nothing ranks and nothing deletes need not be remembered.
   std::erase_if(kept_, [&](const CheckpointInfo& file) {
-    return file.path.native() == fresh.path.native() || (!monitor && file.step < fresh.step);
+    return file.path.native() == fresh.path.native() || std::ranges::count(*replaced, file.path) > 0 ||
+           (std::isnan(file.score) && file.step < fresh.step);
   });
-  notes_[fresh.path] = detail::file_note(owner_of_files(*this, options_), fresh);
   state_.saved_step = fresh.step;
   kept_.insert(std::ranges::upper_bound(kept_, fresh.step, {}, &CheckpointInfo::step), std::move(fresh));
 }
 
 void ModelCheckpoint::save_last(Context& ctx) {
   if (!options_.save_last) return;
-  const bool ours = !state_.last_model_path.empty();
-  state_.last_step = ctx.global_step();
-  state_.last_model_path =
-      ctx.save_checkpoint(ours ? state_.last_model_path : folder_ / "last.ckpt",
-                          {.overwrite = ours || !options_.enable_version_counter,
-                           .timing = options_.background ? SaveTiming::background : SaveTiming::after_hook,
-                           .weights_only = options_.save_weights_only});
-  notes_[state_.last_model_path] = owner_of_files(*this, options_);
+  const fs::path before = std::exchange(state_.last, present(ctx)).path;
+  save(ctx, "last.ckpt", "/last", {before}, state_.last);
 }
 
 }  // namespace fulmen

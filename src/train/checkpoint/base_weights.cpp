@@ -97,7 +97,7 @@ BaseWeights::BaseWeights(const torch::nn::Module& model) {
     checksums_[parameter.key()] = checksums.of(*parameter);
 }
 
-void BaseWeights::leave_out(Value& checkpoint, const torch::nn::Module& model) {
+void BaseWeights::leave_out(Checkpoint& checkpoint, const torch::nn::Module& model) {
   std::map<std::string, std::string> frozen;
   std::vector<std::string> thawed;
   for (const auto& parameter : model.named_parameters()) {
@@ -112,10 +112,10 @@ void BaseWeights::leave_out(Value& checkpoint, const torch::nn::Module& model) {
   }
   for (const auto& entry : frozen) left_out_.insert(entry.first);
   if (frozen.empty()) return;
-  const Value whole = checkpoint;  // So that no address of a tensor comes twice.
   Checksums checksums;
-  Value::Dict record = take_out(checkpoint, frozen, checksums);
-  if (!record.empty()) checkpoint["fulmen"]["left_out"] = std::move(record);
+  Value::Dict record;
+  checkpoint.edit([&](Value& file) { record = take_out(file, frozen, checksums); });
+  if (!record.empty()) checkpoint.left_out = std::move(record);
 }
 
 std::string put_back(Value& contents, const Value& left_out, const StateDict& weights) {

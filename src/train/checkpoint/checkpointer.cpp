@@ -2,62 +2,57 @@
 
 #include <algorithm>
 
+#include <fulmen/core/messages.h>
+
 #include "base/formats/pickler.h"
 #include "distributed/comm/values.h"
 
 namespace fulmen::detail {
 namespace {
 
-/// The weights and all registered state.
-Value for_evaluation(const Value& checkpoint) {
-  if (checkpoint.find("state_dict") == nullptr) return checkpoint;
-  Value lean = without_resume_state(checkpoint);
-  if (const Value* states = checkpoint.find("callbacks")) lean["callbacks"] = *states;
-  if (const Value* resume = lookup(checkpoint, "fulmen").find("resume")) {
-    Value::List ranks;
-    for (const Value& rank : resume->at("ranks").as_list()) {
-      ranks.emplace_back(Value::Dict{{"state", rank.at("state")}});
-    }
-    lean["fulmen"]["resume"]["ranks"] = std::move(ranks);
-  }
-  return lean;
+namespace fs = std::filesystem;
+
+/// Leaves the weights and all registered state.
+void keep_for_evaluation(Checkpoint& checkpoint) {
+  Checkpoint whole = checkpoint;
+  checkpoint.drop_resume_state();
+  checkpoint.callbacks = std::move(whole.callbacks);
+  for (RankCheckpoint& rank : whole.resume.ranks)
+    checkpoint.resume.ranks.emplace_back().state = std::move(rank.state);
 }
 
-/// Adds what only the run's index knows of the time after the checkpoint: the files that were saved, for the
-/// callbacks that keep track of them. Returns whether no stop request has ended the run since.
-bool consult_index(const RunChoice& choice, Value& checkpoint) {
-  if (checkpoint.find("global_step") == nullptr) return false;
-  const std::int64_t step = checkpoint.at("global_step").as_int();
-  if (checkpoint.find("fulmen") != nullptr) {
-    const bool branches = choice.logs.previous_dir != choice.logs.log_dir;
-    std::vector<IndexEntry> files = choice.saved;
-    std::erase_if(
-        files, [&](const IndexEntry& file) { return file.note.empty() || (branches && file.step > step); });
-    checkpoint["fulmen"]["saved_files"] = to_value(files);
+/// `path`, or else the first of "-v1", "-v2" and so on that is free or is about to be.
+AtomicFile create_free_version(const fs::path& path, const std::vector<fs::path>& replaced) {
+  for (int version = 0;; ++version) {
+    fs::path name = path;
+    if (version > 0)
+      name.replace_filename(concat(path.stem().string(), "-v", version, path.extension().string()));
+    const auto taken = [&] { return fs::exists(name) && std::ranges::count(replaced, name) == 0; };
+    if (taken()) continue;
+    // Asked again under the lock, as another job that shares the folder may have just finished that file.
+    if (std::optional<AtomicFile> file = AtomicFile::try_create(name); file && !taken())
+      return std::move(*file);
   }
-  return RunFolder::has_index(choice.logs.previous_dir) &&
-         std::ranges::none_of(choice.saved, [&](const IndexEntry& entry) {
-           return entry.kind == IndexEntry::Kind::stopped && entry.step >= step;
-         });
 }
 
 }  // namespace
 
-LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool needs_folder,
-                                    const FitResult& last_fit) {
+LoadedCheckpoint Checkpointer::open(const fs::path& ckpt_path, bool needs_folder, const FitResult& last_fit) {
   const bool sharded = stage_ == Stage::fit && options_.shard != Shard::none && group_.size() > 1;
   RankZeroTensors on_rank_zero;
   Value chosen = from_rank_zero(group_, "the start of a Trainer call", [&] {
     choice_ = stage_ == Stage::fit ? choose_for_fit(options_, ckpt_path, needs_folder, sharded)
                                    : choose_for_evaluation(options_, ckpt_path, needs_folder, last_fit);
+    const fs::path& earlier = choice_.logs.previous_dir;
+    const bool stop_is_pending =
+        Manifest::exists(earlier) && !Manifest(earlier).has_stopped_since(choice_.checkpoint.global_step);
+    stage_ == Stage::fit ? read_manifest() : keep_for_evaluation(choice_.checkpoint);
     // Any other evaluation may run beside a fit on another machine, and must not write to its copy.
     if (stage_ != Stage::fit && folder() == last_fit.log_dir && !options_.remote_dir.empty()) {
-      uploader_.emplace(options_.remote_dir, last_fit.log_dir);
+      uploader_.emplace(options_.remote_dir, manifest_ = Manifest(last_fit.log_dir));
     }
-    Value checkpoint = std::exchange(choice_.checkpoint, {});
-    if (stage_ != Stage::fit) checkpoint = for_evaluation(checkpoint);
+    Value checkpoint = std::exchange(choice_.checkpoint, {}).to_dict();
     if (sharded) on_rank_zero.take(checkpoint, for_each_shardable);
-    const bool stop_is_pending = consult_index(choice_, checkpoint);
     return Value::Dict{{"log_dir", to_value(choice_.logs.log_dir)},
                        {"file", to_value(choice_.file)},
                        {"stop_is_pending", stop_is_pending},
@@ -65,109 +60,156 @@ LoadedCheckpoint Checkpointer::open(const std::filesystem::path& ckpt_path, bool
   });
   from_value(chosen.at("log_dir"), choice_.logs.log_dir);
   if (sharded) on_rank_zero.put_back(chosen["checkpoint"], for_each_shardable);
-  return {.file = std::move(chosen["checkpoint"]),
-          .path = chosen.at("file").as_string(),
-          .stop_is_pending = chosen.at("stop_is_pending").as_bool(),
-          .reader_rank = group_.rank(),
-          .readers = group_.size()};
+  return {Checkpoint::from_dict(chosen.at("checkpoint")), chosen.at("file").as_string(),
+          chosen.at("stop_is_pending").as_bool(), group_.rank(), group_.size()};
 }
 
-void Checkpointer::reopen(const std::filesystem::path& log_dir, bool listed) {
+void Checkpointer::read_manifest() {
+  if (choice_.folder) manifest_ = Manifest(choice_.folder->path());
+  const fs::path& earlier = choice_.logs.previous_dir;
+  const bool branches = earlier != manifest_.folder();
+  if (branches) manifest_.clear();
+  manifest_.forget_if([&](const SavedFile& file) {
+    return choice_.damaged.contains(file.info.path) && !file.owner.ends_with("/last");
+  });
+  if (earlier.empty()) return;
+  saved_files_ = branches ? Manifest(earlier).files() : manifest_.files();
+  std::erase_if(saved_files_, [](const SavedFile& file) { return !fs::exists(file.info.path); });
+  for (SavedFile& file : saved_files_) {
+    if (branches && file.info.step > choice_.checkpoint.global_step) file.owner.clear();
+  }
+  // In a copy of a run's folder, the files that the original lists too stay the original's.
+  if (const fs::path& original = choice_.checkpoint.folder;
+      original != earlier && Manifest::exists(original)) {
+    manifest_.forget_if([theirs = Manifest(original)](const SavedFile& file) {
+      return theirs.is_disposable(file.info.path);
+    });
+  }
+}
+
+void Checkpointer::reopen(const fs::path& log_dir, bool listed) {
   choice_.logs.log_dir = log_dir;
   on_rank_zero([&] {
-    if (!listed || !RunFolder::has_index(log_dir)) return Value();
-    choice_.folder.emplace(log_dir);
-    if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, log_dir);
+    if (!listed || !Manifest::exists(log_dir)) return Value();
+    manifest_ = Manifest(choice_.folder.emplace(log_dir).path());
+    if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, manifest_);
     return Value();
   });
 }
 
-void Checkpointer::record_start(const LoadedCheckpoint& saved, std::int64_t step) {
+void Checkpointer::record_start(const LoadedCheckpoint& saved, bool pins) {
   if (!choice_.folder) return;
-  if (saved) {
-    if (choice_.logs.previous_dir != choice_.folder->path()) choice_.saved.clear();
-    choice_.folder->resume_run(std::move(choice_.saved),
-                               {.kind = IndexEntry::Kind::checkpoint, .step = step, .path = saved.path});
-  } else {
-    choice_.folder->begin_run();
-  }
+  const fs::path& folder = choice_.folder->path();
+  const auto is_copied = [&, uploaded = read_uploaded(folder)](const fs::path& file) {
+    return uploaded.contains(name_in_copy(folder, file));
+  };
+  saved ? manifest_.resume({.info = {.path = saved.path, .step = saved.global_step}}, pins, is_copied)
+        : manifest_.begin();
   // A fit without remote_dir counts too, or a later one would take the older copy for as good.
-  const std::filesystem::path& folder = choice_.folder->path();
-  if (!options_.remote_dir.empty() || std::filesystem::exists(folder / history_name)) enter_history(folder);
-  if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, folder);
+  if (!options_.remote_dir.empty() || fs::exists(folder / history_name)) enter_history(folder);
+  if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, manifest_);
 }
 
-std::optional<std::filesystem::path> Checkpointer::folder() const {
+std::optional<fs::path> Checkpointer::folder() const {
   return choice_.folder ? std::optional(choice_.folder->path()) : std::nullopt;
 }
 
 void Checkpointer::close() {
-  if (uploader_) uploader_->finish();
+  if (const auto lost = uploader_ ? uploader_->finish() : std::nullopt) rank_zero_warn(*lost);
   uploader_.reset();
   choice_.folder.reset();
 }
 
-void Checkpointer::record_stop(std::int64_t step) const {
-  if (choice_.folder) choice_.folder->record_stop(step);
+void Checkpointer::record_stop(std::int64_t step) {
+  const auto note = [&] { manifest_.note_stop(step); };
+  uploader_ ? uploader_->commit(note) : note();
 }
 
-std::filesystem::path Checkpointer::request(const std::filesystem::path& path, const SaveOptions& options) {
+fs::path Checkpointer::request(const fs::path& path, const SaveOptions& options) {
   const Value name = on_rank_zero([&] {
     if (path.empty()) throw Error("save_checkpoint: the path is empty");
     wait_alone();  // One copy of the state at a time.
-    return to_value(request_.files.add(path, options));
+    std::vector<fs::path> replaced;
+    for (const fs::path& old : options.replaces) {
+      if (options.owner.empty() || manifest_.is_disposable(old)) replaced.push_back(normal_path(old));
+    }
+    std::ranges::copy(replaced, std::back_inserter(request_.files.replaced));
+    auto& files = request_.files.files;
+    const fs::path wanted = normal_path(path);
+    if (options.overwrite &&
+        std::ranges::count(files, wanted, [](const auto& other) { return other.first.path(); }) > 0) {
+      return to_value(wanted);
+    }
+    auto& [file, listed] = files.emplace_back(
+        options.overwrite ? AtomicFile::create(wanted) : create_free_version(wanted, replaced),
+        SavedFile{options.info, options.owner, options.weights_only});
+    return to_value(listed.info.path = file.path());
   });
   request_.timing = std::min(request_.timing.value_or(options.timing), options.timing);
-  saved_in_ = std::filesystem::path(name.as_string()).parent_path();
+  saved_in_ = fs::path(name.as_string()).parent_path();
   return name.as_string();
 }
 
-Value Checkpointer::assemble(Snapshot state) {
-  state.own["version"] = format_version;
-  if (stage_ == Stage::fit) {
-    state.resume["world_size"] = group_.size();
-    state.resume["ranks"] =
-        group_.healthy() ? gather_from_ranks(group_, "save_checkpoint", state.rank, Receivers::rank_zero)
-                         : Value::List{state.rank};
-    state.own["resume"] = std::move(state.resume);
+void Checkpointer::gather_ranks(Checkpoint& checkpoint) {
+  checkpoint.resume.world_size = group_.size();
+  if (stage_ != Stage::fit) {
+    checkpoint.resume = {};
+  } else if (group_.size() > 1 && group_.healthy()) {
+    const Value all =
+        gather_from_ranks(group_, "save_checkpoint", to_value(checkpoint.own_rank()), Receivers::rank_zero);
+    if (group_.rank() == 0) from_value(all, checkpoint.resume.ranks);
   }
-  state.file["fulmen"] = std::move(state.own);
-  return std::move(state.file);
 }
 
-void Checkpointer::set_resume_point(Snapshot state, const std::vector<std::string>& savers) {
+void Checkpointer::set_resume_point(Checkpoint state, const std::vector<std::string>& savers) {
   drop_resume_point();
-  const Value checkpoint = assemble(std::move(state));
+  const ShardedTensors sharded(group_, state.to_dict());
+  gather_ranks(state);
   const auto keep = [&](Value whole, const FetchTensor& fetch) {
     for_each_shardable(whole, [&](at::Tensor& tensor) { tensor = fetch(tensor); });
-    resume_point_.emplace(whole, savers, savers.empty() ? saved_in_ : choice_.logs.log_dir);
+    resume_point_.emplace(Checkpoint::from_dict(whole), savers,
+                          savers.empty() ? saved_in_ : choice_.logs.log_dir);
   };
-  if (const std::exception_ptr failure =
-          ShardedTensors(group_, checkpoint).gather_on_demand(checkpoint, keep)) {
+  if (const std::exception_ptr failure = sharded.gather_on_demand(state.to_dict(), keep))
     std::rethrow_exception(failure);
-  }
 }
 
-void Checkpointer::write(Request request, Value checkpoint, const ShardedTensors& sharded,
-                         std::int64_t step) {
-  RunFolder* folder = choice_.folder && stage_ == Stage::fit ? &*choice_.folder : nullptr;
+void Checkpointer::write(Request request, Checkpoint checkpoint, const ShardedTensors& sharded) {
   if (request.timing != SaveTiming::background || !sharded.empty()) {
     const std::exception_ptr failure =
-        sharded.gather_on_demand(std::move(checkpoint), [&](const Value& with_stand_ins, const auto& fetch) {
-          request.files.write(with_stand_ins, step, folder, fetch);
+        sharded.gather_on_demand(checkpoint.to_dict(), [&](const Value& with_stand_ins, const auto& fetch) {
+          write_files(std::move(request.files), Checkpoint::from_dict(with_stand_ins), fetch);
         });
     on_rank_zero([&] {
       if (failure) std::rethrow_exception(failure);
       return Value();
     });
   } else if (group_.rank() == 0) {
-    if (request.files.weights_only()) checkpoint = without_resume_state(std::move(checkpoint));
+    if (std::ranges::all_of(request.files.files, [](const auto& file) { return file.second.weights_only; }))
+      checkpoint.drop_resume_state();
+    checkpoint.edit([](Value& file) { file = deep_copy(std::move(file)); });
     // The copy and the files are freed as soon as they are written, not when the result is fetched.
-    writing_ = std::async(
-        std::launch::async,
-        [files = std::move(request.files), copy = deep_copy(std::move(checkpoint)), step, folder]() mutable {
-          std::exchange(files, {}).write(std::exchange(copy, {}), step, folder);
-        });
+    writing_ = std::async(std::launch::async,
+                          [this, files = std::move(request.files), copy = std::move(checkpoint)]() mutable {
+                            write_files(std::move(files), std::exchange(copy, {}), &at::Tensor::cpu);
+                          });
+  }
+}
+
+void Checkpointer::write_files(Manifest::Commit files, const Checkpoint& checkpoint,
+                               const FetchTensor& fetch) {
+  for (auto& pending : files.files) {
+    Checkpoint contents = checkpoint;
+    if (pending.second.weights_only) contents.drop_resume_state();
+    write_torch_file(contents.to_dict(), [&](std::string_view bytes) { pending.first.write(bytes); }, fetch);
+    pending.first.sync();
+    pending.second.info.step = checkpoint.global_step;
+  }
+  if (!checkpoint.best.empty()) files.best = (checkpoint.folder / checkpoint.best).lexically_normal();
+  if (stage_ != Stage::fit) {
+    Manifest().commit(files);
+  } else {
+    uploader_ ? uploader_->commit([&] { manifest_.commit(files); }) : manifest_.commit(files);
   }
 }
 

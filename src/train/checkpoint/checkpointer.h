@@ -2,17 +2,16 @@
 
 #include <future>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 #include "distributed/comm/sharded_value.h"
 #include "train/checkpoint/resume_point.h"
 #include "train/checkpoint/run_choice.h"
-#include "train/checkpoint/storage.h"
 #include "train/runs/uploader.h"
 
 namespace fulmen::detail {
 
-/// Owns the run's folder, the saves that have been asked for, and the threads that write and upload them.
-/// Rank 0 does the work, and tells the others.
+/// Owns the run's folder and its manifest, the saves that have been asked for, and the threads that write and
+/// upload them. Rank 0 does the work, and tells the others.
 class Checkpointer {
  public:
   Checkpointer(const TrainerOptions& options, Stage stage, Group& group)
@@ -25,10 +24,12 @@ class Checkpointer {
   void reopen(const std::filesystem::path& log_dir, bool listed);
   /// On other ranks than 0, only its `log_dir` is set.
   const LogTarget& log_target() const { return choice_.logs; }
-  /// Enters a fit that starts at `step` in its folder.
-  void record_start(const LoadedCheckpoint& saved, std::int64_t step);
+  /// `Context::saved_files`.
+  const std::vector<SavedFile>& saved_files() const { return saved_files_; }
+  /// Enters a fit in its folder. It `pins` a checkpoint that was given by its path.
+  void record_start(const LoadedCheckpoint& saved, bool pins);
   /// Notes that a stop request has ended the fit.
-  void record_stop(std::int64_t step) const;
+  void record_stop(std::int64_t step);
   /// On rank 0, the run's folder, if the call has one.
   std::optional<std::filesystem::path> folder() const;
   /// Completes the copy under `remote_dir`, and unlocks the folder.
@@ -36,7 +37,7 @@ class Checkpointer {
 
   /// The saves that are to get the state of one moment.
   struct Request {
-    PendingFiles files;
+    Manifest::Commit files;
     /// The most urgent of theirs. Empty if there is no save.
     std::optional<SaveTiming> timing;
   };
@@ -46,7 +47,7 @@ class Checkpointer {
   bool has_request() const { return request_.timing.has_value(); }
   Request take_request() { return std::exchange(request_, {}); }
   /// Writes now, or starts to write a copy. With `sharded` tensors, no rank has room for one. Collective.
-  void write(Request request, Value checkpoint, const ShardedTensors& sharded, std::int64_t step);
+  void write(Request request, Checkpoint checkpoint, const ShardedTensors& sharded);
 
   /// Throws if a background save has failed.
   void check();
@@ -56,22 +57,26 @@ class Checkpointer {
   /// The run has failed: drops the request, and lets rank 0 save even if another rank has died.
   void note_failure();
 
-  /// Makes a checkpoint of the parts. Only rank 0's has the state of every rank. Collective.
-  Value assemble(Snapshot state);
+  /// Gives rank 0's checkpoint the state of every rank. Collective.
+  void gather_ranks(Checkpoint& checkpoint);
   /// From now on, `apply_resume_point` makes a checkpoint resume from `state`: see `ResumePoint`. Collective.
-  void set_resume_point(Snapshot state, const std::vector<std::string>& savers);
-  [[nodiscard]] bool apply_resume_point(Value& checkpoint) const {
+  void set_resume_point(Checkpoint state, const std::vector<std::string>& savers);
+  [[nodiscard]] bool apply_resume_point(Checkpoint& checkpoint) const {
     return !resume_point_ || resume_point_->apply_to(checkpoint);
   }
   void drop_resume_point() { resume_point_.reset(); }
 
  private:
   Value on_rank_zero(const std::function<Value()>& work);
+  void read_manifest();
+  void write_files(Manifest::Commit files, const Checkpoint& checkpoint, const FetchTensor& fetch);
 
   const TrainerOptions& options_;
   Stage stage_;
   Group& group_;
   RunChoice choice_;
+  Manifest manifest_;
+  std::vector<SavedFile> saved_files_;
   Request request_;
   std::optional<ResumePoint> resume_point_;
   /// On rank 0, the folder of the latest save.

@@ -9,19 +9,14 @@ namespace fulmen::detail {
 namespace {
 
 void expect_usable(const LoadedCheckpoint& saved, Stage stage) {
-  if (!saved.own().is_none() && saved.own().at("version").as_int() > format_version) {
-    throw Error("it has format version ", saved.own().at("version"), ", and this Fulmen reads up to ",
-                format_version, "; upgrade Fulmen");
-  }
-  if (stage == Stage::fit && saved.file.find("optimizer_states") == nullptr) {
+  if (stage == Stage::fit && saved.optimizer_states.is_none()) {
     throw Error(
         "it holds weights only, so no run can go on from it; use fulmen::load_weights, then fit without "
         "ckpt_path");
   }
-  if (const Value* unowned = saved.own().find("unowned");
-      stage != Stage::fit && unowned != nullptr && !unowned->as_list().empty()) {
+  if (stage != Stage::fit && !saved.unowned.is_none() && !saved.unowned.as_list().empty()) {
     rank_zero_warn(
-        concat("the checkpoint's optimizer also trained ", *unowned,
+        concat("the checkpoint's optimizer also trained ", saved.unowned,
                ", which only a fit restores, as the model does not own it; use register_parameter"));
   }
 }
@@ -50,48 +45,42 @@ std::string ModelState::name_of(const at::Tensor& tensor) {
   return found != names_.end() ? found->second : "";
 }
 
-void ModelState::save(Snapshot& state, Value weights) const {
-  state.file["state_dict"] = std::move(weights);
-  if (!model_.hyperparameters().as_dict().empty()) {
-    state.file["hparams_name"] = "kwargs";
-    state.file["hyper_parameters"] = model_.hyperparameters();
-  }
-  state.own["resized"] = state.resume["progress"]["resized"] = resized_;
-  state.own["model_state"] = model_.save_state();
-  if (const Value local = local_buffers(model_); !local.as_dict().empty()) {
-    state.own["local_buffers"] = state.resume["local_buffers"] = local;
-  }
-  state.resume["evaluating_modules"] = to_value(modes_before_.value_or(evaluating_modules(model_)));
-  state.resume["frozen_parameters"] = to_value(frozen_parameters(model_));
+void ModelState::save(Checkpoint& state, Value weights) const {
+  state.state_dict = std::move(weights);
+  if (!model_.hyperparameters().as_dict().empty()) state.hyperparameters = model_.hyperparameters();
+  state.resized = resized_;
+  state.model_state = model_.save_state();
+  state.local_buffers = state.resume.local_buffers = local_buffers(model_);
+  state.resume.evaluating_modules = modes_before_.value_or(evaluating_modules(model_));
+  state.resume.frozen_parameters = frozen_parameters(model_);
 }
 
 void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& edit) {
   expect_usable(saved, stage_);
-  resized_ = !saved.own().is_none() && saved.own().at("resized").as_bool();
+  resized_ = saved.resized;
   put_base_back(saved);
-  const Value before = saved.file;
+  const LoadedCheckpoint before = saved;
   edit();
-  follow_renames(before, saved.file);
+  follow_renames(before, saved);
   load_weights(saved);
-  load_local_buffers(model_, lookup(saved.own(), "local_buffers"));
-  if (!saved.own().is_none()) model_.load_state(saved.own().at("model_state"));
-  if (const Value* training = saved.file.find(training_weights_key);
-      training != nullptr && stage_ == Stage::fit) {
-    LoadReport report = load_module_state(model_, flatten_tensors(*training), LoadMode::loose);
+  load_local_buffers(model_, saved.local_buffers);
+  if (!saved.model_state.is_none()) model_.load_state(saved.model_state);
+  if (!saved.training_weights.is_none() && stage_ == Stage::fit) {
+    LoadReport report = load_module_state(model_, flatten_tensors(saved.training_weights), LoadMode::loose);
     std::ranges::copy(report.misshapen, std::back_inserter(report.missing));
     std::erase_if(report.missing, [&](const std::string& name) { return not_loaded_.contains(name); });
     if (!report.missing.empty()) {
-      rank_zero_warn(concat("the checkpoint's ", training_weights_key, " lacks ", join(report.missing),
+      rank_zero_warn(concat("the checkpoint's current_model_state lacks ", join(report.missing),
                             ", so training goes on from the averaged weights there"));
     }
   }
-  compare_hyperparameters(model_.hyperparameters(), lookup(saved.file, "hyper_parameters"));
+  compare_hyperparameters(model_.hyperparameters(), saved.hyperparameters);
 }
 
 void ModelState::put_base_back(LoadedCheckpoint& saved) const {
-  const Value left_out = left_out_of(saved.file);
-  if (left_out.is_none()) return;
-  const std::string faults = put_back(saved.file, left_out, state_dict(model_));
+  if (saved.left_out.is_none()) return;
+  std::string faults;
+  saved.edit([&](Value& file) { faults = put_back(file, saved.left_out, state_dict(model_)); });
   if (faults.empty()) return;
   if (model_.strict_loading) {
     throw Error(faults, "; build the model on the weights that its fit started from, in the same precision");
@@ -100,12 +89,10 @@ void ModelState::put_base_back(LoadedCheckpoint& saved) const {
 }
 
 void ModelState::load_weights(const LoadedCheckpoint& saved) {
-  const Value* weights = saved.file.find("state_dict");
   const LoadMode strict = resized_ ? LoadMode::resizing : LoadMode::strict;
   const LoadMode loose = resized_ ? LoadMode::loose_resizing : LoadMode::loose;
   const LoadReport report =
-      load_module_state(model_, flatten_tensors(weights != nullptr ? *weights : saved.file),
-                        model_.strict_loading ? strict : loose);
+      load_module_state(model_, flatten_tensors(saved.state_dict), model_.strict_loading ? strict : loose);
   not_loaded_.insert(report.missing.begin(), report.missing.end());
   not_loaded_.insert(report.misshapen.begin(), report.misshapen.end());
   std::string skipped;
@@ -116,16 +103,16 @@ void ModelState::load_weights(const LoadedCheckpoint& saved) {
 }
 
 void ModelState::restore_weights_at_resume_point(const LoadedCheckpoint& saved) const {
-  load_local_buffers(model_, lookup(saved.resume(), "local_buffers"));
-  if (const Value* weights = saved.resume().find("weights")) {
-    load_module_state(model_, flatten_tensors(*weights),
+  load_local_buffers(model_, saved.resume.local_buffers);
+  if (!saved.resume.weights.is_none()) {
+    load_module_state(model_, flatten_tensors(saved.resume.weights),
                       model_.strict_loading ? LoadMode::strict : LoadMode::loose);
   }
 }
 
 void ModelState::restore_modes(const LoadedCheckpoint& saved) const {
-  auto evaluating = from_value<NameSet>(saved.resume().at("evaluating_modules"));
-  const auto frozen = from_value<NameSet>(saved.resume().at("frozen_parameters"));
+  NameSet evaluating = saved.resume.evaluating_modules;
+  const NameSet& frozen = saved.resume.frozen_parameters;
   // What is new stays as the program has made it.
   const NameSet evaluating_now = evaluating_modules(model_);
   const NameSet frozen_now = frozen_parameters(model_);

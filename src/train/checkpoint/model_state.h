@@ -2,7 +2,7 @@
 
 #include <fulmen/trainer/model.h>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 #include "train/checkpoint/base_weights.h"
 #include "train/checkpoint/module_state.h"
 
@@ -24,9 +24,9 @@ class ModelState {
 
   /// From now on, `leave_out_base` takes the frozen weights that are as they are now out of a checkpoint.
   void note_base() { base_ = BaseWeights(model_); }
-  void leave_out_base(Value& checkpoint) { base_.leave_out(checkpoint, model_); }
+  void leave_out_base(Checkpoint& checkpoint) { base_.leave_out(checkpoint, model_); }
 
-  void save(Snapshot& state, Value weights) const;
+  void save(Checkpoint& state, Value weights) const;
   /// `edit` runs first, and may change the checkpoint.
   void restore(LoadedCheckpoint& saved, const std::function<void()>& edit);
   /// See `ResumePoint`.

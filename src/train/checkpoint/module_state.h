@@ -1,9 +1,8 @@
 #pragma once
 
-#include <set>
-#include <string>
-
 #include <fulmen/checkpoint/weights.h>
+
+#include "base/core/checkpoint.h"
 
 namespace fulmen::detail {
 
@@ -20,7 +19,6 @@ Value save_module(const torch::nn::Module& module);
 void restore_module(torch::nn::Module& module, const Value& saved);
 
 /// The names of the submodules that are in evaluation mode, and of the parameters that want no gradient.
-using NameSet = std::set<std::string>;
 NameSet evaluating_modules(const torch::nn::Module& module);
 NameSet frozen_parameters(const torch::nn::Module& module);
 void set_evaluating_modules(torch::nn::Module& module, const NameSet& names);

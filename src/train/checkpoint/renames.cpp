@@ -5,7 +5,6 @@
 
 #include <fulmen/core/messages.h>
 
-#include "base/core/snapshot.h"
 #include "base/core/text.h"
 #include "train/checkpoint/module_state.h"
 
@@ -27,12 +26,10 @@ Value with_new_keys(const Value& value, const NewNames& names, int skipped) {
   return entries;
 }
 
-void rename_items(Value& list, const NewNames& names) {
-  Value::List items = list.as_list();
-  for (Value& item : items) {
-    if (const auto found = names.find(item.as_string()); found != names.end()) item = found->second;
-  }
-  list = std::move(items);
+NameSet with_new_names(const NameSet& old, const NewNames& names) {
+  NameSet renamed;
+  for (const std::string& name : old) renamed.insert(names.contains(name) ? names.at(name) : name);
+  return renamed;
 }
 
 NewNames module_names(const NewNames& tensors) {
@@ -50,10 +47,9 @@ NewNames module_names(const NewNames& tensors) {
 
 }  // namespace
 
-void follow_renames(const Value& before, Value& checkpoint) {
-  if (before.find("state_dict") == nullptr || checkpoint.find("state_dict") == nullptr) return;
-  const StateDict old = flatten_tensors(before.at("state_dict"));
-  const StateDict now = flatten_tensors(checkpoint.at("state_dict"));
+void follow_renames(const Checkpoint& before, Checkpoint& checkpoint) {
+  const StateDict old = flatten_tensors(before.state_dict);
+  const StateDict now = flatten_tensors(checkpoint.state_dict);
   const auto holds = [](const StateDict& weights, const auto& item) {
     return weights.contains(item.key()) && weights[item.key()].is_same(*item);
   };
@@ -67,26 +63,20 @@ void follow_renames(const Value& before, Value& checkpoint) {
     source != old.end() ? void(names[source->key()] = item.key()) : changed.push_back(item.key());
   }
 
-  const Value* training = checkpoint.find(training_weights_key);
-  if (training != nullptr && before.find(training_weights_key) != nullptr &&
-      *training == before.at(training_weights_key)) {
-    checkpoint[training_weights_key] = with_new_keys(*training, names, 0);
+  if (Value& training = checkpoint.training_weights;
+      !training.is_none() && training == before.training_weights) {
+    training = with_new_keys(training, names, 0);
     if (!changed.empty()) {
       rank_zero_warn(concat("on_load_checkpoint has changed ", join(changed),
-                            " in state_dict, which holds averaged weights; training goes on from ",
-                            training_weights_key, ", so change that too"));
+                            " in state_dict, which holds averaged weights; training goes on from "
+                            "current_model_state, so change that too"));
     }
   }
-  if (names.empty()) return;
-  if (const Value* states = checkpoint.find("callbacks")) {
-    checkpoint["callbacks"] = with_new_keys(*states, names, 2);
-  }
-  if (lookup(checkpoint, "fulmen").find("resume") == nullptr) return;
-  Value& resume = checkpoint["fulmen"]["resume"];
-  if (const Value* weights = resume.find("weights")) resume["weights"] = with_new_keys(*weights, names, 0);
-  if (resume.find("progress") == nullptr) return;
-  rename_items(resume["frozen_parameters"], names);
-  rename_items(resume["evaluating_modules"], module_names(names));
+  checkpoint.callbacks = with_new_keys(checkpoint.callbacks, names, 2);
+  ResumeState& resume = checkpoint.resume;
+  resume.weights = with_new_keys(resume.weights, names, 0);
+  resume.frozen_parameters = with_new_names(resume.frozen_parameters, names);
+  resume.evaluating_modules = with_new_names(resume.evaluating_modules, module_names(names));
 }
 
 }  // namespace fulmen::detail

@@ -15,10 +15,8 @@ namespace {
 
 constexpr std::size_t always_copied_bytes = 16U << 20U;
 
-/// Under the keys that a resume reads them from.
-Value trained_tensors(const Value& checkpoint) {
-  return Value::Dict{{"weights", checkpoint.at("state_dict")},
-                     {"unowned", checkpoint.at("fulmen").at("unowned")}};
+Value trained_tensors(const Checkpoint& checkpoint) {
+  return Value::List{checkpoint.state_dict, checkpoint.unowned};
 }
 
 std::uint64_t hash_of_tensors(Value tensors) {
@@ -33,11 +31,11 @@ std::uint64_t hash_of_tensors(Value tensors) {
 
 }  // namespace
 
-ResumePoint::ResumePoint(const Value& checkpoint, const std::vector<std::string>& savers,
+ResumePoint::ResumePoint(const Checkpoint& checkpoint, const std::vector<std::string>& savers,
                          const std::optional<std::filesystem::path>& scratch)
     : trained_(trained_tensors(checkpoint)),
-      resume_(deep_copy(checkpoint.at("fulmen").at("resume"))),
-      model_state_(deep_copy(checkpoint.at("fulmen").at("model_state"))) {
+      resume_(from_value<ResumeState>(deep_copy(to_value(checkpoint.resume)))),
+      model_state_(deep_copy(checkpoint.model_state)) {
   std::size_t bytes = 0;
   trained_.for_each_tensor(
       [&](const at::Tensor& tensor) { bytes += tensor.numel() * tensor.element_size(); });
@@ -49,30 +47,30 @@ ResumePoint::ResumePoint(const Value& checkpoint, const std::vector<std::string>
     spilled_.emplace(std::move(file));
   }
   trained_ = bytes <= always_copied_bytes ? deep_copy(trained_) : hash_of_tensors(trained_);
-  for (const auto& [key, state] : checkpoint.at("callbacks").as_dict()) {
+  for (const auto& [key, state] : checkpoint.callbacks.as_dict()) {
     if (std::ranges::count(savers, key.as_string()) == 0) callbacks_.emplace_back(key, deep_copy(state));
   }
 }
 
-bool ResumePoint::apply_to(Value& checkpoint) const {
+bool ResumePoint::apply_to(Checkpoint& checkpoint) const {
   Value now = trained_tensors(checkpoint);
-  Value resume = resume_;
-  const bool unchanged = !trained_.is<Value::Dict>() && trained_ == hash_of_tensors(now);
+  ResumeState resume = resume_;
+  const bool unchanged = !trained_.is<Value::List>() && trained_ == hash_of_tensors(now);
   if (const Value at_resume_point = spilled_ && !unchanged ? read_torch_file(*spilled_) : trained_;
-      at_resume_point.is<Value::Dict>()) {
+      at_resume_point.is<Value::List>()) {
     // Printed, tensors show their shapes. The optimizers' state has followed a resize, and there is no way
     // back.
     if (concat(now) != concat(at_resume_point)) return true;
     now.for_each_tensor([](at::Tensor& tensor) { tensor = tensor.cpu(); });
-    for (const auto& [key, then] : at_resume_point.as_dict()) {
-      if (then != now.at(key.as_string())) resume[key.as_string()] = then;
-    }
+    const Value::List& then = at_resume_point.as_list();
+    if (then[0] != now.as_list()[0]) resume.weights = then[0];
+    if (then[1] != now.as_list()[1]) resume.unowned = then[1];
   } else if (!unchanged) {
     return false;
   }
-  checkpoint["fulmen"]["resume"] = std::move(resume);
-  checkpoint["fulmen"]["model_state"] = model_state_;
-  for (const auto& [key, state] : callbacks_) checkpoint["callbacks"][key.as_string()] = state;
+  checkpoint.resume = std::move(resume);
+  checkpoint.model_state = model_state_;
+  for (const auto& [key, state] : callbacks_) checkpoint.callbacks[key.as_string()] = state;
   return true;
 }
 

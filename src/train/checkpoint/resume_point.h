@@ -3,8 +3,7 @@
 #include <string>
 #include <vector>
 
-#include <fulmen/core/value.h>
-
+#include "base/core/checkpoint.h"
 #include "base/core/files.h"
 
 namespace fulmen::detail {
@@ -16,18 +15,18 @@ class ResumePoint {
   /// `checkpoint` is of that moment, and need not have the optimizers. The states of the callbacks among
   /// `savers` are never taken back, as they must remember the files that they write. Large weights are not
   /// kept in memory. If a save is expected, they go to a file without a name in the `scratch` folder.
-  ResumePoint(const Value& checkpoint, const std::vector<std::string>& savers,
+  ResumePoint(const Checkpoint& checkpoint, const std::vector<std::string>& savers,
               const std::optional<std::filesystem::path>& scratch);
 
   /// Makes a later checkpoint say that the epoch goes on. Its `state_dict` stays as the hooks have left it.
   /// Returns false if the hooks have changed weights that were not kept.
-  bool apply_to(Value& checkpoint) const;
+  bool apply_to(Checkpoint& checkpoint) const;
 
  private:
   /// A copy, or else a hash.
   Value trained_;
   std::optional<InputFile> spilled_;
-  Value resume_;
+  ResumeState resume_;
   Value model_state_;
   Value::Dict callbacks_;
 };

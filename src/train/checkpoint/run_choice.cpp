@@ -5,9 +5,9 @@
 
 #include <fulmen/core/messages.h>
 
-#include "base/core/snapshot.h"
 #include "base/formats/any_format.h"
 #include "distributed/launch/launchers.h"
+#include "train/checkpoint/upgrade.h"
 #include "train/runs/fetch.h"
 
 namespace fulmen::detail {
@@ -18,19 +18,18 @@ namespace fs = std::filesystem;
 constexpr const char* attempt_file = ".attempt";
 
 void load(RunChoice& choice, const fs::path& file) {
-  choice.checkpoint = read_with_warning(file, choice.maps_optimizers ? for_each_shardable : nullptr);
+  Value contents = read_with_warning(file, choice.maps_optimizers ? for_each_shardable : nullptr);
+  choice.checkpoint = reading(file, [&] { return upgrade(std::move(contents)); });
   choice.file = normal_path(file);
 }
 
 /// Loads the newest checkpoint of a run that is not damaged. Returns false if the run has none at all.
-bool load_last(RunChoice& choice, const fs::path& folder) {
-  const std::vector<fs::path> files = RunFolder::checkpoints(folder);
-  const std::vector<IndexEntry> listed = read_index(folder);
-  const auto newest = std::ranges::find_if(listed.rbegin(), listed.rend(), [](const IndexEntry& entry) {
-    return entry.kind == IndexEntry::Kind::checkpoint;
-  });
-  if (newest != listed.rend() && !fs::exists(newest->path)) {
-    rank_zero_warn(concat("the run's newest checkpoint, ", newest->path,
+bool load_last(RunChoice& choice, const Manifest& run, bool with_weights_only) {
+  const std::vector<fs::path> files = run.newest_first(with_weights_only);
+  const auto newest =
+      std::ranges::find(run.files().rbegin(), run.files().rend(), false, &SavedFile::weights_only);
+  if (newest != run.files().rend() && !fs::exists(newest->info.path)) {
+    rank_zero_warn(concat("the run's newest checkpoint, ", newest->info.path,
                           ", is missing; if it has been moved, give its path as ckpt_path"));
   }
   for (const fs::path& file : files) {
@@ -42,25 +41,28 @@ bool load_last(RunChoice& choice, const fs::path& folder) {
         throw Error(error.what(), "; the run has no sound checkpoint, so remove it to start afresh");
       }
       rank_zero_warn(concat(error.what(), "; falling back to the checkpoint before it"));
+      choice.damaged.insert(file);
     }
   }
   return false;
 }
 
 fs::path best_of(const fs::path& folder) {
-  RunChoice last;
-  const Value* own = load_last(last, folder) ? last.checkpoint.find("fulmen") : nullptr;
-  if (own == nullptr || own->at("best").is_none()) {
+  const Manifest run(folder);
+  if (!run.best().empty()) return run.best();
+  RunChoice last;  // The checkpoints say it too, and may have been copied alone.
+  if (!load_last(last, run, /*with_weights_only=*/true) || last.checkpoint.best.empty()) {
     throw Error("ckpt_path is \"best\", but the run in ", folder,
                 " has no checkpoint; fit with a ModelCheckpoint, or give a path");
   }
-  return folder / own->at("best").as_string();
+  return folder / last.checkpoint.best;
 }
 
 /// The run that "last" and "best" speak of.
 std::optional<fs::path> named_or_newest(const TrainerOptions& options) {
-  return options.run_name.empty() ? RunFolder::newest(options.default_root_dir)
-                                  : options.default_root_dir / options.run_name;
+  if (!options.run_name.empty()) return options.default_root_dir / options.run_name;
+  const std::vector<fs::path> runs = RunFolder::newest_first(options.default_root_dir);
+  return runs.empty() ? std::nullopt : std::optional(runs.front());
 }
 
 /// The folder that this fit had in an earlier attempt of the job. A job may hold several fits, in the same
@@ -97,14 +99,14 @@ bool trace_file(RunChoice& choice, const TrainerOptions& options) {
   for (const fs::path& folder : {choice.file.parent_path().parent_path(), choice.file.parent_path(),
                                  named_or_newest(options).value_or("")}) {
     const std::vector<fs::path> files =
-        folder.empty() ? std::vector<fs::path>() : RunFolder::checkpoints(folder);
+        folder.empty() ? std::vector<fs::path>() : Manifest(folder).newest_first(/*with_weights_only=*/false);
     if (std::ranges::count(files, choice.file) == 0) continue;
     choice.logs.previous_dir = normal_path(folder);
     const bool ours =
         options.run_name.empty()
             ? choice.logs.previous_dir.parent_path() == normal_path(options.default_root_dir)
             : choice.logs.previous_dir == normal_path(options.default_root_dir / options.run_name);
-    return ours && files.front() == choice.file && RunFolder::has_index(folder);
+    return ours && files.front() == choice.file && Manifest::exists(folder);
   }
   return false;
 }
@@ -125,18 +127,18 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
 
   if (own && fs::exists(*own)) {
     choice.folder.emplace(*own);  // Locked first, so that nobody changes it while it is read.
-    if (load_last(choice, *own)) {
+    if (load_last(choice, Manifest(*own), /*with_weights_only=*/false)) {
       choice.logs.previous_dir = choice.folder->path();
     } else if (!restarted) {
       choice.folder.reset();  // Its logs may be those of a finished run.
     }
   }
-  if (choice.checkpoint.is_none() && ckpt_path == "last") {
+  if (choice.file.empty() && ckpt_path == "last") {
     rank_zero_info(concat(
         "found no checkpoint under ",
         options.run_name.empty() ? options.default_root_dir : options.default_root_dir / options.run_name,
         ", so this run starts afresh"));
-  } else if (choice.checkpoint.is_none() && !ckpt_path.empty()) {
+  } else if (choice.file.empty() && !ckpt_path.empty()) {
     load(choice, ckpt_path == "best" ? best_of(named_or_newest(options).value_or(options.default_root_dir))
                                      : ckpt_path);
     // Going on from an older checkpoint in the same folder would overwrite what came after it.
@@ -154,11 +156,10 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
     }
   }
 
-  if (!choice.logs.previous_dir.empty()) choice.saved = RunFolder::live_entries(choice.logs.previous_dir);
-  choice.logs.mode = choice.checkpoint.is_none() ? LogMode::start : LogMode::resume;
+  choice.logs.mode = choice.file.empty() ? LogMode::start : LogMode::resume;
   choice.logs.log_dir = choice.folder ? choice.folder->path() : normal_path(options.default_root_dir);
   choice.logs.used_by_fit =
-      choice.logs.previous_dir == choice.logs.log_dir || RunFolder::has_index(choice.logs.log_dir);
+      choice.logs.previous_dir == choice.logs.log_dir || Manifest::exists(choice.logs.log_dir);
   if (attempt && choice.folder) {
     write_file(choice.folder->path() / attempt_file, attempt->text());
   }
@@ -168,7 +169,7 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
 RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder,
                                 const FitResult& last_fit) {
   RunChoice choice;
-  const bool has_run = RunFolder::has_index(last_fit.log_dir);
+  const bool has_run = Manifest::exists(last_fit.log_dir);
   const RunFolder::Taken taken = has_run ? RunFolder::Taken() : consult_remote(options, ckpt_path, false);
   const fs::path run = !last_fit.log_dir.empty()
                            ? last_fit.log_dir
@@ -176,7 +177,7 @@ RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& c
   if (ckpt_path == "best") {
     load(choice, last_fit.best ? last_fit.best->path : best_of(run));
   } else if (ckpt_path == "last") {
-    if (!load_last(choice, run)) {
+    if (!load_last(choice, Manifest(run), /*with_weights_only=*/true)) {
       throw Error("ckpt_path is \"last\", but there is no checkpoint in ", run,
                   "; fit first, or give a path");
     }

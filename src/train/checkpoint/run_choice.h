@@ -5,6 +5,7 @@
 #include <fulmen/trainer/context.h>
 #include <fulmen/trainer/logger.h>
 
+#include "base/core/checkpoint.h"
 #include "train/runs/run_folder.h"
 
 // Which folder a call writes to, and which checkpoint it starts from. Rank 0 alone decides.
@@ -13,11 +14,11 @@ namespace fulmen::detail {
 struct RunChoice {
   std::optional<RunFolder> folder = std::nullopt;
   LogTarget logs = {};
-  /// Nothing, if the call starts from the model as it is.
-  Value checkpoint = {};
+  /// Empty if the call starts from the model as it is.
   std::filesystem::path file = {};
-  /// What the run that the checkpoint is from has saved.
-  std::vector<IndexEntry> saved = {};
+  Checkpoint checkpoint = {};
+  /// Newer checkpoints that could not be read.
+  std::set<std::filesystem::path> damaged = {};
   /// Whether the optimizers' state stays in the file until it is read, as this rank needs little or none of
   /// it.
   bool maps_optimizers = true;

@@ -5,9 +5,6 @@
 namespace fulmen::detail {
 namespace {
 
-/// The release whose format is written. Lightning migrates from it.
-constexpr const char* lightning_version = "2.6.6";
-
 Value counts(std::int64_t started, std::int64_t processed, std::int64_t completed) {
   return Value::Dict{
       {"ready", started}, {"completed", completed}, {"started", started}, {"processed", processed}};
@@ -47,8 +44,8 @@ Value lightning_loops(const Progress& at) {
       {"fit_loop", fit}, {"validate_loop", stateless}, {"test_loop", stateless}, {"predict_loop", stateless}};
 }
 
-void read_lightning_loops(const Value& checkpoint, Progress& at) {
-  const Value& fit = checkpoint.at("loops").at("fit_loop");
+void read_lightning_loops(const Checkpoint& checkpoint, Progress& at) {
+  const Value& fit = checkpoint.loops.at("fit_loop");
   const Value& epochs = fit.at("epoch_progress").at("current");
   const Value& batches = fit.at("epoch_loop.batch_progress");
   at.epoch = epochs.at("processed").as_int();
@@ -58,29 +55,23 @@ void read_lightning_loops(const Value& checkpoint, Progress& at) {
     at.due = Due::batch;
     at.position.batches = std::max<std::int64_t>(batches.at("current").at("processed").as_int(), 0);
     at.exhausted = batches.at("is_last_batch").as_bool();
-    at.global_step = checkpoint.at("global_step").as_int();  // The other count lags within a batch's hooks.
+    at.global_step = checkpoint.global_step;  // The other count lags within a batch's hooks.
   }
 }
 
 }  // namespace
 
-void save_progress(const Progress& at, Snapshot& state) {
-  state.file["epoch"] = at.epoch;
-  state.file["global_step"] = at.global_step;
-  state.file["pytorch-lightning_version"] = lightning_version;
-  state.file["loops"] = lightning_loops(at);
-  state.own["older_defaults"] = at.older_defaults;
-  state.resume["progress"] = to_value(at);
+void save_progress(const Progress& at, Checkpoint& state) {
+  state.epoch = at.epoch;
+  state.global_step = at.global_step;
+  state.loops = lightning_loops(at);
+  state.older_defaults = at.older_defaults;
+  state.resume.progress = to_value(at);
 }
 
 void restore_progress(const LoadedCheckpoint& saved, Progress& at) {
-  if (saved.resume().is_none()) {
-    read_lightning_loops(saved.file, at);
-    return;
-  }
-  at.older_defaults = has_older_defaults(saved.file);
-  at.shuffles_in_memory = true;  // Release 0.1 did not save this.
-  from_value(saved.resume().at("progress"), at);
+  at.older_defaults = saved.older_defaults;
+  saved.resumes_exactly() ? from_value(saved.resume.progress, at) : read_lightning_loops(saved, at);
   if (at.due > Due::epoch_wrap_up || std::min({at.epoch, at.global_step, at.position.batches,
                                                at.position.samples, at.position.rank_batches}) < 0) {
     throw Error("its progress makes no sense");

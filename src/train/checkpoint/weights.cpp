@@ -146,7 +146,8 @@ FileWeights read_weights(const std::filesystem::path& path, const std::string& k
   if (tensors.is_empty() && !weights->is<Value::Dict>()) {
     throw Error("it holds no state dict; in Python, save model.state_dict() and not the model");
   }
-  const Value* left_out = detail::left_out_of(contents).find(key.empty() ? "state_dict" : key);
+  const Value* left_out =
+      detail::lookup(detail::lookup(contents, "fulmen"), "left_out").find(key.empty() ? "state_dict" : key);
   return {std::move(tensors), left_out != nullptr ? left_out->as_dict() : Value::Dict()};
 }
 

@@ -236,7 +236,7 @@ std::optional<std::int64_t> Context::num_batches() const {
 }
 
 std::int64_t Context::estimated_stepping_batches() const {
-  return run_.learner.accumulation().estimate_steps(run_.loaders.training_length());
+  return run_.accumulation.estimate_steps(run_.loaders.training_length());
 }
 
 bool Context::validates_once_per_epoch() const {
@@ -245,7 +245,7 @@ bool Context::validates_once_per_epoch() const {
 }
 
 bool Context::accumulating() const {
-  return run_.learner.accumulation().pending() > 0;
+  return run_.accumulation.pending() > 0;
 }
 
 std::chrono::duration<double> Context::elapsed() const {
@@ -287,7 +287,7 @@ ModelBase& Context::model() const {
 }
 
 const Optimizers& Context::optimizers() const {
-  return run_.learner.optimizers();
+  return run_.optimizers.all();
 }
 
 const TrainerOptions& Context::options() const {
@@ -318,6 +318,10 @@ const std::filesystem::path& Context::ckpt_path() const {
   return run_.ckpt_path;
 }
 
+const std::vector<SavedFile>& Context::saved_files() const {
+  return run_.checkpointer.saved_files();
+}
+
 std::exception_ptr Context::exception() const {
   return run_.phase.exception;
 }
@@ -342,14 +346,16 @@ void Context::withdraw_stop() {
 
 void Context::set_accumulate_grad_batches(Count count) {
   detail::OptionCheck("set_accumulate_grad_batches").at_least(1, "the count", count);
-  run_.learner.set_group_size(count);
+  if (!model().automatic_optimization)
+    throw Error("set_accumulate_grad_batches is for automatic optimization");
+  run_.accumulation.set_group_size(count, /*from_the_start=*/optimizers().size() == 0);
 }
 
 void Context::set_accumulate_grad_batches(Count count, Count epoch) {
   const detail::OptionCheck check("set_accumulate_grad_batches");
   check.at_least(1, "the count", count);
   check.at_least(0, "the epoch", epoch);
-  run_.learner.accumulation().plan_group_size(count, epoch);
+  run_.accumulation.plan_group_size(count, epoch);
 }
 
 void Context::evaluate_with(std::map<std::string, at::Tensor>& weights) {
@@ -386,8 +392,7 @@ void Context::replace_parameter(const at::Tensor& parameter, const at::Tensor& c
 }
 
 at::Tensor Context::unsharded(const at::Tensor& tensor) {
-  group_for("unsharded");
-  return run_.learner.unsharded(tensor);
+  return detail::unsharded(group_for("unsharded"), tensor);
 }
 
 // Manual optimization

@@ -90,13 +90,15 @@ void FitLoop::begin_fit(const LoadedCheckpoint& saved) {
   run_.open_loaders();
   loaders_epoch_ = at_.epoch;
   ModelBase& model = run_.participants.model();
-  run_.activity.during("configure_optimizers",
-                       [&] { run_.learner.configure(model.configure_optimizers(run_.context)); });
+  run_.activity.during("configure_optimizers", [&] {
+    run_.optimizers.configure(model.configure_optimizers(run_.context), run_.group,
+                              run_.accumulation.has_plan());
+  });
 
   // This comes after the checks, so that a call that was bound to fail leaves the folder as it was.
   const auto open_records = [&] {
     if (run_.group.rank() != 0) return;
-    run_.checkpointer.record_start(saved, at_.global_step);
+    run_.checkpointer.record_start(saved, /*pins=*/saved.path == normal_path(run_.ckpt_path));
     run_.record.begin(run_.checkpointer.folder(), static_cast<bool>(saved), run_.group.place());
     run_.update_record();
     run_.loggers.open(run_.checkpointer.log_target(), saved);
@@ -126,7 +128,7 @@ void FitLoop::begin_epoch() {
   }
   run_.checkpointer.drop_resume_point();  // A request that cut the previous epoch short has been withdrawn.
   at_.due = Due::batch;
-  run_.learner.begin_epoch();
+  run_.accumulation.begin_epoch(at_.epoch);
   run_.run_hook(FULMEN_HOOK(on_train_epoch_start));
   run_.sync_step();
 }
@@ -135,7 +137,7 @@ void FitLoop::run_out_of_data() {
   at_.exhausted = true;
   if (at_.position.batches == 0) return;
   flush_gradients(run_, [&] {
-    run_.learner.count_epoch();
+    run_.optimizers.count(Interval::epoch);
     const bool ends_with_validation = run_.options.check_val_every_n_epoch &&
                                       !run_.options.val_check_interval.time() &&
                                       run_.loaders.validates_in_this_epoch();
@@ -152,7 +154,7 @@ void FitLoop::wrap_up_step() {
   const std::int64_t every = run_.options.log_every_n_steps;
   if (at_.stepped && every > 0 && at_.global_step % every == 0) run_.metrics.write_step_row();
   at_.validation_owed = at_.validation_owed || run_.loaders.validation_is_overdue(run_.stop.elapsed());
-  if (at_.validation_owed && run_.learner.accumulation().pending() == 0) {
+  if (at_.validation_owed && run_.accumulation.pending() == 0) {
     const bool by_clock = run_.options.val_check_interval.time().has_value();
     if (by_clock) at_.validated_seconds = run_.stop.elapsed();  // For the checkpoints of this validation.
     if (!evaluate(run_, OnSignal::abandon)) return;
@@ -184,9 +186,13 @@ void FitLoop::wrap_up_epoch() {
 }
 
 void FitLoop::step_monitoring_schedulers(Interval interval) {
-  run_.learner.step_monitoring_schedulers(interval, run_.metrics.latest(), [&](std::string_view name) {
-    return run_.context.awaits_validation_for(name);
-  });
+  const auto measured_at = [&](const std::string& name) -> std::optional<std::int64_t> {
+    if (const auto score = run_.metrics.latest().measurement(name, at_.total_batches)) return score->batches;
+    if (!run_.context.awaits_validation_for(name))
+      run_.context.callback_metrics().at(name, "the learning-rate scheduler");
+    return std::nullopt;
+  };
+  run_.optimizers.follow_metrics(interval, measured_at, run_.context);
 }
 
 void FitLoop::end_training(StopReason reason) {
@@ -199,7 +205,7 @@ void FitLoop::end_training(StopReason reason) {
   run_.wait_for_saves();
   rank_zero_info(message);
   run_.learner.end_training();
-  if (reason == StopReason::max_epochs) run_.learner.accumulation().check_estimate(at_.global_step);
+  if (reason == StopReason::max_epochs) run_.accumulation.check_estimate(at_.global_step);
 
   const PhaseGuard ending(run_.phase, Scope::none);
   run_.weight_swap.swap_in();

@@ -39,7 +39,9 @@ void hand_back(Group& group, const Participants& participants, const Optimizers&
 
   if (auto& [checkpoint, fault, lost_resume_point] = outcome.final_state;
       !ShardedTensors(group, checkpoint).empty()) {
-    checkpoint = without_resume_state(std::move(checkpoint));
+    Checkpoint weights = Checkpoint::from_dict(checkpoint);
+    weights.drop_resume_state();
+    checkpoint = weights.to_dict();
     fault =
         "the optimizers' state was sharded among ranks that have ended; set weights_only, or use ddp or a "
         "ModelCheckpoint";

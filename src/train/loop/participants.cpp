@@ -59,9 +59,9 @@ std::optional<CheckpointInfo> Participants::best_checkpoint() const {
   return latest;
 }
 
-void Participants::save(Snapshot& state) const {
-  Value& shared = state.file["callbacks"] = Value::Dict();
-  Value& per_rank = state.rank["state"] = Value::Dict();
+void Participants::save(Checkpoint& state) const {
+  Value& shared = state.callbacks = Value::Dict();
+  Value& per_rank = state.own_rank().state = Value::Dict();
   const auto put = [](Value& states, const Listener& listener, Value own) {
     if (!own.is_none() && own != Value::Dict()) states[listener.key] = std::move(own);
   };
@@ -72,18 +72,18 @@ void Participants::save(Snapshot& state) const {
 }
 
 void Participants::restore(const Listener& listener, const LoadedCheckpoint& saved) const {
-  if (const Value* state = lookup(saved.file, "callbacks").find(listener.key);
+  if (const Value* state = saved.callbacks.find(listener.key);
       state != nullptr && listener.hooks != &model_) {
     listener.hooks->load_state(*state);
   } else if (listener.hooks == data_module_ && data_module_->save_state() != Value::Dict()) {
     rank_zero_warn(concat("the checkpoint has no state for ", listener.key, ", which keeps its present one"));
   }
-  if (const Value* state = lookup(saved.rank(), "state").find(listener.key))
+  if (const Value* state = saved.rank() != nullptr ? saved.rank()->state.find(listener.key) : nullptr)
     RankState::load(*listener.hooks, *state);
 }
 
 void Participants::warn_of_unclaimed_state(const LoadedCheckpoint& saved) const {
-  for (const auto& [key, state] : saved.file.at("callbacks").as_dict()) {
+  for (const auto& [key, state] : saved.callbacks.as_dict()) {
     if (std::ranges::count(listeners_, key.as_string(), &Listener::key) > 0) continue;
     rank_zero_warn(concat("the checkpoint has state for ", key.as_string(), ", which this run lacks"));
   }

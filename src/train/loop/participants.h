@@ -2,7 +2,7 @@
 
 #include <fulmen/trainer/trainer.h>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 
 namespace fulmen::detail {
 
@@ -33,7 +33,7 @@ class Participants {
   std::optional<CheckpointInfo> best_checkpoint() const;
 
   /// The state that is not per rank is left out for the model, which has a place of its own.
-  void save(Snapshot& state) const;
+  void save(Checkpoint& state) const;
   void restore(const Listener& listener, const LoadedCheckpoint& saved) const;
   void warn_of_unclaimed_state(const LoadedCheckpoint& saved) const;
 

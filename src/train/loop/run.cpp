@@ -51,7 +51,8 @@ Run::Run(Call call, const JobPlan& plan, Group& ranks)
     : Call(std::move(call)),
       group(ranks),
       placement(options.accelerator.resolve(), options.devices, group.place().local_rank, plan.launched),
-      learner(participants.model(), options, group, placement.device().type(), progress, profiler, activity,
+      learner(participants.model(), options, group, placement.device().type(), progress, optimizers,
+              *parallelism, accumulation, profiler, activity,
               {.before_zero_grad = [this] { run_hook(FULMEN_HOOK(on_before_zero_grad)); },
                .before_backward = [this] { run_hook(FULMEN_HOOK(on_before_backward)); },
                .after_backward = [this] { run_hook(FULMEN_HOOK(on_after_backward)); },
@@ -79,8 +80,7 @@ LoadedCheckpoint Run::open(const FitResult& last_fit) {
     return placement.accelerator().collective_backend(store, group.rank(), group.size());
   });
   if (fitting && !options.save_frozen_weights && group.rank() == 0) model_state.note_base();
-  if (!left_out_of(saved.file).is_none())
-    align_weights(group, participants.model());  // Only rank 0 needs the base.
+  if (!saved.left_out.is_none()) align_weights(group, participants.model());  // Only rank 0 needs the base.
   if (saved) restore_after_setup(saved);
   step_for_layers.syncs_every_batch_norm = options.sync_batchnorm && !progress.older_defaults;
   align_weights(group, participants.model());
@@ -161,7 +161,7 @@ void Run::fail(const std::exception_ptr& exception) noexcept {
   despite_failure([&] {
     // A fit that never began leaves the record of an earlier one alone.
     const std::optional<std::filesystem::path> folder = checkpointer.folder();
-    if (folder && stage == Stage::fit && !record.has_begun() && !RunFolder::has_index(*folder)) {
+    if (folder && stage == Stage::fit && !record.has_begun() && !Manifest::exists(*folder)) {
       record.begin(folder, /*resumes=*/false, group.place());
     }
     update_record("failed", describe(exception));
@@ -252,7 +252,7 @@ void Run::compare_ranks() {
   if (group.size() == 1) return;
   const Profiler::Part part(profiler, "communication");
   StateDict weights = participants.model().named_parameters();
-  for (const at::Tensor& tensor : unowned_parameters(learner.optimizers(), participants.model())) {
+  for (const at::Tensor& tensor : unowned_parameters(optimizers.all(), participants.model())) {
     weights.insert(concat("the optimizer's own ", tensor_text(tensor), " at ", weights.size()), tensor);
   }
   expect_same_weights(group, weights, progress.global_step);

@@ -6,13 +6,13 @@
 #include "distributed/launch/job_plan.h"
 #include "distributed/parallel/running_step.h"
 #include "train/checkpoint/checkpointer.h"
-#include "train/checkpoint/final_state.h"
 #include "train/checkpoint/model_state.h"
 #include "train/loop/hook_dispatch.h"
 #include "train/loop/phase.h"
 #include "train/loop/run_loaders.h"
 #include "train/loop/sample_count_check.h"
 #include "train/loop/stop_rule.h"
+#include "train/optim/sharded_optimizer.h"
 #include "train/runs/run_record.h"
 #include "train/step/step_rewind.h"
 #include "train/step/weight_swap.h"
@@ -26,6 +26,20 @@ struct Call {
   Participants participants;
   DataPlan data;
   std::filesystem::path ckpt_path;
+};
+
+/// A fit as it has ended, for `Trainer::save_checkpoint`. It shares its tensors with their owners.
+struct FinalState {
+  /// A checkpoint's dictionary, without the `state_dict` and what `on_save_checkpoint` adds.
+  Value checkpoint;
+  /// Why it lacks what a resume needs, if it does.
+  std::string fault;
+  /// Whether `ResumePoint::apply_to` has failed on it.
+  bool lost_resume_point = false;
+  FULMEN_FIELDS(checkpoint, fault, lost_resume_point)
+
+  /// Shows whether the weights or the registered tensors have changed since.
+  std::int64_t fingerprint(const torch::nn::Module& model) const;
 };
 
 /// One rank's part in a call: the owners of its state, wired together. Its functions are those that need
@@ -56,9 +70,14 @@ struct Run : Call {
   ModelState model_state{participants.model(), stage};
   SampleCountCheck sample_counts;
   WeightSwap weight_swap{participants.model()};
+  std::unique_ptr<Parallelism> parallelism = options.shard == Shard::optimizer && group.size() > 1
+                                                 ? make_sharded_optimizer(group)
+                                                 : make_replicated(group);
+  OptimizerSet optimizers{participants.model(), options, *parallelism, progress};
+  Accumulation accumulation{options};
   Learner learner;
-  StepRewind step_rewind{group, placement, progress, learner, metrics};
-  StopRule stop{options, progress, learner.accumulation()};
+  StepRewind step_rewind{group, placement, progress, accumulation, learner, metrics};
+  StopRule stop{options, progress, accumulation};
   Checkpointer checkpointer{options, stage, group};
   RunRecord record;
   /// What `Trainer::save_checkpoint` needs, once a fit has closed.
@@ -117,7 +136,7 @@ struct Run : Call {
   void mark_resume_point();
   void keep_final_state();
   /// `Trainer::save_checkpoint`, in a run that is made for nothing else.
-  std::filesystem::path save_final_state(const FinalState& kept, const Value& sampled_weights,
+  std::filesystem::path save_final_state(const FinalState& kept, std::int64_t fingerprint,
                                          const FitResult& fit, const std::filesystem::path& path,
                                          const SaveOptions& how);
 
@@ -127,10 +146,11 @@ struct Run : Call {
   void restore_after_train_start(const LoadedCheckpoint& saved);
 
  private:
-  Snapshot snapshot();
+  Checkpoint snapshot();
   /// A snapshot with the optimizers and the best checkpoint.
-  Snapshot whole_snapshot();
-  void let_hooks_edit(Value& checkpoint);
+  Checkpoint whole_snapshot();
+  /// Runs `call` with the checkpoint as `Context::checkpoint`.
+  void let_hooks_edit(Checkpoint& checkpoint, const std::function<void()>& call);
 };
 
 }  // namespace fulmen::detail

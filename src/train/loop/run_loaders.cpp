@@ -228,23 +228,23 @@ bool RunLoaders::agree_on_batch(std::optional<RankBatch>& batch, bool& last) {
   return ended.empty();
 }
 
-void RunLoaders::save(Snapshot& state) const {
-  state.resume["samples"] = to_value(training_ ? training_->traits().samples : std::nullopt);
-  state.resume["batch_checksum"] = training_ ? training_->traits().checksum : 0;
+void RunLoaders::save(Checkpoint& state) const {
+  if (!training_) return;
+  state.resume.samples = training_->traits().samples;
+  state.resume.batch_checksum = training_->traits().checksum;
 }
 
 DataPosition RunLoaders::resumed_position(const LoadedCheckpoint& saved) const {
   DataPosition position = progress_.position;
-  if (const Value* before = saved.resume().find("world_size");
-      before != nullptr && before->as_int() != group_.size()) {
-    rank_zero_warn(concat("the checkpoint is from ", *before, " ranks and this run has ", group_.size(),
-                          ": it goes on from sample ", position.samples, " of epoch ", progress_.epoch,
-                          ", but not bit for bit"));
+  if (saved.resumes_exactly() && saved.resume.world_size != group_.size()) {
+    rank_zero_warn(concat("the checkpoint is from ", saved.resume.world_size, " ranks and this run has ",
+                          group_.size(), ": it goes on from sample ", position.samples, " of epoch ",
+                          progress_.epoch, ", but not bit for bit"));
   }
   if (!training_) return position;
   const SourceTraits traits = training_->traits();
   const std::int64_t whole_batch = traits.batch_size * group_.size();
-  if (saved.resume().is_none()) {  // Lightning counts batches, and not samples.
+  if (!saved.resumes_exactly()) {  // Lightning counts batches, and not samples.
     position.samples = position.batches * whole_batch;
     position.rank_batches = position.batches * group_.size();
     return position;
@@ -258,11 +258,10 @@ DataPosition RunLoaders::resumed_position(const LoadedCheckpoint& saved) const {
     rank_zero_warn(
         concat("a range_loader cannot resume exactly: its first ", position.batches,
                " batches are skipped, whatever they now hold; use dataset_loader or stream_loader"));
-  } else if (const Value& before = saved.resume().at("samples"); before != to_value(traits.samples)) {
-    rank_zero_warn(concat("the training set had ", before, " samples and now has ", to_value(traits.samples),
-                          ", so the rest of this epoch may repeat or miss some"));
-  } else if (const Value* checksum = saved.resume().find("batch_checksum");
-             (checksum != nullptr ? checksum->as_int() : 0) != traits.checksum) {
+  } else if (saved.resume.samples != traits.samples) {
+    rank_zero_warn(concat("the training set had ", to_value(saved.resume.samples), " samples and now has ",
+                          to_value(traits.samples), ", so the rest of this epoch may repeat or miss some"));
+  } else if (saved.resume.batch_checksum != traits.checksum) {
     rank_zero_warn(
         "the training set is now grouped into other batches, so the rest of this epoch may repeat or miss "
         "samples");

@@ -2,8 +2,8 @@
 
 #include <fulmen/trainer/context.h>
 
+#include "base/core/checkpoint.h"
 #include "base/core/profiler.h"
-#include "base/core/snapshot.h"
 #include "distributed/comm/group.h"
 #include "train/progress.h"
 
@@ -70,7 +70,7 @@ class RunLoaders {
   /// the `last`. Returns false if any of them has no batch. Collective.
   bool agree_on_batch(std::optional<RankBatch>& batch, bool& last);
 
-  void save(Snapshot& state) const;
+  void save(Checkpoint& state) const;
   /// Where the saved run goes on with today's batches. Warns if samples may then be repeated or missed.
   DataPosition resumed_position(const LoadedCheckpoint& saved) const;
 

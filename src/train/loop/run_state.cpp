@@ -1,3 +1,4 @@
+#include "base/core/fingerprint.h"
 #include "base/core/messages.h"
 #include "base/core/resources.h"
 #include "distributed/comm/values.h"
@@ -48,33 +49,42 @@ void Run::save_requested() {
   loggers.flush(participants.best_checkpoint());
   if (!phase.exception) compare_ranks();
 
-  Snapshot state = whole_snapshot();
-  const ShardedTensors sharded(group, Value::List{state.file, state.resume});
-  Value checkpoint = checkpointer.assemble(std::move(state));
+  Checkpoint checkpoint = whole_snapshot();
+  const ShardedTensors sharded(group, checkpoint.to_dict());
+  checkpointer.gather_ranks(checkpoint);
   if (!checkpointer.apply_resume_point(checkpoint)) warn_of_lost_resume_point();
   weight_swap.save(checkpoint);
-  let_hooks_edit(checkpoint);
+  let_hooks_edit(checkpoint, [&] { hooks.call(FULMEN_HOOK(on_save_checkpoint)); });
   model_state.leave_out_base(checkpoint);
-  checkpointer.write(std::move(request), std::move(checkpoint), sharded, progress.global_step);
+  checkpointer.write(std::move(request), std::move(checkpoint), sharded);
 }
 
-void Run::let_hooks_edit(Value& checkpoint) {
-  const PhaseGuard saving(phase, Scope::none);
-  saving->checkpoint = &checkpoint;
-  hooks.call(FULMEN_HOOK(on_save_checkpoint));
+void Run::let_hooks_edit(Checkpoint& checkpoint, const std::function<void()>& call) {
+  checkpoint.edit([&](Value& file) {
+    const PhaseGuard editing(phase, Scope::none);
+    editing->checkpoint = &file;
+    call();
+  });
 }
 
-Snapshot Run::whole_snapshot() {
-  Snapshot state = snapshot();
-  const std::optional<CheckpointInfo> best = participants.best_checkpoint();
-  state.own["best"] =
-      best ? to_value(best->path.lexically_proximate(checkpointer.log_target().log_dir)) : Value();
-  if (stage == Stage::fit) learner.save_optimizers(state);
+Checkpoint Run::whole_snapshot() {
+  Checkpoint state = snapshot();
+  state.folder = checkpointer.log_target().log_dir;
+  if (const auto best = participants.best_checkpoint())
+    state.best = best->path.lexically_proximate(state.folder);
+  if (stage == Stage::fit) optimizers.save(state);
   return state;
 }
 
+std::int64_t FinalState::fingerprint(const torch::nn::Module& model) const {
+  const Checkpoint kept = Checkpoint::from_dict(checkpoint);
+  Value::List watched = {module_state(model), kept.model_state, kept.callbacks};
+  for (const RankCheckpoint& rank : kept.resume.ranks) watched.push_back(rank.state);
+  return fingerprint_of_tensors(watched);
+}
+
 void Run::keep_final_state() {
-  Snapshot state;
+  Checkpoint state;
   try {
     state = whole_snapshot();
   } catch (const JobError&) {
@@ -86,20 +96,21 @@ void Run::keep_final_state() {
     if (final_state.fault.empty()) final_state.fault = "another rank's state cannot be saved";
     return;
   }
-  final_state.checkpoint = checkpointer.assemble(std::move(state));
-  final_state.lost_resume_point = !checkpointer.apply_resume_point(final_state.checkpoint);
-  weight_swap.save(final_state.checkpoint);
-  final_state.checkpoint["state_dict"] = Value();
+  checkpointer.gather_ranks(state);
+  final_state.lost_resume_point = !checkpointer.apply_resume_point(state);
+  weight_swap.save(state);
+  state.state_dict = {};
+  final_state.checkpoint = state.to_dict();
 }
 
-std::filesystem::path Run::save_final_state(const FinalState& kept, const Value& sampled_weights,
+std::filesystem::path Run::save_final_state(const FinalState& kept, std::int64_t fingerprint,
                                             const FitResult& fit, const std::filesystem::path& path,
                                             const SaveOptions& how) {
   if (!kept.fault.empty() && (!how.weights_only || kept.checkpoint.is_none())) {
     throw Error("save_checkpoint: ", kept.fault);
   }
   const bool changed =
-      on_any_rank(group, "save_checkpoint", kept.sample_weights(participants.model()) != sampled_weights);
+      on_any_rank(group, "save_checkpoint", kept.fingerprint(participants.model()) != fingerprint);
   if (changed && !how.weights_only) {
     rank_zero_warn(concat(
         "the weights or the registered state have changed since the fit, as by a test of \"best\", so ", path,
@@ -108,17 +119,19 @@ std::filesystem::path Run::save_final_state(const FinalState& kept, const Value&
   compare_ranks();
   if (kept.lost_resume_point && !how.weights_only) warn_of_lost_resume_point();
   checkpointer.reopen(fit.log_dir, /*listed=*/!changed);
-  Value checkpoint = kept.completed(participants.model(), changed);
-  from_value(checkpoint.at("epoch"), progress.epoch);
-  from_value(checkpoint.at("global_step"), progress.global_step);
+  Checkpoint checkpoint = Checkpoint::from_dict(kept.checkpoint);
+  checkpoint.state_dict = module_state(participants.model());
+  if (changed)
+    checkpoint.training_weights = checkpoint.resume.weights = {};  // A resume goes on from the model's.
+  progress = {.epoch = checkpoint.epoch, .global_step = checkpoint.global_step};
   for (const auto& [name, value] : fit.metrics) metrics.log_between_steps(name, value);
   metrics.close_step();  // The hooks see them.
-  const ShardedTensors sharded(group, checkpoint);
+  const ShardedTensors sharded(group, kept.checkpoint);
   SaveOptions at_once = how;
   at_once.timing = SaveTiming::now;
   std::filesystem::path name = checkpointer.request(path, at_once);
-  let_hooks_edit(checkpoint);
-  checkpointer.write(checkpointer.take_request(), std::move(checkpoint), sharded, progress.global_step);
+  let_hooks_edit(checkpoint, [&] { hooks.call(FULMEN_HOOK(on_save_checkpoint)); });
+  checkpointer.write(checkpointer.take_request(), std::move(checkpoint), sharded);
   from_rank_zero(group, "the end of save_checkpoint", [&] {
     checkpointer.close();
     return Value();
@@ -126,18 +139,20 @@ std::filesystem::path Run::save_final_state(const FinalState& kept, const Value&
   return name;
 }
 
-Snapshot Run::snapshot() {
+Checkpoint Run::snapshot() {
   Progress at = progress;
   // A last batch that has begun but not ended is still to come.
   if ((phase.exception || phase.scope == Scope::train_batch) && at.due == Due::batch &&
       loaders.epoch_length() > at.position.batches) {
     at.exhausted = false;
   }
-  Snapshot state;
+  Checkpoint state;
+  state.resume.ranks.resize(1);
   save_progress(at, state);
   model_state.save(state, weight_swap.training_weights());
   participants.save(state);
   if (stage != Stage::fit) return state;
+  accumulation.save(state);
   learner.save(state);
   metrics.save(state);
   loaders.save(state);
@@ -154,46 +169,46 @@ void Run::wait_for_saves() {
 
 void Run::mark_resume_point() {
   loggers.flush();
-  Snapshot state = snapshot();
-  learner.save_rates(state);
+  Checkpoint state = snapshot();
+  optimizers.save_rates(state);
   checkpointer.set_resume_point(std::move(state), participants.savers());
 }
 
 void Run::restore_after_setup(LoadedCheckpoint& saved) {
-  const PhaseGuard loading(phase, Scope::none);
-  loading->checkpoint = &saved.file;
+  const auto let_edit = [&](const Listener& listener) {
+    let_hooks_edit(saved, [&] { hooks.call(FULMEN_HOOK(on_load_checkpoint), listener); });
+  };
   const Listener& model = participants.listeners().back();
-  restoring(saved, "the model",
-            [&] { model_state.restore(saved, [&] { hooks.call(FULMEN_HOOK(on_load_checkpoint), model); }); });
+  restoring(saved, "the model", [&] { model_state.restore(saved, [&] { let_edit(model); }); });
   restoring(saved, "the run", [&] {
     for (const Listener& listener : participants.listeners()) {
-      if (&listener != &model) hooks.call(FULMEN_HOOK(on_load_checkpoint), listener);
+      if (&listener != &model) let_edit(listener);
       participants.restore(listener, saved);
     }
     if (stage != Stage::fit) return;
     restore_progress(saved, progress);
-    if (saved.resume().is_none()) return;  // It is Lightning's.
+    if (!saved.resumes_exactly()) return;
     participants.warn_of_unclaimed_state(saved);
     model_state.restore_weights_at_resume_point(saved);
-    learner.accumulation().restore(saved);
+    accumulation.restore(saved);
     loggers.restore(saved);
     stop.restore(saved);
   });
-  saved.file["state_dict"] = Value();  // To make room for the gradients.
+  saved.state_dict = {};  // To make room for the gradients.
   return_freed_memory();
 }
 
 void Run::restore_after_fit_start(const LoadedCheckpoint& saved) {
-  restoring(saved, "the optimizers", [&] { learner.restore_optimizers(saved); });
+  restoring(saved, "the optimizers", [&] { optimizers.restore(saved); });
 }
 
 void Run::restore_after_train_start(const LoadedCheckpoint& saved) {
   rank_zero_info(concat("resuming from ", saved.path, ", at step ", progress.global_step));
   restoring(saved, "the run", [&] {
-    if (!saved.resume().is_none()) {
+    learner.restore(saved);
+    if (saved.resumes_exactly()) {
       metrics.restore(saved);
       model_state.restore_modes(saved);
-      learner.restore_gradients(saved);
       placement.restore(saved);
     }
     progress.position = loaders.resumed_position(saved);

@@ -80,19 +80,18 @@ std::string StopRule::message() const {
   return {};
 }
 
-void StopRule::save(Snapshot& state) const {
+void StopRule::save(Checkpoint& state) const {
   // The others stop a resumed run only if this one is cut off before they have had their effect.
   const bool held_back = !minimum_met() || accumulation_.pending() > 0 || signal() != 0;
-  state.resume["progress"]["elapsed"] = elapsed();
-  state.rank["stop_requests"] = held_back ? to_value(requests_) : Value::Dict();
-  state.rank["all_stop_requests"] = to_value(requests_);
+  state.resume.elapsed = elapsed();
+  if (held_back) state.own_rank().stop_requests = requests_;
+  state.own_rank().all_stop_requests = requests_;
 }
 
 void StopRule::restore(const LoadedCheckpoint& saved) {
-  elapsed_ = saved.resume().at("progress").at("elapsed").as_double();
-  for (const Value& rank : saved.inherited_ranks()) {
-    const Value* all = saved.stop_is_pending ? rank.find("all_stop_requests") : nullptr;
-    requests_.merge(from_value<Requests>(all != nullptr ? *all : rank.at("stop_requests")));
+  elapsed_ = saved.resume.elapsed;
+  for (RankCheckpoint& rank : saved.inherited_ranks()) {
+    requests_.merge(saved.stop_is_pending ? rank.all_stop_requests : rank.stop_requests);
   }
 }
 

@@ -44,7 +44,7 @@ class StopRule {
   void conclude(StopReason reason) { outcome_ = reason; }
   std::string message() const;
 
-  void save(Snapshot& state) const;
+  void save(Checkpoint& state) const;
   void restore(const LoadedCheckpoint& saved);
 
  private:

@@ -21,7 +21,7 @@ Learner::WeightedLoss forward(Run& run) {
     });
     if (run.phase.rank_on_standby) run.wake_standby_ranks(false);
   }
-  run.fix_loss_weight(run.group.size() > 1 || run.learner.accumulation().group_size() > 1);
+  run.fix_loss_weight(run.group.size() > 1 || run.accumulation.group_size() > 1);
   return {.loss = loss, .weight = run.metrics.loss_weight()};
 }
 
@@ -70,7 +70,7 @@ void train_batch(Run& run, const RankBatch& batch) {
       [&] {
         ++at.total_batches;
         at.position = position_after(at.position, batch);
-        if (at.exhausted) run.learner.count_epoch();
+        if (at.exhausted) run.optimizers.count(Interval::epoch);
       });
   if (at.stepped) run.hooks.call(FULMEN_HOOK(on_step_end), Audience::ordinary);
   run.hooks.call(FULMEN_HOOK(on_train_batch_end));
@@ -80,7 +80,7 @@ void train_batch(Run& run, const RankBatch& batch) {
 }
 
 void flush_gradients(Run& run, const std::function<void()>& before_hooks) {
-  if (run.learner.accumulation().pending() == 0) {
+  if (run.accumulation.pending() == 0) {
     run.progress.stepped = false;
     before_hooks();
     return;

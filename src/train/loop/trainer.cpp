@@ -91,8 +91,8 @@ void TrainerState::conclude(Stage stage, const Participants& participants, Outco
   latest_metrics = result.metrics;
   if (stage != Stage::fit) return;
   last_fit = result;
-  Value sampled_weights = final_state.sample_weights(participants.model());
-  finished_fit.emplace(FinishedFit{std::move(final_state), std::move(sampled_weights), participants, {}});
+  const std::int64_t fingerprint = final_state.fingerprint(participants.model());
+  finished_fit.emplace(FinishedFit{std::move(final_state), fingerprint, participants, {}});
   for (const Listener& listener : participants.listeners()) {
     finished_fit->lifetimes.push_back(Lifetime::of(*listener.hooks));
   }
@@ -146,7 +146,7 @@ FitResult Trainer::run(Stage stage, ModelBase& model, const detail::DataPlan& da
         detail::Run run(call, trainer.plan, forked);
         // The caller has no generator on the device to pass on.
         run.placement.seed_device(detail::global_random_hash());
-        hand_back(forked, run.participants, run.learner.optimizers(), detail::run_call(run, trainer.last_fit),
+        hand_back(forked, run.participants, run.optimizers.all(), detail::run_call(run, trainer.last_fit),
                   file);
       };
       outcome = take_back(call.participants,
@@ -184,7 +184,7 @@ std::filesystem::path Trainer::save_checkpoint(const std::filesystem::path& path
   on_host.devices = {};
   detail::Run run({Stage::fit, on_host, fit->participants, {}, {}}, trainer.plan, trainer.group());
   try {
-    return run.save_final_state(fit->state, fit->sampled_weights, trainer.last_fit, path, options);
+    return run.save_final_state(fit->state, fit->fingerprint, trainer.last_fit, path, options);
   } catch (...) {
     run.tell_other_ranks(std::current_exception());
     throw;

@@ -45,7 +45,7 @@ struct TrainerState {
   /// For `save_checkpoint`. The participants are only there while none of their `lifetimes` has expired.
   struct FinishedFit {
     FinalState state;
-    Value sampled_weights;
+    std::int64_t fingerprint;
     Participants participants;
     std::vector<std::weak_ptr<const bool>> lifetimes;
   };

@@ -73,19 +73,19 @@ void EpochMetrics::rewind(const Mark& mark) {
   totals_.rewind(mark.second);
 }
 
-void EpochMetrics::save(Group& group, Snapshot& state) const {
+void EpochMetrics::save(Group& group, Checkpoint& state) const {
   Outputs unused;
-  state.resume["carried_metrics"] = (group.healthy() ? compute_totals(group, unused) : Accumulators()).save();
-  state.rank["epoch_metrics"] = values_.save();
-  state.rank["metric_totals"] = totals_.save();
+  state.resume.carried_metrics = (group.healthy() ? compute_totals(group, unused) : Accumulators()).save();
+  state.own_rank().epoch_metrics = values_.save();
+  state.own_rank().metric_totals = totals_.save();
 }
 
 void EpochMetrics::restore(const LoadedCheckpoint& saved) {
   *this = {};
-  carried_ = Accumulators::load(saved.resume().at("carried_metrics"));
-  for (const Value& rank : saved.inherited_ranks()) {
-    values_.merge(rank.at("epoch_metrics"));
-    totals_.add_saved(rank.at("metric_totals"));
+  carried_ = Accumulators::load(saved.resume.carried_metrics);
+  for (const RankCheckpoint& rank : saved.inherited_ranks()) {
+    values_.merge(rank.epoch_metrics);
+    totals_.add_saved(rank.metric_totals);
   }
 }
 

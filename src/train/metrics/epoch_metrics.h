@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 #include "train/metrics/metric_reducer.h"
 #include "train/metrics/totals.h"
 
@@ -20,7 +20,7 @@ class EpochMetrics {
   void rewind(const Mark& mark);
 
   /// Collective, unless a rank has died.
-  void save(Group& group, Snapshot& state) const;
+  void save(Group& group, Checkpoint& state) const;
   void restore(const LoadedCheckpoint& saved);
 
  private:

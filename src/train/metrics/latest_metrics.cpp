@@ -34,16 +34,14 @@ Metrics LatestMetrics::progress_bar_metrics() const {
   return shown;
 }
 
-void LatestMetrics::save(Snapshot& state) const {
-  state.resume["metrics"] = latest_.save();
-  state.resume["measured_at"] = to_value(measured_at_);
+void LatestMetrics::save(Checkpoint& state) const {
+  state.resume.metrics = latest_.save();
+  state.resume.measured_at = to_value(measured_at_);
 }
 
-void LatestMetrics::restore(const LoadedCheckpoint& saved, std::int64_t otherwise) {
-  latest_ = Accumulators::load(saved.resume().at("metrics"));
-  measured_at_.clear();
-  if (const Value* ages = saved.resume().find("measured_at")) from_value(*ages, measured_at_);
-  for (const auto& entry : latest_) measured_at_.try_emplace(entry.first, otherwise);
+void LatestMetrics::restore(const LoadedCheckpoint& saved) {
+  latest_ = Accumulators::load(saved.resume.metrics);
+  from_value(saved.resume.measured_at, measured_at_);
   stale_ = true;
 }
 

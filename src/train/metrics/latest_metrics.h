@@ -2,7 +2,7 @@
 
 #include <fulmen/trainer/context.h>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 #include "train/metrics/accumulator.h"
 
 namespace fulmen::detail {
@@ -20,9 +20,8 @@ class LatestMetrics {
   const Metrics& callback_metrics() const;
   Metrics progress_bar_metrics() const;
 
-  void save(Snapshot& state) const;
-  /// A value whose age was not saved counts as measured after `otherwise` batches.
-  void restore(const LoadedCheckpoint& saved, std::int64_t otherwise);
+  void save(Checkpoint& state) const;
+  void restore(const LoadedCheckpoint& saved);
 
  private:
   Accumulators latest_;

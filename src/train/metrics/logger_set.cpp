@@ -11,7 +11,7 @@ void LoggerSet::open(const LogTarget& target, const LoadedCheckpoint& saved) {
   for (const auto& [logger, key] : all_) {
     // A logger that the checkpoint does not know cannot tell which of the earlier logs came before it.
     LogTarget own = target;
-    if (lookup(saved.resume(), "loggers").find(key) == nullptr) own.previous_dir.clear();
+    if (saved.resume.loggers.find(key) == nullptr) own.previous_dir.clear();
     logger->open(own);
     opened_.push_back(logger);
   }
@@ -42,14 +42,14 @@ void LoggerSet::close(RunStatus status) {
   }
 }
 
-void LoggerSet::save(Snapshot& state) const {
-  Value& states = state.resume["loggers"] = Value::Dict();
+void LoggerSet::save(Checkpoint& state) const {
+  Value& states = state.resume.loggers = Value::Dict();
   for (std::size_t i = 0; i < opened_.size(); ++i) states[all_[i].second] = opened_[i]->save_state();
 }
 
 void LoggerSet::restore(const LoadedCheckpoint& saved) const {
   for (const auto& [logger, key] : all_) {
-    if (const Value* state = lookup(saved.resume(), "loggers").find(key)) logger->load_state(*state);
+    if (const Value* state = saved.resume.loggers.find(key)) logger->load_state(*state);
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <fulmen/trainer/logger.h>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 #include "train/metrics/accumulator.h"
 
 namespace fulmen::detail {
@@ -22,7 +22,7 @@ class LoggerSet {
   /// If a logger throws, the next call goes on with the others.
   void close(RunStatus status);
 
-  void save(Snapshot& state) const;
+  void save(Checkpoint& state) const;
   void restore(const LoadedCheckpoint& saved) const;
 
  private:

@@ -169,40 +169,38 @@ void MetricLog::write_row(Accumulators& row, std::optional<std::int64_t> step) {
   loggers_.write_row(written, progress_.epoch, step.value_or(std::max<std::int64_t>(latest_step, 0)));
 }
 
-void MetricLog::save(Snapshot& state) const {
+void MetricLog::save(Checkpoint& state) const {
   latest_.save(state);
   training_.save(group_, state);
-  state.resume["progress"]["evaluation_steps"] = evaluation_steps_;
-  state.resume["step_row"] = step_row_.save();
-  state.resume["epoch_row"] = epoch_row_.save();
-  LatestOutputs saved{.kept = {}, .lost = outputs_.lost};
+  ResumeState& resume = state.resume;
+  resume.evaluation_steps = evaluation_steps_;
+  resume.step_row = step_row_.save();
+  resume.epoch_row = epoch_row_.save();
+  resume.outputs = Value::Dict();
+  resume.unsaved_outputs = outputs_.lost;
   for (const auto& [name, rows] : outputs_.kept) {
     const bool needed = outputs_are_read_later_ || rows.nbytes() <= always_saved_output_bytes;
-    needed ? void(saved.kept[name] = rows) : saved.lost.push_back(name);
+    needed ? void(resume.outputs[name] = rows) : resume.unsaved_outputs.push_back(name);
   }
-  state.resume["outputs"] = to_value(saved.kept);
-  state.resume["unsaved_outputs"] = to_value(saved.lost);
-  state.resume["outputs_are_read_later"] = outputs_are_read_later_;
-  state.rank["step_metrics"] = step_.save();
-  if (!between_steps_.empty()) state.rank["loop_metrics"] = between_steps_.save();
+  resume.outputs_are_read_later = outputs_are_read_later_;
+  state.own_rank().step_metrics = step_.save();
+  if (!between_steps_.empty()) state.own_rank().loop_metrics = between_steps_.save();
 }
 
 void MetricLog::restore(const LoadedCheckpoint& saved) {
-  const Value& resume = saved.resume();
-  latest_.restore(saved, std::max<std::int64_t>(progress_.validated_at, 0));
+  const ResumeState& resume = saved.resume;
+  latest_.restore(saved);
   training_.restore(saved);
-  from_value(resume.at("progress").at("evaluation_steps"), evaluation_steps_);
-  step_row_ = Accumulators::load(resume.at("step_row"));
-  epoch_row_ = Accumulators::load(resume.at("epoch_row"));
-  from_value(resume.at("outputs"), outputs_.kept);
-  if (const Value* lost = resume.find("unsaved_outputs")) {
-    from_value(*lost, outputs_.lost);
-    from_value(resume.at("outputs_are_read_later"), outputs_are_read_later_);
-  }
+  evaluation_steps_ = resume.evaluation_steps;
+  step_row_ = Accumulators::load(resume.step_row);
+  epoch_row_ = Accumulators::load(resume.epoch_row);
+  from_value(resume.outputs, outputs_.kept);
+  outputs_.lost = resume.unsaved_outputs;
+  outputs_are_read_later_ = resume.outputs_are_read_later;
   step_ = {};
-  for (const Value& rank : saved.inherited_ranks()) {
-    step_.merge(rank.at("step_metrics"));
-    if (const Value* logged = rank.find("loop_metrics")) between_steps_.merge(*logged);
+  for (const RankCheckpoint& rank : saved.inherited_ranks()) {
+    step_.merge(rank.step_metrics);
+    if (!rank.loop_metrics.is_none()) between_steps_.merge(rank.loop_metrics);
   }
 }
 

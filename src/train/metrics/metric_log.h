@@ -81,7 +81,7 @@ class MetricLog {
   void begin_sanity_check() { before_sanity_check_ = latest_; }
   void end_sanity_check();
 
-  void save(Snapshot& state) const;
+  void save(Checkpoint& state) const;
   void restore(const LoadedCheckpoint& saved);
 
  private:

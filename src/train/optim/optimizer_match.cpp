@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "base/core/snapshot.h"
+#include "base/core/dicts.h"
 #include "base/core/text.h"
 #include "train/optim/optimizer_state.h"
 
@@ -37,9 +37,9 @@ std::vector<std::string> parameter_labels(const torch::optim::Optimizer& optimiz
   return labels;
 }
 
-OptimizerMatch match_optimizer(const ScheduledOptimizer& entry, const std::vector<std::string>& labels,
-                               const Value& saved, const std::vector<std::string>& saved_labels) {
-  const torch::optim::Optimizer& optimizer = *entry.optimizer;
+OptimizerMatch match_optimizer(const torch::optim::Optimizer& optimizer, Value::List groups,
+                               const std::vector<std::string>& labels, const Value& saved,
+                               const std::vector<std::string>& saved_labels) {
   const Value& kind = lookup(saved, "class");
   if (!kind.is_none() && kind.as_string() != class_name(typeid(optimizer))) {
     return {.state = {}, .skipped = concat("all of its state, which was saved from ", kind.as_string())};
@@ -49,7 +49,6 @@ OptimizerMatch match_optimizer(const ScheduledOptimizer& entry, const std::vecto
   }
 
   OptimizerMatch match{.state = saved, .skipped = {}};
-  Value::List groups = save_param_groups(entry).as_list();
   const Value::List& saved_groups = saved.at("param_groups").as_list();
   const auto before = groups_by_label(saved_groups, saved_labels);
   const auto stays = [&](const auto& now) {

@@ -15,7 +15,7 @@ std::vector<std::string> parameter_labels(const torch::optim::Optimizer& optimiz
                                           const torch::nn::Module& model);
 
 struct OptimizerMatch {
-  /// What `load_optimizer` can load, or nothing.
+  /// What `load_state_dict` can load, or nothing.
   Value state;
   /// Whether the saved groups' options, and so a scheduler's state, apply.
   bool same_groups = false;
@@ -24,7 +24,9 @@ struct OptimizerMatch {
 };
 
 /// Moves each parameter's state in `saved`, whose parameters had the `saved_labels`, to its present place.
-OptimizerMatch match_optimizer(const ScheduledOptimizer& entry, const std::vector<std::string>& labels,
-                               const Value& saved, const std::vector<std::string>& saved_labels);
+/// `groups` are the optimizer's own, in their saved form.
+OptimizerMatch match_optimizer(const torch::optim::Optimizer& optimizer, Value::List groups,
+                               const std::vector<std::string>& labels, const Value& saved,
+                               const std::vector<std::string>& saved_labels);
 
 }  // namespace fulmen::detail

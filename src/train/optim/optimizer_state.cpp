@@ -3,10 +3,11 @@
 #include <torch/optim.h>
 #include <torch/utils.h>
 
-#include <fulmen/core/state.h>
+#include <fulmen/core/convert.h>
 
 #include "base/core/text.h"
-#include "train/optim/custom_state.h"
+#include "train/optim/fused_step.h"
+#include "train/optim/real_views.h"
 
 namespace fulmen::detail {
 namespace {
@@ -170,6 +171,8 @@ std::vector<std::size_t> group_sizes(const Value& saved) {
   return sizes;
 }
 
+}  // namespace
+
 void expect_same_shape(const optim::Optimizer& optimizer, const Value& saved) {
   const Value* kind = saved.find("class");
   if (kind != nullptr && kind->as_string() != class_name(typeid(optimizer))) {
@@ -182,55 +185,56 @@ void expect_same_shape(const optim::Optimizer& optimizer, const Value& saved) {
   }
 }
 
-Value save_plain_parts(const ScheduledOptimizer& entry) {
-  optim::Optimizer& optimizer = *entry.optimizer;
-  Value::List groups;
-  std::int64_t position = 0;
-  for (const auto& group : optimizer.param_groups()) {
-    Value::List positions(group.params().size());
-    for (Value& place : positions) place = position++;
-    groups.emplace_back(Value::Dict{{"params", positions}});
-    if (entry.scheduler) {
-      groups.back()["lr"] = group.options().get_lr();
-      entry.scheduler->save_group(groups.back(), groups.size() - 1);
-    }
-  }
-  Value::Dict states;
-  const bool known =
-      with_kind(optimizer, [&]<class Kind>(Kind) { save_known<Kind>(optimizer, groups, states); });
-  Value saved =
-      Value::Dict{{"state", states}, {"param_groups", groups}, {"class", class_name(typeid(optimizer))}};
-  if (!known) saved["opaque"] = true;
-  return saved;
-}
-
-}  // namespace
-
 bool has_same_groups(const optim::Optimizer& optimizer, const Value& saved) {
   return group_sizes(optimizer) == group_sizes(saved);
 }
 
-Value save_param_groups(const ScheduledOptimizer& entry) {
-  return save_plain_parts(entry).at("param_groups");
+void Optimizer::step(bool may_fuse) {
+  const RealViews views(held_);
+  if (!may_fuse || !try_fused_step(held_)) held_.step(nullptr);
 }
 
-Value save_optimizer(const ScheduledOptimizer& entry) {
-  Value saved = save_plain_parts(entry);
-  Value custom = save_custom_state(*entry.optimizer, /*covered=*/saved.find("opaque") == nullptr);
-  if (!custom.is_none()) saved["custom"] = std::move(custom);
+void Optimizer::step_with_closure(const std::function<void()>& recompute,
+                                  const std::function<at::Tensor()>& loss) {
+  RealViews views(held_);
+  const auto weights_version = [this] {
+    std::int64_t version = 0;
+    for (const at::Tensor& parameter : parameters_of(held_)) version += parameter._version();
+    return version;
+  };
+  // The first call gets what was just computed, unless the optimizer has moved the weights before it.
+  std::int64_t computed_for = weights_version();
+  held_.step([&] {
+    if (std::exchange(computed_for, -1) != weights_version()) views.suspended(recompute);
+    return loss();
+  });
+}
+
+Value Optimizer::save_optimizer() const {
+  Value::List groups;
+  std::int64_t position = 0;
+  for (const auto& group : held_.param_groups()) {
+    Value::List positions(group.params().size());
+    for (Value& place : positions) place = position++;
+    groups.emplace_back(Value::Dict{{"params", positions}});
+  }
+  Value::Dict states;
+  const bool known = with_kind(held_, [&]<class Kind>(Kind) { save_known<Kind>(held_, groups, states); });
+  Value saved =
+      Value::Dict{{"state", states}, {"param_groups", groups}, {"class", class_name(typeid(held_))}};
+  if (!known) saved["opaque"] = true;
   return saved;
 }
 
-void load_optimizer(optim::Optimizer& optimizer, const Value& saved, const ConvertState& place) {
+void Optimizer::load_state_dict(const Value& saved, const ConvertState& place) {
   const torch::NoGradGuard no_grad;
-  expect_same_shape(optimizer, saved);
-  if (const Value* custom = saved.find("custom")) load_custom_state(optimizer, *custom);
+  expect_same_shape(held_, saved);
   auto saved_group = saved.at("param_groups").as_list().begin();
-  for (auto& group : optimizer.param_groups()) {
+  for (auto& group : held_.param_groups()) {
     if (const Value* rate = (saved_group++)->find("lr")) group.options().set_lr(rate->as_double());
   }
   if (saved.find("opaque") == nullptr) {
-    with_kind(optimizer, [&]<class Kind>(Kind) { load_known<Kind>(optimizer, saved, place); });
+    with_kind(held_, [&]<class Kind>(Kind) { load_known<Kind>(held_, saved, place); });
   }
 }
 

@@ -1,28 +1,15 @@
 #pragma once
 
-#include <functional>
-#include <vector>
-
-#include <fulmen/core/value.h>
-#include <fulmen/optim/optimizers.h>
-
+#include "train/optim/optimizer.h"
 #include "train/optim/parameters.h"
 
+// The state of LibTorch's optimizers, tensor by tensor.
 namespace fulmen::detail {
-
-/// Just the options of its groups, as in `save_optimizer`.
-Value save_param_groups(const ScheduledOptimizer& entry);
-/// The optimizer's `state_dict()` as PyTorch has it: by position, sharing the live tensors.
-Value save_optimizer(const ScheduledOptimizer& entry);
 
 /// Whether `saved` has as many parameters in each group.
 bool has_same_groups(const torch::optim::Optimizer& optimizer, const Value& saved);
-
-/// Makes of one tensor of a parameter's state another.
-using ConvertState = std::function<at::Tensor(const at::Tensor& state, const at::Tensor& parameter)>;
-
-/// `place` gets each saved tensor that has its parameter's shape.
-void load_optimizer(torch::optim::Optimizer& optimizer, const Value& saved, const ConvertState& place);
+/// Throws unless it has, and is from the same class.
+void expect_same_shape(const torch::optim::Optimizer& optimizer, const Value& saved);
 
 /// Converts the state of these parameters. Returns false if the optimizer's state does not have their shapes.
 bool convert_state_of(torch::optim::Optimizer& optimizer, const std::vector<at::Tensor>& parameters,

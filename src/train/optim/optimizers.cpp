@@ -9,11 +9,12 @@ torch::optim::Optimizer& Optimizers::operator[](std::size_t index) const {
   return *entries_[index].optimizer;
 }
 
-Scheduler& Optimizers::scheduler(std::size_t index) const {
-  if (index >= size() || !entries_[index].scheduler) {
-    throw Error("configure_optimizers has given no scheduler for optimizer ", index);
+Scheduler& Optimizers::scheduler(std::size_t index, std::size_t which) const {
+  if (index >= size() || which >= entries_[index].schedules.size()) {
+    throw Error("configure_optimizers has given no scheduler ", which > 0 ? detail::concat(which, ' ') : "",
+                "for optimizer ", index);
   }
-  return *entries_[index].scheduler;
+  return *entries_[index].schedules[which].scheduler;
 }
 
 }  // namespace fulmen

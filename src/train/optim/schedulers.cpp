@@ -34,8 +34,21 @@ double& momentum_of(OptimizerOptions& group) {
 void Scheduler::attach(torch::optim::Optimizer& optimizer) {
   optimizer_ = &optimizer;
   initial_rates_.clear();
+  own_rates_.clear();
+  others_.clear();
   steps_ = 0;
   apply_to_groups();
+}
+
+void Scheduler::attach_together(torch::optim::Optimizer& optimizer, const std::vector<Scheduler*>& several) {
+  for (Scheduler* one : several) {
+    one->attach(optimizer);
+    if (several.size() == 1) return;
+    std::ranges::remove_copy(several, std::back_inserter(one->others_), one);
+    for (std::size_t i = 0; auto& group : optimizer.param_groups())
+      group.options().set_lr(one->initial_rates_[i++]);
+  }
+  if (!several.empty()) several.back()->apply_to_groups();
 }
 
 void Scheduler::step(const Metrics& metrics) {
@@ -50,8 +63,19 @@ void Scheduler::step(const Metrics& metrics) {
 void Scheduler::apply_to_groups() {
   auto& groups = optimizer_->param_groups();
   for (std::size_t i = 0; i < groups.size(); ++i) {
-    if (i == initial_rates_.size()) initial_rates_.push_back(groups[i].options().get_lr());
-    apply(groups[i].options(), initial_rates_[i], steps_);
+    OptimizerOptions& group = groups[i].options();
+    const auto note_if_new = [&](Scheduler* one) {
+      one->initial_rates_.resize(std::max(one->initial_rates_.size(), i + 1), group.get_lr());
+      one->own_rates_.resize(one->initial_rates_.size(), group.get_lr());
+    };
+    note_if_new(this);
+    std::ranges::for_each(others_, note_if_new);
+    if (!others_.empty()) group.set_lr(own_rates_[i]);
+    apply(group, initial_rates_[i], steps_);
+    own_rates_[i] = group.get_lr();
+    for (const Scheduler* other : others_) {
+      if (initial_rates_[i] != 0) group.set_lr(group.get_lr() * other->own_rates_[i] / initial_rates_[i]);
+    }
   }
 }
 
@@ -63,12 +87,13 @@ Value Scheduler::save_state() const {
   return Value::Dict{{"base_lrs", to_value(initial_rates_)},
                      {"last_epoch", steps_},
                      {"_step_count", steps_ + 1},
-                     {"_last_lr", rates}};
+                     {"_last_lr", others_.empty() ? Value(rates) : to_value(own_rates_)}};
 }
 
 void Scheduler::load_state(const Value& state) {
   steps_ = state.at("last_epoch").as_int();
   if (const Value* rates = state.find("base_lrs")) from_value(*rates, initial_rates_);
+  if (const Value* rates = state.find("_last_lr")) from_value(*rates, own_rates_);
 }
 
 void Scheduler::save_group(Value& group, std::size_t index) const {
@@ -291,7 +316,7 @@ Value Warmup::save_state() const {
 void Warmup::load_state(const Value& state) {
   Scheduler::load_state(state);
   if (const Value* inner = state.find("then")) then_->load_state(*inner);
-  clock_ = {.elapsed = std::nullopt, .handed_over_at = std::nullopt, .counts_own_steps = true};
+  clock_ = {};
   if (const Value* clock = state.find("clock")) from_value(*clock, clock_);
 }
 

@@ -238,6 +238,12 @@ void expect_shardable(const torch::optim::Optimizer& optimizer, Shard shard) {
       ", whose step may need whole tensors; use SGD, Adam, AdamW, RMSprop or Adagrad, or Shard::none");
 }
 
+at::Tensor unsharded(Group& group, const at::Tensor& tensor) {
+  if (!is_sharded(tensor)) return tensor;
+  group.exchange(concat("the gathering of ", tensor_text(tensor)));
+  return gather_whole(group, tensor, Receivers::all);
+}
+
 at::Tensor as_own_gradient(const at::Tensor& gradient, const Group& group) {
   if (!is_sharded(gradient)) return gradient;
   const at::Tensor shard = local_shard(gradient);

@@ -30,16 +30,6 @@ void download_file(RemoteStore& store, const fs::path& folder, const std::string
   fs::last_write_time(folder / name, file_time(listed.modified));
 }
 
-/// A kill may have come before the copy was rid of the files that its run had replaced.
-void remove_replaced(const fs::path& folder, const RemoteStore::Listing& fetched) {
-  const std::set<std::string> live = live_checkpoints(folder);
-  for (const IndexEntry& entry : read_index(folder)) {
-    const std::string name = entry.path.lexically_relative(normal_path(folder));
-    const bool is_replaced = entry.kind == IndexEntry::Kind::replaced && !live.contains(name);
-    if (is_replaced && is_copied(name) && fetched.contains(name)) fs::remove(entry.path);
-  }
-}
-
 /// The index comes last, so a folder that has one is whole.
 void download(RemoteStore& store, const fs::path& folder, const std::string& history) {
   const RunFolder locked(folder);
@@ -53,8 +43,15 @@ void download(RemoteStore& store, const fs::path& folder, const std::string& his
   }
   write_uploaded(folder, uploaded);
   write_file(folder / history_name, concat(history, fetched_line));
-  if (listing.contains(index_name)) download_file(store, folder, index_name, listing.at(index_name));
-  remove_replaced(folder, listing);
+  if (!listing.contains(index_name)) return;
+  const auto indexed = listing.at(index_name).modified;
+  Manifest::adopt_fetched(locked.path(), remote_text(store, folder.filename() / index_name).value_or(""),
+                          [&](const fs::path& path) {
+                            const auto there = listing.find(path.lexically_relative(locked.path()));
+                            return there != listing.end() && is_copied(there->first) &&
+                                   there->second.modified <= indexed;
+                          });
+  fs::last_write_time(folder / index_name, file_time(indexed));
 }
 
 /// Brings back what the folder has lost. With no checkpoint left, one that it has replaced is better than
@@ -62,13 +59,21 @@ void download(RemoteStore& store, const fs::path& folder, const std::string& his
 void download_lost_files(RemoteStore& store, const std::string& url, const fs::path& folder) {
   if (RunFolder::is_locked(folder)) return;
   const RunFolder locked(folder);
-  const std::set<std::string> live = live_checkpoints(folder);
-  const bool has_checkpoint = !RunFolder::checkpoints(folder).empty();
+  const Manifest manifest(folder);
+  std::set<std::string> lost;
+  for (const SavedFile& file : manifest.files()) {
+    if (!fs::exists(file.info.path)) lost.insert(name_in_copy(locked.path(), file.info.path));
+  }
+  const bool has_checkpoint = !manifest.newest_first(/*with_weights_only=*/false).empty();
   for (const auto& [name, listed] : store.list(folder.filename())) {
-    const bool is_needed = !name.ends_with(".ckpt") || live.contains(name) || !has_checkpoint;
+    const bool is_needed =
+        (!name.ends_with(".ckpt") && !name.starts_with("outside/")) || lost.contains(name) || !has_checkpoint;
     if (!is_copied(name) || !is_needed || fs::exists(folder / name)) continue;
     rank_zero_info(concat("fetching the missing ", folder / name, " from ", url));
     download_file(store, folder, name, listed);
+    if (name.starts_with("outside/"))
+      Manifest::adopt_fetched(locked.path(), contents_of(folder / index_name),
+                              [](const fs::path&) { return false; });
   }
 }
 
@@ -85,7 +90,7 @@ fs::path move_aside(const fs::path& folder) {
 void bring_up_to_date(RemoteStore& store, const std::string& url, const fs::path& folder) {
   const std::string theirs = remote_history(store, folder.filename());
   const std::string ours = contents_of(folder / history_name);
-  if (RunFolder::has_index(folder) && !ours.ends_with(fetched_line)) {
+  if (Manifest::exists(folder) && !ours.ends_with(fetched_line)) {
     if (ours.starts_with(theirs)) {
       download_lost_files(store, url, folder);
       return;
@@ -112,9 +117,9 @@ std::optional<std::string> newest_remote(const RemoteStore::Listing& listing, co
   }
   if (!newest) return std::nullopt;
   const auto& [modified, length, run] = *newest;
-  const std::optional<fs::path> own = RunFolder::newest(root);
+  const std::vector<fs::path> own = RunFolder::newest_first(root);
   const bool own_is_newer =
-      own && own->filename() != run && fs::last_write_time(*own / index_name) > modified;
+      !own.empty() && own[0].filename() != run && fs::last_write_time(own[0] / index_name) > modified;
   return own_is_newer ? std::nullopt : std::optional(run);
 }
 
@@ -145,10 +150,11 @@ RunFolder::Taken fetch_run(const TrainerOptions& options, const fs::path& ckpt_p
   } catch (const Diverged&) {
     throw;
   } catch (const Error& error) {
-    const std::optional<fs::path> own =
-        options.run_name.empty() ? RunFolder::newest(root) : root / options.run_name;
+    const std::vector<fs::path> own =
+        options.run_name.empty() ? RunFolder::newest_first(root) : std::vector{root / options.run_name};
     const std::string fault = concat("cannot read remote_dir, ", options.remote_dir, ": ", error.what());
-    if ((resumes || is_requeued) && (!own || RunFolder::checkpoints(*own).empty())) {
+    if ((resumes || is_requeued) &&
+        (own.empty() || Manifest(own[0]).newest_first(/*with_weights_only=*/false).empty())) {
       throw Error(
           fault, "; it may have the run to go on from, so try again, or leave ckpt_path out to start afresh");
     }

@@ -8,7 +8,6 @@
 
 #include "base/core/environment.h"
 #include "base/core/text.h"
-#include "train/runs/run_index.h"
 
 namespace fulmen::detail {
 namespace {
@@ -45,9 +44,13 @@ void enter_history(const std::filesystem::path& folder) {
   write_file(folder / history_name, concat(history, host_name(), ' ', std::hex, random(), random(), '\n'));
 }
 
+std::optional<std::string> remote_text(RemoteStore& store, const std::string& name) {
+  std::string text;
+  return store.read(name, [&](std::string_view part) { text += part; }) ? std::optional(text) : std::nullopt;
+}
+
 std::string remote_history(RemoteStore& store, const std::string& run) {
-  std::string history;
-  if (store.read(run + '/' + history_name, [&](std::string_view part) { history += part; })) return history;
+  if (const auto history = remote_text(store, run + '/' + history_name)) return *history;
   const auto is_part_of_a_run = [](const auto& file) { return is_copied(file.first); };
   return std::ranges::any_of(store.list(run), is_part_of_a_run) ? "put there by hand\n" : "";
 }
@@ -56,16 +59,6 @@ bool is_copied(const std::filesystem::path& name) {
   const std::string last = name.filename();
   return std::ranges::count(name, "..") == 0 && name.is_relative() &&
          (!last.starts_with('.') || last == ".attempt");
-}
-
-std::set<std::string> live_checkpoints(const std::filesystem::path& folder) {
-  std::set<std::string> names;
-  for (const IndexEntry& entry : read_index(folder)) {
-    const std::string name = entry.path.lexically_relative(normal_path(folder));
-    if (entry.kind <= IndexEntry::Kind::weights) names.insert(name);
-    if (entry.kind == IndexEntry::Kind::replaced) names.erase(name);
-  }
-  return names;
 }
 
 std::string version_of_file(const std::filesystem::path& path) {

@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <map>
-#include <set>
 #include <string>
 
 #include "train/runs/remote_store.h"
@@ -21,19 +20,17 @@ inline constexpr std::string_view fetched_line = "fetched\n";
 
 /// Adds the fit that is starting in a locked folder.
 void enter_history(const std::filesystem::path& folder);
+std::optional<std::string> remote_text(RemoteStore& store, const std::string& name);
 /// Empty if there is no such run.
 std::string remote_history(RemoteStore& store, const std::string& run);
 
 /// Whether a file of a run's folder belongs in the copy.
 bool is_copied(const std::filesystem::path& name);
 
-/// The checkpoints that a run has saved and has not replaced since, whether or not they are still there.
-std::set<std::string> live_checkpoints(const std::filesystem::path& folder);
-
 /// Tells the contents that a name has had apart. Empty if there is no such file.
 std::string version_of_file(const std::filesystem::path& path);
 
-/// The versions of a folder's files that the copy is known to have, by name.
+/// The versions of a folder's files that the run has sent to the copy or fetched from it, by name.
 using Uploaded = std::map<std::string, std::string>;
 Uploaded read_uploaded(const std::filesystem::path& folder);
 void write_uploaded(const std::filesystem::path& folder, const Uploaded& uploaded);

@@ -50,25 +50,6 @@ bool claim(const fs::path& folder) {
   return created;
 }
 
-void finish_interrupted_save(const fs::path& folder) {
-  std::vector<IndexEntry> entries = read_index(folder);
-  auto entry = std::ranges::find_if(entries.rbegin(), entries.rend(), [](const IndexEntry& one) {
-                 return one.kind >= IndexEntry::Kind::done;
-               }).base();
-  if (entry == entries.end()) return;
-  bool all_there = true;
-  for (; entry != entries.end(); ++entry) {
-    if (entry->kind != IndexEntry::Kind::replaced) {
-      AtomicFile::recover(entry->path);
-      all_there = all_there && fs::exists(entry->path);
-    } else if (all_there && entry->path.extension() == ".ckpt") {
-      fs::remove(entry->path);
-    }
-  }
-  entries.push_back({.kind = IndexEntry::Kind::done});
-  write_index(folder, entries);
-}
-
 /// SLURM has ended that attempt, or given its node up, and NFS can keep the lock of a dead node for good.
 void break_lock_of_earlier_attempt(const fs::path& lock, const std::string& job, int requeues) {
   std::string holder;
@@ -99,7 +80,7 @@ RunFolder::RunFolder(const fs::path& path) : path_(normal_path(path)) {
   // If this fails, the lock is only harder to break.
   if (ftruncate(lock_.get(), 0) == 0 && job && write_all(lock_, concat(*job, ' ', requeues, '\n')))
     fsync(lock_.get());
-  finish_interrupted_save(path_);
+  Manifest::recover(path_);
   AtomicFile::remove_abandoned(path_);
   AtomicFile::remove_abandoned(path_ / "checkpoints");
 }
@@ -126,78 +107,15 @@ bool RunFolder::is_locked(const fs::path& folder) {
   return lock && flock(lock.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
 }
 
-bool RunFolder::has_index(const fs::path& folder) {
-  std::error_code ignored;
-  return !folder.empty() && fs::exists(folder / index_name, ignored);
-}
-
-std::optional<fs::path> RunFolder::newest(const fs::path& root) {
-  std::vector<std::tuple<fs::file_time_type, std::int64_t, fs::path>> runs;
+std::vector<fs::path> RunFolder::newest_first(const fs::path& root) {
+  std::set<std::tuple<fs::file_time_type, std::int64_t, fs::path>, std::greater<>> runs;
   for (const auto& entry : entries_of(root)) {
     std::error_code error;
     const auto time = fs::last_write_time(entry.path() / index_name, error);
-    if (!error) runs.emplace_back(time, version_of(entry.path()), entry.path());
+    if (!error) runs.emplace(time, version_of(entry.path()), entry.path());
   }
-  return runs.empty() ? std::nullopt : std::optional(std::get<fs::path>(std::ranges::max(runs)));
-}
-
-std::vector<fs::path> RunFolder::checkpoints(const fs::path& folder) {
-  std::vector<fs::path> found;
-  if (!has_index(folder)) {
-    // Someone has copied the checkpoints alone.
-    for (const auto& entry : entries_of(folder / "checkpoints")) {
-      if (entry.path().extension() == ".ckpt" && entry.is_regular_file()) {
-        found.push_back(normal_path(entry.path()));
-      }
-    }
-    std::ranges::sort(found, std::greater(), [](const fs::path& file) { return fs::last_write_time(file); });
-  }
-  for (const std::vector<IndexEntry> live = live_entries(folder);
-       const auto& entry : live | std::views::reverse) {
-    if (entry.kind == IndexEntry::Kind::checkpoint) found.push_back(normal_path(entry.path));
-  }
-  return found;
-}
-
-std::vector<IndexEntry> RunFolder::live_entries(const fs::path& folder) {
-  std::vector<IndexEntry> live;
-  std::set<std::string> seen;
-  for (const std::vector<IndexEntry> all = read_index(folder);
-       const auto& entry : all | std::views::reverse) {
-    if (entry.kind == IndexEntry::Kind::done || entry.kind == IndexEntry::Kind::replaced) continue;
-    std::error_code ignored;
-    const bool exists = entry.kind == IndexEntry::Kind::stopped || fs::is_regular_file(entry.path, ignored);
-    if (seen.insert(entry.path).second && exists) live.push_back(entry);
-  }
-  std::ranges::reverse(live);
-  return live;
-}
-
-void RunFolder::begin_run() {
-  lists_earlier_run_ = has_index(path_);
-  if (!lists_earlier_run_) write_index(path_, {});
-}
-
-void RunFolder::resume_run(std::vector<IndexEntry> earlier, IndexEntry checkpoint) {
-  if (const auto listed = std::ranges::find(earlier, checkpoint.path, &IndexEntry::path);
-      listed != earlier.end()) {
-    checkpoint.note = listed->note;
-    earlier.erase(listed);
-  }
-  earlier.insert(earlier.end(), {checkpoint, {.kind = IndexEntry::Kind::done}});
-  write_index(path_, earlier);
-}
-
-void RunFolder::begin_save(const std::vector<IndexEntry>& entries) {
-  std::exchange(lists_earlier_run_, false) ? write_index(path_, entries) : append_to_index(path_, entries);
-}
-
-void RunFolder::end_save() const {
-  append_to_index(path_, {{.kind = IndexEntry::Kind::done}});
-}
-
-void RunFolder::record_stop(std::int64_t step) const {
-  if (!lists_earlier_run_) append_to_index(path_, {{.kind = IndexEntry::Kind::stopped, .step = step}});
+  const auto folders = runs | std::views::elements<2>;
+  return {folders.begin(), folders.end()};
 }
 
 }  // namespace fulmen::detail

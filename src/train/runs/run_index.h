@@ -1,14 +1,8 @@
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <string>
-#include <vector>
+#include <fulmen/trainer/results.h>
 
-#include <fulmen/core/fields.h>
-
-// The index in a run's folder: a log of the files that the run has saved, wherever they are.
-// docs/formats.md describes its form.
+// The file in which a `Manifest` is kept: a log, which docs/formats.md describes.
 namespace fulmen::detail {
 
 struct IndexEntry {
@@ -18,25 +12,28 @@ struct IndexEntry {
     weights,
     /// A file that goes once the others of its save are in place.
     replaced,
+    /// What "best" means from here on.
+    best,
     /// The entries before this one have been carried out.
     done,
     /// A stop request has ended the run at this step.
     stopped,
+    /// A file that was given as `ckpt_path`.
+    pinned,
   };
 
   Kind kind = Kind::done;
-  std::int64_t step = 0;
-  std::filesystem::path path = {};
-  /// What the callback that saved the file wants to know of it after a resume.
-  std::string note = {};
-  FULMEN_FIELDS(step, path, note)
+  SavedFile file = {};
 };
 
 inline constexpr const char* index_name = "checkpoints.index";
 
-/// Oldest first.
-std::vector<IndexEntry> read_index(const std::filesystem::path& folder);
-void write_index(const std::filesystem::path& folder, const std::vector<IndexEntry>& entries);
-void append_to_index(const std::filesystem::path& folder, const std::vector<IndexEntry>& entries);
+/// Oldest first. If it has been `fetched`, the files that came with it stand for those outside the folder.
+std::vector<IndexEntry> parse_index(const std::filesystem::path& folder, const std::string& contents,
+                                    bool fetched = false);
+std::string index_text(const std::filesystem::path& folder, const std::vector<IndexEntry>& entries);
+
+/// The name of a run's file in a copy of its `folder`, which takes in those that lie elsewhere.
+std::string name_in_copy(const std::filesystem::path& folder, const std::filesystem::path& file);
 
 }  // namespace fulmen::detail

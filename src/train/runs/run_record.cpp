@@ -9,9 +9,9 @@
 
 #include <fulmen/core/version.h>
 
+#include "base/core/checkpoint.h"
 #include "base/core/environment.h"
 #include "base/core/messages.h"
-#include "base/core/snapshot.h"
 #include "base/formats/json.h"
 #include "train/runs/run_folder.h"
 

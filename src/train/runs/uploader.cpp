@@ -4,7 +4,6 @@
 
 #include "base/core/messages.h"
 #include "base/core/text.h"
-#include "train/runs/run_index.h"
 
 namespace fulmen::detail {
 namespace {
@@ -12,37 +11,31 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-constexpr auto between_looks = 250ms;
-/// A round follows each save. This is for the logs in between, and the most that a retry waits.
+/// A round follows each commit. This is for the logs in between, and the most that a retry waits.
 constexpr auto longest_pause = 30s;
 constexpr std::size_t most_open_files = 128;
 constexpr int last_tries = 4;
 
-bool is_amid_save(const fs::path& folder) {
-  const std::vector<IndexEntry> entries = read_index(folder);
-  return !entries.empty() && entries.back().kind < IndexEntry::Kind::done;
-}
-
 }  // namespace
 
-Uploader::Uploader(std::string url, fs::path folder)
-    : url_(std::move(url)),
-      folder_(std::move(folder)),
-      run_(folder_.filename()),
-      history_(contents_of(folder_ / history_name)),
-      thread_([this](const std::stop_token& stop) { keep_up(stop); }) {}
+Uploader::Uploader(std::string url, const Manifest& manifest) : url_(std::move(url)), manifest_(manifest) {}
+
+void Uploader::commit(const std::function<void()>& change) {
+  const std::scoped_lock lock(mutex_);
+  change();
+  has_news_ = true;
+  committed_.notify_one();
+}
 
 void Uploader::keep_up(const std::stop_token& stop) {
-  std::mutex mutex;
-  std::condition_variable_any never;
-  std::unique_lock lock(mutex);
-  std::string index_sent;
-  std::chrono::seconds retry_after{};
-  for (auto due = std::chrono::steady_clock::now(); !stop.stop_requested() && !is_disowned_;
-       never.wait_for(lock, stop, between_looks, [] { return false; })) {
-    const std::string index = version_of_file(folder_ / index_name);
+  for (std::chrono::seconds retry_after{}; !is_disowned_;) {
     const bool was_away = retry_after > 0s;
-    if (std::chrono::steady_clock::now() < due && (was_away || index == index_sent)) continue;
+    {
+      std::unique_lock lock(mutex_);
+      committed_.wait_for(lock, stop, was_away ? retry_after : longest_pause,
+                          [&] { return has_news_ && !was_away; });
+    }
+    if (stop.stop_requested()) return;
     const std::optional<std::string> error = try_round();
     if (error && !was_away) {
       report(MessageLevel::warning,
@@ -50,31 +43,29 @@ void Uploader::keep_up(const std::stop_token& stop) {
     }
     if (!error && was_away) rank_zero_info(concat("uploads to ", url_, " work again"));
     retry_after = error ? std::clamp(2 * retry_after, 1s, longest_pause) : 0s;
-    due = std::chrono::steady_clock::now() + (error ? retry_after : longest_pause);
-    index_sent = index;
   }
 }
 
-void Uploader::finish() {
+std::optional<std::string> Uploader::finish() {
   thread_ = {};
   std::optional<std::string> error = try_round();
   for (int tries = 1; error && tries < last_tries; ++tries) {
     std::this_thread::sleep_for(tries * 1s);
     error = try_round();
   }
-  if (!error && !is_disowned_) return;
+  if (!error && !is_disowned_) return std::nullopt;
   std::vector<std::string> missing;
-  for (const auto& [name, version] : local_versions()) {
-    if (!uploaded_ || !uploaded_->contains(name) || uploaded_->at(name) != version) missing.push_back(name);
+  for (const auto& [name, path] : local_files()) {
+    if (uploaded_[name] != version_of_file(path)) missing.push_back(name);
   }
-  report(MessageLevel::warning,
-         concat("these files of ", folder_, " have not arrived at ", url_, ": ", printable(join(missing, 20)),
-                error ? "; to send them, resume the run on this disk; the cause: " + *error : ""));
+  return concat("these files of ", folder_, " have not arrived at ", url_, ": ", printable(join(missing, 20)),
+                error ? "; to send them, resume the run on this disk; the cause: " + *error
+                      : "; another job has written that copy");
 }
 
 std::optional<std::string> Uploader::try_round() try {
   if (!store_) store_ = open_remote_store(url_);
-  while (claim_copy() && !send_changes()) {
+  while (claim_copy() && !send(plan_round())) {
   }
   return std::nullopt;
 } catch (const std::exception&) {
@@ -90,91 +81,83 @@ bool Uploader::claim_copy() {
                                          ", so this one uploads nothing more; give each its own run_name"));
     return false;
   }
-  if (theirs.empty()) uploaded_.reset();  // It is new, or someone has deleted it.
+  if (theirs.empty()) uploaded_.clear();  // It is new, or someone has deleted it.
   if (theirs != history_) store_->write(run_ + '/' + history_name, InputFile(folder_ / history_name));
-  if (uploaded_) return true;
-  Uploaded remembered = read_uploaded(folder_);
-  Uploaded present;
-  for (const auto& [name, file] : store_->list(run_)) {
-    if (is_copied(name))
-      present[name] = remembered[name].starts_with(concat(file.size, '-')) ? remembered[name] : "?";
+  if (has_listed_copy_) return true;
+  const RemoteStore::Listing present = store_->list(run_);
+  for (auto file = uploaded_.begin(); file != uploaded_.end();) {
+    const auto there = present.find(file->first);
+    if (there != present.end() && !file->second.starts_with(concat(there->second.size, '-')))
+      file->second = "?";
+    file = there == present.end() ? uploaded_.erase(file) : std::next(file);
   }
-  uploaded_ = std::move(present);
-  return true;
+  return has_listed_copy_ = true;
 }
 
-// At any moment, the copy has all that its index and its newest checkpoint speak of.
-bool Uploader::send_changes() {
-  const View view = take_view();
-  for (const Change& change : view.changes) {
-    store_->write(run_ + '/' + change.name, change.contents);
-    (*uploaded_)[change.name] = change.version;
-  }
-  if (view.has_more) return false;
-  for (auto file = uploaded_->begin(); file != uploaded_->end();) {
-    const bool is_gone = !view.versions.contains(file->first) && !view.live.contains(file->first);
-    if (is_gone) store_->remove(run_ + '/' + file->first);
-    file = is_gone ? uploaded_->erase(file) : std::next(file);
-  }
-  write_uploaded(folder_, *uploaded_);
-  warn_of_outside_files();
-  return true;
-}
-
-Uploaded Uploader::local_versions() const {
-  Uploaded versions;
+std::map<std::string, fs::path> Uploader::local_files() const {
+  std::map<std::string, fs::path> files;
   std::error_code gone;
   for (const auto& entry :
        fs::recursive_directory_iterator(folder_, fs::directory_options::follow_directory_symlink, gone)) {
     const fs::path name = entry.path().lexically_relative(folder_);
-    if (is_copied(name) && entry.is_regular_file(gone)) versions[name] = version_of_file(entry.path());
+    if (is_copied(name) && entry.is_regular_file(gone)) files[name] = entry.path();
   }
-  return versions;
+  for (const SavedFile& file : manifest_.files()) {
+    if (fs::is_regular_file(file.info.path, gone))
+      files[name_in_copy(folder_, file.info.path)] = file.info.path;
+  }
+  return files;
 }
 
-Uploader::View Uploader::take_view() const {
-  // Logs come first, then new checkpoints, then those that take an older one's name, and last the index.
-  const auto turn = [&](const std::string& name) {
-    if (name == index_name) return 3;
-    if (!name.ends_with(".ckpt")) return 0;
-    return uploaded_->contains(name) ? 2 : 1;
-  };
-  for (int tries = 0; tries < 200; ++tries, std::this_thread::sleep_for(5ms)) {
-    const std::string index = version_of_file(folder_ / index_name);
-    if (index.empty()) throw Error("the run's folder has lost its ", index_name);
-    if (is_amid_save(folder_)) continue;
-    View view{.versions = local_versions(), .live = live_checkpoints(folder_), .changes = {}};
-    std::vector<std::string> changed;
-    for (const auto& [name, version] : view.versions) {
-      if (!uploaded_->contains(name) || uploaded_->at(name) != version) changed.push_back(name);
-    }
-    std::ranges::stable_sort(changed, {}, turn);
-    view.has_more = changed.size() > most_open_files;
-    if (view.has_more) changed.resize(most_open_files);
-    try {
-      for (const std::string& name : changed) {
-        view.changes.push_back(
-            {name, view.versions[name], reading(name, [&] { return InputFile(folder_ / name); })});
-      }
-    } catch (const Error&) {
-      if (version_of_file(folder_ / index_name) == index) throw;
-    }
-    if (version_of_file(folder_ / index_name) == index) return view;
+Uploader::Round Uploader::plan_round() {
+  const std::scoped_lock lock(mutex_);
+  has_news_ = false;
+  if (!Manifest::exists(folder_)) throw Error("the run's folder has lost its ", index_name);
+  const std::map<std::string, fs::path> files = local_files();
+  std::set<std::string> replaced;
+  for (const fs::path& path : manifest_.replaced()) replaced.insert(name_in_copy(folder_, path));
+  for (const SavedFile& file : manifest_.files()) replaced.erase(name_in_copy(folder_, file.info.path));
+
+  Round round;
+  // The copy keeps what the disk has lost, apart from a log that a new run has set aside.
+  for (const auto& [name, version] : uploaded_) {
+    const bool has_moved = !name.ends_with(".ckpt") && name.find('/') == std::string::npos;
+    if (!files.contains(name) && (has_moved || replaced.contains(name))) round.obsolete.push_back(name);
   }
-  throw Error("a save in the run's folder has not come to its end");
+  // At any moment, the copy has all that its index and its newest checkpoint speak of. So logs come first,
+  // then new checkpoints, then those that take an older one's name, and last the index.
+  std::multimap<int, std::string> changed;
+  for (const auto& [name, path] : files) {
+    const bool is_there = uploaded_.contains(name);
+    if (is_there && uploaded_.at(name) == version_of_file(path)) continue;
+    changed.emplace(name == index_name ? 3 : (name.ends_with(".ckpt") ? 1 + static_cast<int>(is_there) : 0),
+                    name);
+  }
+  for (const auto& entry : changed) {
+    round.has_more = round.changes.size() == most_open_files;
+    if (round.has_more) break;
+    const fs::path& path = files.at(entry.second);
+    round.changes.push_back(
+        {entry.second, version_of_file(path), reading(path, [&] { return InputFile(path); })});
+  }
+  return round;
 }
 
-void Uploader::warn_of_outside_files() {
-  if (has_warned_of_outside_) return;
-  for (const IndexEntry& entry : read_index(folder_)) {
-    if (entry.kind > IndexEntry::Kind::weights || *entry.path.lexically_relative(folder_).begin() != "..")
-      continue;
-    has_warned_of_outside_ = true;
-    report(MessageLevel::warning, concat(entry.path,
-                                         " is outside the run's folder, so remote_dir does not get it; "
-                                         "leave dirpath unset for the checkpoints that are to go there"));
-    return;
+bool Uploader::send(const Round& round) {
+  // Noted before they go, so that a kill leaves no file there that the run would take for someone else's.
+  for (const Change& change : round.changes) uploaded_[change.name] = "?";
+  write_uploaded(folder_, uploaded_);
+  for (const Change& change : round.changes) {
+    store_->write(run_ + '/' + change.name, change.contents);
+    uploaded_[change.name] = change.version;
   }
+  if (round.has_more) return false;
+  for (const std::string& name : round.obsolete) {
+    store_->remove(run_ + '/' + name);
+    uploaded_.erase(name);
+  }
+  write_uploaded(folder_, uploaded_);
+  return true;
 }
 
 }  // namespace fulmen::detail

@@ -16,9 +16,9 @@ void Accumulation::set_group_size(std::int64_t size, bool from_the_start) {
   if (from_the_start) first_size_ = size;
 }
 
-std::optional<std::int64_t> Accumulation::planned_size(std::int64_t epoch) const {
+void Accumulation::begin_epoch(std::int64_t epoch) {
   const auto later = plan_.upper_bound(epoch);
-  return later != plan_.begin() ? std::optional(std::prev(later)->second) : std::nullopt;
+  if (later != plan_.begin()) set_group_size(std::prev(later)->second, /*from_the_start=*/false);
 }
 
 std::int64_t Accumulation::estimate_steps(std::optional<std::int64_t> length) {
@@ -44,21 +44,10 @@ void Accumulation::check_estimate(std::int64_t steps) const {
                         " steps; a schedule that was built on it is off by that much"));
 }
 
-void Accumulation::save(Snapshot& state) const {
-  Value& progress = state.resume["progress"];
-  progress["accumulate"] = counts_.accumulate;
-  progress["accumulate_was_set"] = counts_.accumulate_was_set;
-  progress["pending_batches"] = counts_.pending_batches;
-}
-
 void Accumulation::restore(const LoadedCheckpoint& saved) {
-  const Value& progress = saved.resume().at("progress");
-  const bool was_set = progress.at("accumulate_was_set").as_bool();
-  const std::int64_t size = progress.at("accumulate").as_int();
-  if (size < 1) throw Error("its progress makes no sense");
-  counts_ = {.accumulate = was_set ? size : static_cast<std::int64_t>(options_.accumulate_grad_batches),
-             .accumulate_was_set = was_set,
-             .pending_batches = progress.at("pending_batches").as_int()};
+  from_value(saved.resume.accumulation, counts_);
+  if (counts_.accumulate < 1) throw Error("its progress makes no sense");
+  if (!counts_.accumulate_was_set) counts_.accumulate = options_.accumulate_grad_batches;
 }
 
 }  // namespace fulmen::detail

@@ -4,7 +4,7 @@
 
 #include <fulmen/trainer/options.h>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 
 namespace fulmen::detail {
 
@@ -17,6 +17,7 @@ class Accumulation {
     /// Whether a hook has put that in place of the option.
     bool accumulate_was_set = false;
     std::int64_t pending_batches = 0;
+    FULMEN_FIELDS(accumulate, accumulate_was_set, pending_batches)
   };
 
   explicit Accumulation(const TrainerOptions& options)
@@ -32,7 +33,7 @@ class Accumulation {
   void set_group_size(std::int64_t size, bool from_the_start);
   void plan_group_size(std::int64_t size, std::int64_t epoch) { plan_[epoch] = size; }
   bool has_plan() const { return !plan_.empty(); }
-  std::optional<std::int64_t> planned_size(std::int64_t epoch) const;
+  void begin_epoch(std::int64_t epoch);
 
   /// `Context::estimated_stepping_batches`, for epochs of `length` batches.
   std::int64_t estimate_steps(std::optional<std::int64_t> length);
@@ -42,7 +43,7 @@ class Accumulation {
   const Counts& mark() const { return counts_; }
   void rewind(const Counts& mark) { counts_ = mark; }
 
-  void save(Snapshot& state) const;
+  void save(Checkpoint& state) const { state.resume.accumulation = to_value(counts_); }
   void restore(const LoadedCheckpoint& saved);
 
  private:

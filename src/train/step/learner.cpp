@@ -9,9 +9,8 @@
 #include "base/core/text.h"
 #include "distributed/comm/sharded_tensor.h"
 #include "distributed/comm/values.h"
-#include "train/optim/fused_step.h"
+#include "train/optim/optimizer.h"
 #include "train/optim/parameters.h"
-#include "train/optim/real_views.h"
 #include "train/step/gradients.h"
 
 namespace fulmen::detail {
@@ -31,7 +30,7 @@ std::string describe_parameter(const torch::nn::Module& model, const at::Tensor&
 }  // namespace
 
 Learner::~Learner() {
-  if (parallelism_->keeps_whole_gradients()) return;
+  if (parallelism_.keeps_whole_gradients()) return;
   for (const at::Tensor& parameter : with_model_parameters()) {
     if (is_sharded(parameter.grad())) parameter.mutable_grad().reset();
   }
@@ -60,6 +59,11 @@ void Learner::flush() {
   if (left_out_) loss_.reset();
   complete_gradients(backward({}, 0, {}, totals_.weight));
   step_group(nullptr);
+}
+
+void Learner::count_step() {
+  if (scaler_) scaler_->update();
+  set_.count(Interval::step);
 }
 
 void Learner::end_batch() {
@@ -102,7 +106,7 @@ void Learner::forward_and_backward(const Forward& forward, bool completes_group)
   if (with_hooks) hooks_.before_backward();
   communicated_ = communicated;
   const double factor = weight > 0 ? weight * group_.size() / totals_.unit : 0;
-  const bool sync = completes_group || !parallelism_->keeps_whole_gradients();
+  const bool sync = completes_group || !parallelism_.keeps_whole_gradients();
   const auto outcome = backward(has_graph ? loss : at::Tensor(), factor, {.sync = sync}, totals_.weight);
   if (completes_group) complete_gradients(outcome);
   if (with_hooks) hooks_.after_backward();
@@ -122,7 +126,7 @@ GradientSync::Outcome Learner::backward(const at::Tensor& loss, double factor, c
   const bool syncs = options.sync && group_.size() > 1;
   GradientSync::Outcome outcome{.unused = std::nullopt, .weight = weight};
   const auto compute = [&](double scale) {
-    if (syncs || !parallelism_->keeps_whole_gradients()) {
+    if (syncs || !parallelism_.keeps_whole_gradients()) {
       std::vector<at::Tensor> trained = parameters_of(optimizers_);
       if (trained.empty()) trained = with_model_parameters();
       syncs ? sync_.prepare(trained, loss, /*has_collectives=*/communicated_)
@@ -142,7 +146,7 @@ GradientSync::Outcome Learner::backward(const at::Tensor& loss, double factor, c
     const Profiler::Part part(profiler_, "communication");
     outcome = sync_.finish(weight);
     if (model_.automatic_optimization && accumulation_.pending() > 0 &&
-        parallelism_->keeps_whole_gradients()) {
+        parallelism_.keeps_whole_gradients()) {
       average_frozen_gradients(group_, parameters_of(optimizers_));
     }
   };
@@ -198,20 +202,9 @@ void Learner::step(torch::optim::Optimizer& optimizer, const std::function<void(
     const Profiler::Part part(profiler_, "optimizer");
     const Autocast plain(options_.precision, device_, false);
     if (recompute && uses_closure(optimizer)) {
-      // The first call gets what was just computed, unless the optimizer has moved the weights before it.
-      RealViews views(optimizer);
-      std::int64_t computed_for = weights_version();
-      optimizer.step([&] {
-        if (std::exchange(computed_for, -1) != weights_version()) {
-          views.suspended([&] { recompute_gradients(optimizer, recompute); });
-        }
-        return loss();
-      });
+      Optimizer::of(optimizer)->step_with_closure([&] { recompute_gradients(optimizer, recompute); }, loss);
     } else {
-      parallelism_->step(optimizer, [&] {
-        const RealViews views(optimizer);
-        if (!options_.fused_optimizers || !try_fused_step(optimizer)) optimizer.step(nullptr);
-      });
+      parallelism_.step(optimizer, [&] { Optimizer::of(optimizer)->step(options_.fused_optimizers); });
     }
   }
   phase_ = StepPhase::stepped;
@@ -220,13 +213,7 @@ void Learner::step(torch::optim::Optimizer& optimizer, const std::function<void(
 
 void Learner::prepare_step(torch::optim::Optimizer& optimizer) {
   hooks_.before_step();
-  std::size_t size = 0;
-  for (const ScheduledOptimizer& entry : optimizers_) {
-    for (const auto& group : entry.optimizer->param_groups()) size += group.params().size();
-  }
-  if (std::exchange(checked_size_, size) != size) {  // A hook has added parameters.
-    for (const ScheduledOptimizer& entry : optimizers_) drop_repeats(*entry.optimizer);
-  }
+  set_.drop_new_repeats();
   complete_state(optimizer);
   if (options_.gradient_clip_val)
     clip(optimizer, *options_.gradient_clip_val, options_.gradient_clip_algorithm);
@@ -262,14 +249,6 @@ std::vector<at::Tensor> Learner::with_model_parameters() const {
   std::vector<at::Tensor> all = parameters_of(optimizers_);
   std::ranges::copy(model_.parameters(), std::back_inserter(all));
   return distinct(all);
-}
-
-std::int64_t Learner::weights_version() const {
-  std::int64_t version = 0;
-  for (const ScheduledOptimizer& entry : optimizers_) {
-    for (const at::Tensor& parameter : parameters_of(*entry.optimizer)) version += parameter._version();
-  }
-  return version;
 }
 
 }  // namespace fulmen::detail

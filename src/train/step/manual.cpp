@@ -7,6 +7,7 @@
 #include "distributed/comm/values.h"
 #include "train/optim/optimizer_state.h"
 #include "train/optim/real_views.h"
+#include "train/optim/sharded_optimizer.h"
 #include "train/step/gradients.h"
 #include "train/step/learner.h"
 
@@ -84,21 +85,16 @@ void Learner::replace_parameter(const at::Tensor& parameter, const at::Tensor& c
   const auto carry_over = [&](const at::Tensor& old) {
     if (!source.defined()) return torch::zeros_like(data);
     const at::Tensor zero_row = torch::zeros_like(data.narrow(0, 0, std::min<std::int64_t>(data.size(0), 1)));
-    return torch::cat({zero_row, unsharded(old).to_dense()}).index_select(0, source.to(old.device()) + 1);
+    return torch::cat({zero_row, unsharded(group_, old).to_dense()})
+        .index_select(0, source.to(old.device()) + 1);
   };
   for (const ScheduledOptimizer& entry : optimizers_) reshape_state(*entry.optimizer, parameter, carry_over);
   const at::Tensor gradient = parameter.grad().defined() ? carry_over(parameter.grad()) : at::Tensor();
   parameter.set_data(data);
-  for (const ScheduledOptimizer& entry : optimizers_) parallelism_->adopt(*entry.optimizer);
+  for (const ScheduledOptimizer& entry : optimizers_) parallelism_.adopt(*entry.optimizer);
   parameter.mutable_grad() = gradient;
   // The old one remembers the old shape.
   if (auto* meta = torch::autograd::impl::get_autograd_meta(parameter)) meta->grad_accumulator_.reset();
-}
-
-at::Tensor Learner::unsharded(const at::Tensor& tensor) {
-  if (!is_sharded(tensor)) return tensor;
-  group_.exchange(concat("the gathering of ", tensor_text(tensor)));
-  return gather_whole(group_, tensor, Receivers::all);
 }
 
 }  // namespace fulmen::detail

@@ -10,11 +10,10 @@ void StepRewind::mark() {
   batch_start_.reset();
   std::vector<at::Generator> copies;
   std::ranges::transform(generators_, std::back_inserter(copies), &at::Generator::clone);
-  (learner_.accumulation().pending() == 0 ? group_start_ : batch_start_) =
-      Mark{.progress = progress_,
-           .counts = learner_.accumulation().mark(),
-           .generators = std::move(copies),
-           .metrics = metrics_.mark_epoch()};
+  (accumulation_.pending() == 0 ? group_start_ : batch_start_) = Mark{.progress = progress_,
+                                                                      .counts = accumulation_.mark(),
+                                                                      .generators = std::move(copies),
+                                                                      .metrics = metrics_.mark_epoch()};
 }
 
 void StepRewind::rewind(bool automatic_optimization) {
@@ -26,7 +25,7 @@ void StepRewind::rewind(bool automatic_optimization) {
   const std::int64_t batch =
       (phase != StepPhase::none && latest ? latest->progress : progress_).total_batches;
   std::int64_t group = batch;
-  if (phase != StepPhase::none || learner_.accumulation().pending() > 0) {
+  if (phase != StepPhase::none || accumulation_.pending() > 0) {
     group = group_start_ ? group_start_->progress.total_batches : -1;
   }
 
@@ -49,7 +48,7 @@ void StepRewind::rewind(bool automatic_optimization) {
   for (const std::optional<Mark>& mark : {group_start_, batch_start_}) {
     if (!mark || mark->progress.total_batches != target) continue;
     progress_ = mark->progress;
-    learner_.accumulation().rewind(mark->counts);
+    accumulation_.rewind(mark->counts);
     for (std::size_t i = 0; i < generators_.size(); ++i) {
       const std::scoped_lock lock(generators_[i].mutex());
       generators_[i].set_state(mark->generators[i].get_state());

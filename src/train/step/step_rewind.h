@@ -10,11 +10,12 @@ namespace fulmen::detail {
 /// nothing out.
 class StepRewind {
  public:
-  StepRewind(Group& group, const DevicePlacement& placement, Progress& progress, Learner& learner,
-             MetricLog& metrics)
+  StepRewind(Group& group, const DevicePlacement& placement, Progress& progress, Accumulation& accumulation,
+             Learner& learner, MetricLog& metrics)
       : group_(group),
         generators_(placement.generators()),
         progress_(progress),
+        accumulation_(accumulation),
         learner_(learner),
         metrics_(metrics) {}
 
@@ -34,6 +35,7 @@ class StepRewind {
   Group& group_;
   std::vector<at::Generator> generators_;
   Progress& progress_;
+  Accumulation& accumulation_;
   Learner& learner_;
   MetricLog& metrics_;
   /// The start of the open group's first batch, and of its latest one if that is another.

@@ -62,16 +62,16 @@ Value WeightSwap::training_weights() const {
   return weights;
 }
 
-void WeightSwap::save(Value& checkpoint) const {
+void WeightSwap::save(Checkpoint& checkpoint) const {
   if (evaluation_ == nullptr || evaluation_->empty()) return;
-  Value::Dict weights = checkpoint.at("state_dict").as_dict();
-  checkpoint[training_weights_key] = weights;
+  Value::Dict weights = checkpoint.state_dict.as_dict();
+  checkpoint.training_weights = weights;
   for (auto& [name, weight] : weights) {
     const at::Tensor& own = weight.as_tensor();
     if (const at::Tensor* other = replacement_for(name.as_string(), own))
       weight = other->to(own.scalar_type());
   }
-  checkpoint["state_dict"] = std::move(weights);
+  checkpoint.state_dict = std::move(weights);
 }
 
 }  // namespace fulmen::detail

@@ -6,7 +6,7 @@
 
 #include <torch/nn/module.h>
 
-#include "base/core/snapshot.h"
+#include "base/core/checkpoint.h"
 
 namespace fulmen::detail {
 
@@ -27,7 +27,7 @@ class WeightSwap {
   /// As a `state_dict`, whichever the model has at the moment.
   Value training_weights() const;
   /// Makes a checkpoint's `state_dict` the weights for evaluation, if there are any.
-  void save(Value& checkpoint) const;
+  void save(Checkpoint& checkpoint) const;
 
  private:
   /// Null if there is none, or the parameter has since been given another shape.

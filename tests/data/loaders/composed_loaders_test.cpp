@@ -269,6 +269,8 @@ TEST_F(ComposedLoaders, ARunOfTheFirstReleaseKeepsItsOrder) {
   ASSERT_EQ(
       std::erase_if(older, [](const auto& entry) { return entry.first == Value("shuffles_in_memory"); }), 1);
   progress = older;
+  progress["elapsed"] = progress["evaluation_steps"] = 0;
+  saved["fulmen"]["version"] = 1;
   write_checkpoint(saved, "older.ckpt");
 
   // A second resume is from a checkpoint of this release.

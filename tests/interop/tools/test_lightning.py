@@ -70,7 +70,7 @@ def test_lightning_continues_ours(ranks):
         callbacks__ModelCheckpoint="{filename: '{epoch}', save_top_k: -1}", **PLAIN, **ranks
     ).succeed()
     path = Path("runs/version_0/checkpoints/epoch=0.ckpt")
-    assert torch.load(path, weights_only=True)["fulmen"]["version"] == 1
+    assert torch.load(path, weights_only=True)["fulmen"]["version"] == 2
     model = Subject()
     trainer = make_trainer(path.parent)
     trainer.fit(model, LOADER, LOADER, ckpt_path=path)

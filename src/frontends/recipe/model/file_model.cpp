@@ -4,9 +4,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "base/core/checkpoint.h"
 #include "base/core/conversion.h"
 #include "base/core/files.h"
-#include "base/core/snapshot.h"
 #include "base/core/text.h"
 #include "compute/exported/archive.h"
 #include "compute/recompute/side_effects.h"
@@ -83,7 +83,7 @@ void FileModel::setup(Context& ctx) {
 }
 
 void FileModel::on_load_checkpoint(Context& ctx) {
-  has_older_defaults_ = has_older_defaults(ctx.checkpoint());
+  has_older_defaults_ = Checkpoint::from_dict(ctx.checkpoint()).older_defaults;
   if (!has_older_defaults_) return;
   if (program_ != nullptr) program_->derives_evaluation = true;
   own_losses_.assign(2, OwnLoss({.output = options_.loss_output.empty() ? "0" : options_.loss_output,

@@ -1,16 +1,15 @@
-#include "train/optim/custom_state.h"
-
 #include <algorithm>
 #include <sstream>
 
 #include <torch/optim.h>
 #include <torch/serialize/archive.h>
+#include <torch/utils.h>
 
 #include <fulmen/core/state.h>
 
 #include "base/core/binary.h"
 #include "base/core/text.h"
-#include "train/optim/parameters.h"
+#include "train/optim/optimizer_state.h"
 
 // An archive is a TorchScript module, and loading one can run code. So a checkpoint holds only its data,
 // and the archives that are loaded here were all built here.
@@ -95,42 +94,63 @@ void fill(OutputArchive& archive, const Value& data) {
   }
 }
 
+/// An optimizer that a user wrote. Its state is what it registers as a `Stateful`, or what its `save` writes.
+class UsersOptimizer final : public Optimizer {
+ public:
+  using Optimizer::Optimizer;
+
+  Value state_dict() const override {
+    const optim::Optimizer& optimizer = held();
+    Value saved = Optimizer::state_dict();
+    if (const auto* stateful = dynamic_cast<const Stateful*>(&held())) {
+      saved["custom"]["registered"] = stateful->save_state();
+      return saved;
+    }
+    OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
+    held().save(written);
+    InputArchive archive = reopen(written, at::kCPU);
+    if (Value data = to_data(archive); !data.as_dict().empty()) {
+      saved["custom"]["archive"] = std::move(data);
+    } else if (saved.find("opaque") != nullptr && !held().state().empty()) {
+      throw Error(class_name(typeid(optimizer)),
+                  " has state that no checkpoint would hold; override its save and load, "
+                  "or derive it from fulmen::Stateful as well");
+    }
+    return saved;
+  }
+
+  void load_state_dict(const Value& saved, const ConvertState& place) override {
+    expect_same_shape(held(), saved);
+    if (const Value* custom = saved.find("custom")) load_own_state(*custom);
+    Optimizer::load_state_dict(saved, place);
+  }
+
+ private:
+  void load_own_state(const Value& saved) const {
+    const torch::NoGradGuard no_grad;
+    const std::vector<at::Tensor> parameters = parameters_of(held());
+    const at::Device device = parameters.empty() ? at::kCPU : parameters.front().device();
+    if (auto* stateful = dynamic_cast<Stateful*>(&held());
+        stateful != nullptr && saved.find("registered") != nullptr) {
+      Value registered = saved.at("registered");
+      registered.for_each_tensor([&](at::Tensor& tensor) {
+        if (is_fractional(tensor)) tensor = tensor.to(device);
+      });
+      stateful->load_state(registered);
+      return;
+    }
+    OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
+    fill(written, saved.at("archive"));
+    InputArchive archive = reopen(written, device);
+    held().load(archive);
+  }
+};
+
 }  // namespace
 
-Value save_custom_state(const optim::Optimizer& optimizer, bool covered) {
-  if (is_element_wise(optimizer) || typeid(optimizer) == typeid(optim::LBFGS)) return {};
-  if (const auto* stateful = dynamic_cast<const Stateful*>(&optimizer)) {
-    return Value::Dict{{"registered", stateful->save_state()}};
-  }
-  OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
-  optimizer.save(written);
-  InputArchive archive = reopen(written, at::kCPU);
-  Value data = to_data(archive);
-  if (!data.as_dict().empty()) return Value::Dict{{"archive", std::move(data)}};
-  if (!covered && !optimizer.state().empty()) {
-    throw Error(class_name(typeid(optimizer)),
-                " has state that no checkpoint would hold; override its save and load, "
-                "or derive it from fulmen::Stateful as well");
-  }
-  return {};
-}
-
-void load_custom_state(optim::Optimizer& optimizer, const Value& saved) {
-  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
-  const at::Device device = parameters.empty() ? at::kCPU : parameters.front().device();
-  auto* stateful = dynamic_cast<Stateful*>(&optimizer);
-  if (saved.find("registered") != nullptr && stateful != nullptr) {
-    Value registered = saved.at("registered");
-    registered.for_each_tensor([&](at::Tensor& tensor) {
-      if (is_fractional(tensor)) tensor = tensor.to(device);
-    });
-    stateful->load_state(registered);
-    return;
-  }
-  OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
-  fill(written, saved.at("archive"));
-  InputArchive archive = reopen(written, device);
-  optimizer.load(archive);
+std::unique_ptr<Optimizer> Optimizer::of(optim::Optimizer& held) {
+  if (is_element_wise(held) || typeid(held) == typeid(optim::LBFGS)) return std::make_unique<Optimizer>(held);
+  return std::make_unique<UsersOptimizer>(held);
 }
 
 }  // namespace fulmen::detail
