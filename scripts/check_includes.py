@@ -35,6 +35,8 @@ EXCEPTIONS = {
     "frontends/c": ("frontends/",),
     "frontends/solver": ("frontends/",),
     "frontends/cli": ("frontends/",),
+    # A config within a run's folder names that run.
+    "frontends/config": ("train/runs/manifest.h",),
     # A sweep starts and watches processes.
     "frontends/sweep": ("frontends/", "distributed/launch/"),
     "frontends/recipe/data": ("frontends/", "data/loaders/tokens.h"),

@@ -23,6 +23,8 @@ add_suite(train/step)
 add_suite(train/metrics)
 add_suite(train/checkpoint SLOW Memory.FourShardedRanksTakeElevenBytesAParameterToSaveAndToResume
           Memory.WithoutShardingOnlyABackgroundSaveCopiesTheState Resume.AnyStepOnAnyRanksIsBitIdentical)
+add_suite(train/runs LINKS fulmen::arrow)
+add_suite(train/kills LINKS fulmen::arrow ${CMAKE_DL_LIBS})
 add_suite(data LINKS fulmen::arrow fulmen::images fulmen::libcodecs)
 add_suite(compute)
 add_suite(distributed ON_GLOO batch_norm gradient_sync ranks sharding SLOW Ranks.LeakNothingInAHundredFits)

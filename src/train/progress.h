@@ -36,6 +36,11 @@ struct Progress {
   /// The training time then, if validations go by the clock.
   double validated_seconds = 0;
 
+  /// The fingerprint of the weights that it scored, or 0.
+  std::int64_t validated_weights = 0;
+  /// Whether `on_scores_recorded` is due.
+  bool has_new_scores = false;
+
   std::uint64_t seed = 0;
   /// Set in a run that release 0.1 began, so that it keeps its order.
   bool shuffles_in_memory = false;
@@ -44,7 +49,7 @@ struct Progress {
   bool older_defaults = false;
 
   FULMEN_FIELDS(due, epoch, global_step, total_batches, position, exhausted, stepped, validation_owed,
-                validated_at, validated_seconds, seed, shuffles_in_memory)
+                validated_at, validated_seconds, validated_weights, has_new_scores, seed, shuffles_in_memory)
 };
 
 }  // namespace fulmen::detail

@@ -58,10 +58,12 @@ struct OptimizerChoices {
   std::string kind;
   /// What a plateau scheduler watches.
   std::string monitor;
+  /// What the usual rate is multiplied by.
+  double rate_factor = 1;
   std::string scheduler;
   /// What it counts.
   std::string warmup;
-  FULMEN_FIELDS(clipping, frequency, fused, interval, kind, monitor, scheduler, warmup)
+  FULMEN_FIELDS(clipping, frequency, fused, interval, kind, monitor, rate_factor, scheduler, warmup)
 };
 
 struct CheckpointChoices {
@@ -109,12 +111,18 @@ struct Choices {
   CallbackChoices callbacks;
   bool compile = false;
   DataChoices data;
+  /// The steps that the run has taken before, with other options.
+  std::int64_t earlier_steps = 0;
   std::vector<KillChoices> kills;
   std::int64_t log_every_n_steps = 1;
+  /// Whether only the remote copy is left after a kill.
+  bool loses_disk = false;
   std::int64_t max_epochs = 1;
   std::int64_t max_steps = 0;
   std::int64_t min_epochs = 0;
   ModelChoices model;
+  /// From that step on, one leg has a weight that is NaN.
+  std::int64_t nan_at_step = 0;
   OptimizerChoices optimizer;
   std::string precision;
   std::int64_t ranks = 1;
@@ -127,13 +135,16 @@ struct Choices {
   std::int64_t val_batches = 1;
   /// When it comes, such as every `val_batches` batches.
   std::string validation;
-  FULMEN_FIELDS(accumulate, callbacks, compile, data, kills, log_every_n_steps, max_epochs, max_steps,
-                min_epochs, model, optimizer, precision, ranks, remote, save_frozen_weights, seed, shard,
-                sync_batchnorm, val_batches, validation)
+  FULMEN_FIELDS(accumulate, callbacks, compile, data, earlier_steps, kills, log_every_n_steps, loses_disk,
+                max_epochs, max_steps, min_epochs, model, nan_at_step, optimizer, precision, ranks, remote,
+                save_frozen_weights, seed, shard, sync_batchnorm, val_batches, validation)
 };
 
 /// A combination that Fulmen is to accept. It depends on the seed alone.
 Choices draw(std::int64_t seed);
+
+/// The leg that has taken the `earlier_steps`.
+Choices earlier_leg(Choices choices);
 
 /// The same without what may depend on how the work is split, and with the work split in some way.
 Choices splittable(Choices choices);

@@ -79,13 +79,39 @@ struct Breaks {
   int resumes = 0;
 };
 
+/// Returns an error if the run cannot begin so.
+std::string begin_run(const Choices& choices) {
+  fs::remove_all("run");  // All runs use one folder, so that the paths in their results compare.
+  return choices.earlier_steps > 0 ? run_leg(earlier_leg(choices), "run").error : "";
+}
+
+void expect_stop_at_nan(const Leg& leg) {
+  EXPECT_TRUE(contains(leg.error, leg.error.find("SpikeDetection") == std::string::npos
+                                      ? "is not finite after step"
+                                      : "the loss is"));
+  EXPECT_TRUE(contains(read_text("run/runs/drawn/run.json"), "\"failed\""));
+  for (const auto& entry : fs::recursive_directory_iterator("run")) {
+    if (entry.path().extension() != ".ckpt") continue;
+    read_checkpoint(entry.path())["state_dict"].for_each_tensor(
+        [&](const at::Tensor& weight) { EXPECT_TRUE(weight.isfinite().all().item<bool>()) << entry.path(); });
+  }
+}
+
+/// Fetched files lie elsewhere than the unbroken run's, so only what was trained and logged compares.
+Value apart_from_files(Value outcome) {
+  outcome["files"] = outcome.at("files").at("runs/drawn/metrics.csv");
+  if (Value& best = outcome["result"]["best"]; !best.is_none()) best["path"] = Value();
+  return outcome;
+}
+
 void check_resume(const Choices& choices, Breaks& breaks) {
-  Leg whole = run_leg(choices, "run");
+  const std::string error = begin_run(choices);
+  Leg whole = error.empty() ? run_leg(choices, "run") : Leg{.counts = {}, .error = error, .outcome = {}};
   if (is_fair_refusal(choices, whole.error)) return;
   ASSERT_EQ(whole.error, "") << "in the unbroken run";
   expect_trained(whole.outcome);
   whole.outcome["files"] = files_under("run");
-  fs::remove_all("run");  // Both use one folder, so that the paths in their results compare.
+  ASSERT_EQ(begin_run(choices), "");
 
   Leg leg;
   auto calls_left = whole.counts.hook_calls;
@@ -98,10 +124,20 @@ void check_resume(const Choices& choices, Breaks& breaks) {
       kill = {.call = 1 + ((calls - 1) * chosen.percent / 100),
               .rank = chosen.rank,
               .signal = chosen.signal == "SIGTERM" ? SIGTERM : SIGKILL};
+    } else if (i == choices.kills.size()) {
+      kill.nan_at_step = choices.nan_at_step;
     }
-    const bool afresh = i == 0 || clear_for_new_run();
+    if (i > 0 && choices.loses_disk) {
+      fs::remove_all("run/runs");
+      fs::remove_all("run/saved");
+    }
+    const bool afresh = i == 0 || choices.loses_disk || clear_for_new_run();
     started_again = started_again || (afresh && i > 0);
     leg = run_leg(choices, "run", kill);
+    if (leg.counts.spoilt) {
+      expect_stop_at_nan(leg);
+      continue;
+    }
     ASSERT_EQ(leg.error, "") << "in leg " << i;
     // A later leg may be over before its kill is due.
     ASSERT_TRUE(i > 0 || leg.counts.signalled) << "the first leg was not killed";
@@ -112,13 +148,15 @@ void check_resume(const Choices& choices, Breaks& breaks) {
       calls_left[rank] -= leg.counts.hook_calls[rank];
     }
   }
-  if (choices.remote) expect_whole_copy();
+  if (choices.remote && !choices.loses_disk) expect_whole_copy();
   if (started_again) {
     fs::remove_all("run/remote/drawn/earlier");
     fs::remove_all("run/runs/drawn/earlier");  // Where a new run puts the logs that it finds.
   }
   leg.outcome["files"] = files_under("run");
-  const std::string found = differences(leg.outcome, whole.outcome, 0);
+  const std::string found =
+      choices.loses_disk ? differences(apart_from_files(leg.outcome), apart_from_files(whole.outcome), 0)
+                         : differences(leg.outcome, whole.outcome, 0);
   EXPECT_TRUE(found.empty()) << "the resumed run differs from the unbroken one:\n" << found;
 }
 

@@ -172,7 +172,20 @@ Choices draw(std::int64_t seed) {
   if (choices.validation == "epoch" && dice.one_in(3)) choices.validation = "clock";
   choices.model.complex_weights = dice.one_in(3);
   choices.sync_batchnorm = !dice.one_in(4);
+  choices.earlier_steps = dice.one_in(4) ? 2 : 0;
+  choices.nan_at_step = dice.one_in(4) ? dice.between(2, 9) : 0;
+  choices.loses_disk = choices.remote && dice.one_in(2);
   make_acceptable(choices);
+  return choices;
+}
+
+Choices earlier_leg(Choices choices) {
+  choices.max_steps = choices.earlier_steps;
+  choices.optimizer.rate_factor = 0.5;
+  choices.optimizer.clipping = choices.optimizer.clipping.empty() ? "norm" : "";
+  choices.log_every_n_steps = 1;
+  choices.compile = !choices.compile;
+  choices.shard = !choices.shard && choices.optimizer.kind != "LBFGS";
   return choices;
 }
 

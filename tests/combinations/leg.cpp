@@ -58,6 +58,13 @@ LambdaCallbackOptions in_every_hook(const Hook& hook) {
     counts.resumed = true;
     count(ctx);
   };
+  watch.on_train_batch_start = [&](Context& ctx) {
+    if (kill.nan_at_step > 0 && ctx.global_step() >= kill.nan_at_step) {
+      ctx.model().named_parameters()["head.bias"].detach().fill_(NAN);
+      counts.spoilt = true;
+    }
+    count(ctx);
+  };
   const std::string error = error_of([&] {
     fs::current_path(folder);
     write_checkpoint(fit_drawn(choices, watch), report);

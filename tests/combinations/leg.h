@@ -12,6 +12,8 @@ struct Kill {
   std::int64_t call = 0;
   std::int64_t rank = 0;
   int signal = 0;
+  /// In place of a signal: a weight becomes NaN at the first batch after that step.
+  std::int64_t nan_at_step = 0;
 };
 
 /// What the ranks count, in memory that outlasts them.
@@ -19,6 +21,7 @@ struct LegCounts {
   std::array<std::int64_t, 3> hook_calls = {};
   bool resumed = false;
   bool signalled = false;
+  bool spoilt = false;
 };
 
 struct Leg {

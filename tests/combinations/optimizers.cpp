@@ -41,7 +41,7 @@ std::shared_ptr<Scheduler> scheduler_of(const Choices& choices, double rate, con
 ScheduledOptimizer make_optimizer(const Choices& choices, const std::vector<torch::Tensor>& parameters,
                                   const Context& ctx) {
   const OptimizerChoices& chosen = choices.optimizer;
-  const auto optimizer = optimizer_named(chosen.kind, parameters, rate_of(chosen.kind));
+  const auto optimizer = optimizer_named(chosen.kind, parameters, rate_of(chosen.kind) * chosen.rate_factor);
   if (chosen.scheduler.empty()) return optimizer;
   std::shared_ptr<Scheduler> scheduler = scheduler_of(choices, optimizer->defaults().get_lr(), ctx);
   if (!chosen.warmup.empty()) {

@@ -152,6 +152,14 @@ Value fit_on(const Loader<Batch>& train, Trainer& trainer, const Choices& choice
   add_callbacks(trainer, choices);
   trainer.add<Watcher<CallbackOrder::ordinary>>(watch);
   trainer.add<Watcher<CallbackOrder::checkpoint>>(watch);
+  // With no schedule, the rate is the program's, whatever an earlier leg had.
+  if (choices.optimizer.scheduler.empty() && choices.callbacks.averaging != "SWA") {
+    trainer.add<LambdaCallback>({.on_train_batch_start = [](Context& ctx) {
+      const torch::optim::Optimizer& optimizer = ctx.optimizers()[0];
+      require(optimizer.param_groups()[0].options().get_lr() == optimizer.defaults().get_lr(),
+              "the rate is the given one");
+    }});
+  }
   const FitResult result = trainer.fit(model, train, validation_data(choices.data), {.ckpt_path = "last"});
 
   Value weights;

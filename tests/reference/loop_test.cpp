@@ -48,6 +48,7 @@ Json comparable(const Json& events) {
     const bool lightnings = hook.ends_with("_dataloader") || hook.ends_with("state_dict") ||
                             hook == "lr_scheduler_step" || hook == "configure_gradient_clipping";
     const bool fulmens = hook == "on_after_optimizer_step" || hook == "on_step_end" ||
+                         hook == "on_scores_recorded" ||
                          (event[0] == "callback" ? hook == "prepare_data" : hook.starts_with("on_sanity"));
     if (!lightnings && !fulmens) kept.push_back(event);
   }
@@ -74,6 +75,23 @@ Json with_exact_resume(const Json& one) {
   return events;
 }
 
+/// Takes out what Lightning lacks at the end of these fits: a last validation, or a last checkpoint.
+Json without_ending(const std::string& name, Json events) {
+  const auto last = [&](const char* hook) {
+    return std::find_if(events.rbegin(), events.rend(), [&](const Json& event) { return event[1] == hook; })
+        .base();
+  };
+  if (name == "val_check_interval_2" || name == "max_steps_4") {
+    EXPECT_EQ((*last("on_validation_end"))[1], "on_train_epoch_end");
+    events.erase(last("on_validation_start") - 2, last("on_validation_end"));
+  }
+  if (name == "save_mid_epoch") {
+    EXPECT_EQ((*last("on_fit_end"))[1], "on_save_checkpoint");
+    events.erase(last("on_fit_end"), last("on_save_checkpoint"));
+  }
+  return events;
+}
+
 TEST_F(Reference, HookOrder) {
   for (const Json& one : recorded_cases("hooks", 12)) {
     SCOPED_TRACE(one["name"].dump());
@@ -92,7 +110,10 @@ TEST_F(Reference, HookOrder) {
     if (one["entry"] == "validate") trainer.validate(model, loader_of(8));
     if (one["entry"] == "test") trainer.test(model, loader_of(8));
     if (one["entry"] == "predict") trainer.predict(model, loader_of(8));
-    EXPECT_EQ(Json::diff(with_exact_resume(one), comparable(events)).dump().substr(0, 600), "[]");
+    EXPECT_EQ(Json::diff(with_exact_resume(one), without_ending(one["name"], comparable(events)))
+                  .dump()
+                  .substr(0, 600),
+              "[]");
   }
 }
 
@@ -121,6 +142,13 @@ TEST_F(Reference, Stopping) {
         one["trainer"].contains("val_check_interval")) {
       expected["validated_at_steps"] = {2, 3, 5, 7, 8, 10};  // Each waits for the optimizer's step.
       expected["validated_after_batches"] = {4, 6, 10, 14, 16, 20};
+    }
+    // The last weights get a score too.
+    if (Json& after = expected["validated_after_batches"];
+        expected["batches_run"] > 0 && trainer_options(one["trainer"]).limit_val_batches != batches(0) &&
+        (after.empty() || after.back() != expected["batches_run"])) {
+      after.push_back(expected["batches_run"]);
+      expected["validated_at_steps"].push_back(expected["global_step"]);
     }
     const Json got = {{"current_epoch", fit.current_epoch},
                       {"global_step", fit.global_step},
@@ -179,8 +207,18 @@ Json score_json(double score) {
   return std::isfinite(score) ? Json(score) : Json(score > 0 ? "inf" : "-inf");
 }
 
+/// Unlike Lightning, Fulmen saves the weights with which a fit ends, if no file has them.
+void add_last_weights(Json& expected, const FitResult& fit) {
+  if (!expected["saved_at_steps"].empty() && expected["saved_at_steps"].back() == fit.global_step) return;
+  expected["files"]["last.ckpt"] = {{"epoch", fit.current_epoch}, {"global_step", fit.global_step}};
+  expected["last_model_path"] = "last.ckpt";
+  expected["saved_at_steps"].push_back(fit.global_step);
+}
+
 TEST_F(Reference, Checkpointing) {
-  for (const Json& one : recorded_cases("checkpointing", 44)) {
+  for (Json one : recorded_cases("checkpointing", 44)) {
+    if (one["name"] == "val_check_interval_2")
+      one["val_metrics"]["val_loss"].push_back(1);  // The end is scored too.
     SCOPED_TRACE(one["name"].dump());
     fs::remove_all("checkpoints");
     fs::create_directory("checkpoints");
@@ -193,9 +231,10 @@ TEST_F(Reference, Checkpointing) {
     trainer.add<LambdaCallback>(
         {.on_save_checkpoint = [&](Context& ctx) { saved_at.insert(ctx.global_step()); }});
     const ModelCheckpoint* callback = nullptr;
+    FitResult fit;
     const std::string error = error_of([&] {
       callback = &trainer.add<ModelCheckpoint>(checkpoint_options(one["checkpoint"]));
-      trainer.fit(model, loader_of(12), loader_of(1));
+      fit = trainer.fit(model, loader_of(12), loader_of(1));
     });
 
     // Names are flat, and an unknown metric in one is an error.
@@ -242,6 +281,7 @@ TEST_F(Reference, Checkpointing) {
         expected["best_k_models"][name] = one["val_metrics"]["val_loss"][epoch].get<float>();
       }
     }
+    if (one["checkpoint"].value("save_top_k", 1) != 0) add_last_weights(expected, fit);
     EXPECT_EQ(got.dump(), expected.dump());
   }
 }

@@ -51,6 +51,7 @@ class EarlyStopping : public Callback {
   EarlyStoppingReason stopping_reason() const { return state_.stopping_reason; }
 
   CallbackOrder order() const override { return CallbackOrder::monitor; }
+  std::optional<Monitor> score_monitor() const override { return monitor_; }
   std::string state_key() const override;
   Value save_state() const override;
   void load_state(const Value& state) override;

@@ -21,7 +21,7 @@ struct SpikeDetectionOptions {
   Count window = 10;
 };
 
-/// Throws on every rank if the loss of all ranks is not finite or spikes. Under automatic optimization that
+/// Throws on every rank if the loss of all ranks spikes, or is not finite. Under automatic optimization that
 /// is before the weights change. It reads the loss, so each step waits for the device.
 class SpikeDetection : public Callback {
  public:
@@ -58,6 +58,7 @@ class OnExceptionCheckpoint : public Callback {
   explicit OnExceptionCheckpoint(Options options = {});
 
   CallbackOrder order() const override { return CallbackOrder::checkpoint; }
+  bool saves_on_exception() const override { return true; }
   void setup(Context& ctx) override;
   void on_train_start(Context& ctx) override;
   void on_exception(Context& ctx) override;

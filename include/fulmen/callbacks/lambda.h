@@ -14,7 +14,7 @@
   X(on_predict_batch_end) X(on_predict_batch_start) X(on_predict_end) \
   X(on_predict_epoch_end) X(on_predict_epoch_start) X(on_predict_start) \
   X(on_sanity_check_end) X(on_sanity_check_start) X(on_save_checkpoint) \
-  X(on_step_end) \
+  X(on_scores_recorded) X(on_step_end) \
   X(on_test_batch_end) X(on_test_batch_start) X(on_test_end) \
   X(on_test_epoch_end) X(on_test_epoch_start) X(on_test_start) \
   X(on_train_batch_end) X(on_train_batch_start) X(on_train_end) \
@@ -40,6 +40,7 @@ class LambdaCallback : public Callback {
  public:
   using Options = LambdaCallbackOptions;
   explicit LambdaCallback(Options options) : options_(std::move(options)) {}
+  bool saves_on_exception() const override { return static_cast<bool>(options_.on_exception); }
 
 #define FULMEN_DETAIL_OVERRIDE(hook)       \
   void hook(Context& ctx) override {       \

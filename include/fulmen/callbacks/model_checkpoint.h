@@ -32,9 +32,10 @@ struct ModelCheckpointOptions {
   /// A trigger: saves after every n-th optimizer step.
   std::optional<Count> every_n_train_steps = std::nullopt;
   /// Takes `epoch`, `step` and logged metrics, with Python's format specifications: "{step}-{val_loss:.2f}".
+  /// The file waits until a validation's metrics are those of its weights.
   std::string filename = "{epoch}-{step}";
-  /// What ranks the files. A save waits until that is measured on the present weights. With none, the latest
-  /// file is the best.
+  /// What ranks the files. A save waits until that is measured on the present weights. With none, it keeps
+  /// the latest file. If it saves in every epoch, it also keeps the best by `Context::score_monitor`.
   std::optional<Monitor> monitor = std::nullopt;
   /// Whether "last.ckpt" holds the latest state: that of each chance to save, and of the end of training.
   bool save_last = false;
@@ -48,7 +49,8 @@ struct ModelCheckpointOptions {
   std::optional<std::chrono::duration<double>> train_time_interval = std::nullopt;
 };
 
-/// Saves checkpoints and keeps the best. It deletes only files that its run wrote, and never one that was
+/// Saves checkpoints and keeps the best. If no file has the weights with which the fit ends, it saves them as
+/// "last.ckpt". It deletes only files that its run wrote, and never one that was
 /// given as `ckpt_path`. Paths are those of rank 0's machine, and the same on every rank.
 class ModelCheckpoint : public Callback {
  public:
@@ -64,6 +66,7 @@ class ModelCheckpoint : public Callback {
 
   CallbackOrder order() const override { return CallbackOrder::checkpoint; }
   std::optional<CheckpointInfo> best_checkpoint() const override;
+  std::optional<Monitor> score_monitor() const override { return options_.monitor; }
   std::string state_key() const override;
   Value save_state() const override;
   void load_state(const Value& state) override;
@@ -76,6 +79,7 @@ class ModelCheckpoint : public Callback {
   void on_validation_end(Context& ctx) override;
   void on_train_epoch_end(Context& ctx) override;
   void on_train_end(Context& ctx) override;
+  void on_fit_end(Context& ctx) override;
 
  private:
   std::int64_t every_n_epochs() const;
@@ -90,9 +94,10 @@ class ModelCheckpoint : public Callback {
   void save_for_epoch(Context& ctx);
   void save_if_due(Context& ctx);
   void save_if_good(Context& ctx);
+  void save_last_if_wanted(Context& ctx);
   void save_last(Context& ctx);
   /// The present moment, as a file would have it.
-  CheckpointInfo present(const Context& ctx) const;
+  CheckpointInfo present(Context& ctx) const;
   void save(Context& ctx, const std::string& name, const std::string& role,
             std::vector<std::filesystem::path> replaces, CheckpointInfo& file) const;
 
@@ -100,13 +105,16 @@ class ModelCheckpoint : public Callback {
 
   struct State {
     CheckpointInfo last = {};
+    /// What ranks the files, if the options have no monitor.
+    std::string ranked_by = {};
+    bool maximizes = false;
     std::int64_t saved_step = -1;
     double saved_seconds = 0;
     /// Whether every metric has had its chance to be logged.
     bool metrics_due = false;
     /// Whether a trigger has fired, and waits for its metrics.
     bool save_due = false;
-    FULMEN_FIELDS(last, saved_step, saved_seconds, metrics_due, save_due)
+    FULMEN_FIELDS(last, ranked_by, maximizes, saved_step, saved_seconds, metrics_due, save_due)
   } state_;
   /// Oldest first.
   std::vector<CheckpointInfo> kept_;

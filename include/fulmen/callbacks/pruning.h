@@ -68,13 +68,15 @@ struct ModelPruningOptions {
   std::function<bool(const std::string& name, const at::Tensor& parameter)> select = {};
   /// Whether unstructured methods rank all tensors together. Structured ones never do.
   bool use_global_unstructured = true;
-  /// Whether each round ends by rewinding what is left to its first values.
+  /// Whether training goes on after a round from the first values of what is left. The round that ends a fit
+  /// leaves the trained ones.
   bool use_lottery_ticket_hypothesis = true;
   /// Prints `report` after each round.
   bool verbose = false;
 };
 
 /// Prunes in rounds during `fit`, and holds pruned weights at exactly zero. Rank 0 picks them for all.
+/// A round comes after the checkpoints, so those have the weights that were scored.
 class ModelPruning : public Callback {
  public:
   using Options = ModelPruningOptions;
@@ -87,13 +89,17 @@ class ModelPruning : public Callback {
   /// A table of that, by parameter.
   std::string report() const;
 
+  Value save_state() const override;
+  void load_state(const Value& state) override;
+
   void setup(Context& ctx) override;
   void on_fit_start(Context& ctx) override;
+  void on_train_batch_start(Context& ctx) override;
   void on_before_optimizer_step(Context& ctx) override;
   void on_after_optimizer_step(Context& ctx) override;
   void on_validation_epoch_end(Context& ctx) override;
   void on_train_epoch_end(Context& ctx) override;
-  void on_save_checkpoint(Context& ctx) override;
+  void on_scores_recorded(Context& ctx) override;
 
  private:
   struct Target {
@@ -103,9 +109,10 @@ class ModelPruning : public Callback {
   };
 
   bool structured() const;
-  void prune(Context& ctx);
-  void choose(std::int64_t epoch, at::Generator& generator);
-  at::Tensor scores(const Target& target, at::Generator& generator) const;
+  /// For the latest round.
+  at::Generator generator() const;
+  void choose(std::int64_t epoch, at::Generator& draws);
+  at::Tensor scores(const Target& target, at::Generator& draws) const;
   void mask_all_copies(const Context& ctx) const;
 
   Options options_;
@@ -114,9 +121,11 @@ class ModelPruning : public Callback {
   std::map<std::string, at::Tensor> first_values_;
   std::int64_t rounds_ = 0;
   std::uint64_t seed_ = 0;
-  /// The step of the latest round that changed anything, if no validation has seen its result.
-  std::optional<std::int64_t> unscored_step_;
-  bool told_of_scores_ = false;
+  struct Due {
+    bool round = false;
+    bool rewind = false;
+    FULMEN_FIELDS(round, rewind)
+  } due_;
 };
 
 }  // namespace fulmen

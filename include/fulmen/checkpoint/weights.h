@@ -23,9 +23,9 @@ Value read_checkpoint(const std::filesystem::path& path);
 /// Writes a value as `torch.save` would. The file appears whole or not at all.
 void write_checkpoint(const Value& value, const std::filesystem::path& path);
 
-/// The weights in such a file: those under `key`; or else under a usual key such as "state_dict" or "model",
-/// if the rest is training state; or else all its tensors. Nested dictionaries and lists give dotted names.
-/// Throws if one of the weights cannot be read.
+/// The weights in such a file: those under `key`, where "." is the whole file; or else under "state_dict"; or
+/// else under a usual key such as "model"; or else all its tensors. Nested dictionaries and lists give dotted
+/// names. Throws if two entries could be the model, or if one of the weights cannot be read.
 StateDict read_state_dict(const std::filesystem::path& path, const std::string& key = {});
 
 /// What the model passed to `save_hyperparameters`, to build it again.
@@ -35,7 +35,8 @@ Hyperparameters read_hyperparameters(const std::filesystem::path& path) {
 }
 
 struct LoadOptions {
-  /// As in `read_state_dict`.
+  /// As in `read_state_dict`. None is needed if only the whole file, or only one entry, has the names of the
+  /// module.
   std::string key = {};
   /// Turns a name in the file into the module's name for it, or into "" to pass it over.
   std::function<std::string(std::string)> rename = {};

@@ -42,6 +42,8 @@ struct Program {
   std::function<void()> build;
   std::function<void(Trainer&, Stage, const RunOptions&, cli::Results&)> run;
   std::vector<Binding> more_sections = {};
+  /// The sections that tell one run from another, unless the model and the data module say that themselves.
+  std::vector<std::string> identifying_sections = {"model", "data"};
 };
 
 int run_cli(int argc, const char* const* argv, const Program& program, const cli::Options& options);

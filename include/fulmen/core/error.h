@@ -28,4 +28,10 @@ class Error : public std::runtime_error {
       : std::runtime_error(detail::concat(start, rest...)) {}
 };
 
+/// A stepper has refused a batch whose loss is not finite. Its fit goes on as if that call had not been made.
+class StepRefused : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace fulmen

@@ -58,6 +58,8 @@ struct Dataset {
   const std::type_info* sample_type = nullptr;
   /// Makes the batch of the samples `indices`. The transform may be empty.
   std::function<AnyBatch(const at::Tensor& indices, std::uint64_t seed, const SampleTransform&)> fetch;
+  /// `Source::fingerprint`. It may be empty.
+  std::function<std::int64_t()> fingerprint = {};
 };
 
 SourcePtr indexed_source(const char* name, Dataset dataset, const LoaderOptions& options);

@@ -103,6 +103,8 @@ class Source {
   /// do not count.
   virtual std::optional<std::int64_t> length(const Pass& pass) const = 0;
   virtual std::unique_ptr<Reader> open() const = 0;
+  /// A checksum of some of its samples, if it can get at them without running the user's code. Otherwise 0.
+  virtual std::int64_t fingerprint() const { return 0; }
 };
 
 using SourcePtr = std::shared_ptr<const Source>;

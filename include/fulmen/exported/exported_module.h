@@ -30,6 +30,9 @@ class ExportedModule : public torch::nn::Module {
   /// What `run` takes.
   virtual std::vector<Input> inputs() const = 0;
 
+  /// Its operators in a line, which is the same for each export of one model. TorchScript gives none.
+  virtual std::string graph_summary() const { return {}; }
+
   /// Unlike in LibTorch, a new type leaves whole numbers alone. Complex ones follow to float32 and float64.
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;

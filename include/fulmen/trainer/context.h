@@ -89,7 +89,8 @@ struct TransferOptions {
 struct Measurement {
   /// The training batches that the run had seen when it was measured.
   std::int64_t batches = 0;
-  /// Whether there has been none since, so that it speaks of the present weights.
+  /// Whether it speaks of the present weights: there has been no batch since, and for a validation's value no
+  /// other change.
   bool current = false;
   double value = 0;
 };
@@ -129,6 +130,10 @@ class Context final : public Collectives {
   Metrics progress_bar_metrics() const;
   /// Collective. One of those with its age, if it has been logged; what this step's hooks have logged counts.
   std::optional<Measurement> measurement(std::string_view name);
+  /// Collective. `callback_metrics` without those that a validation has measured on other weights.
+  Metrics current_metrics();
+  /// The first `Hooks::score_monitor` of the call, unless a callback ranks checkpoints by its own.
+  std::optional<Monitor> score_monitor() const;
   /// Whether a name that is missing so far may be that of a validation metric, and so is no mistake.
   bool awaits_validation_for(std::string_view name) const;
 
@@ -228,6 +233,10 @@ class Context final : public Collectives {
   /// exact from `on_train_batch_end`, `on_validation_end` and `on_train_epoch_end`, if no later hook of that
   /// name changes state, which any `timing` but `now` ensures.
   std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& options = {});
+
+  /// Collective. Whether the run's latest checkpoint, or one that this hook has asked for, has the present
+  /// weights. Unless `weights_only` will do, a fit must be able to resume from it.
+  bool is_saved(bool weights_only);
 
   /// Collective. Rank 0 runs `work`, in which collectives throw, and the others wait however long it takes.
   /// Then all get its exception, or its parameters and buffers.

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include <fulmen/core/metrics.h>
 #include <fulmen/core/state.h>
 
 namespace fulmen {
@@ -10,6 +13,15 @@ class Context;
 /// module, then for the callbacks, then for the model. docs/reference.md shows their order.
 class Hooks : public Stateful {
  public:
+  /// A dictionary of what tells this run from others, beyond what the Trainer sees. Rank 0 asks before
+  /// `setup`.
+  virtual Value run_identity() const { return {}; }
+  /// The metric that says which weights are best. The default checkpoint also keeps the best by the first.
+  virtual std::optional<Monitor> score_monitor() const { return std::nullopt; }
+  /// Return true if `on_exception` saves a checkpoint. Each batch then starts with a copy of the buffers and
+  /// the registered state, so that the file has them as they were before the failed batch.
+  virtual bool saves_on_exception() const { return false; }
+
   /// Runs on the first rank of each node only, while the others wait: the place for downloads.
   virtual void prepare_data(Context&) {}
   /// These two surround each `fit`, `validate`, `test` and `predict`. A checkpoint is restored after `setup`.
@@ -39,6 +51,9 @@ class Hooks : public Stateful {
   virtual void on_step_end(Context&) {}
   virtual void on_train_batch_end(Context&) {}
   virtual void on_train_epoch_end(Context&) {}
+  /// Follows the checkpoints of an epoch, and of a validation within one. Change weights here, and each file
+  /// has the weights that were scored.
+  virtual void on_scores_recorded(Context&) {}
   virtual void on_train_end(Context&) {}
 
   virtual void on_validation_start(Context&) {}

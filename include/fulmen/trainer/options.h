@@ -35,6 +35,8 @@ struct TrainerOptions {
   /// Stores parameters and batches of four dimensions channels-last. Convolutions get faster; `view` may
   /// fail.
   bool channels_last = false;
+  /// Whether a loss or a weight that is NaN or infinite ends the fit, before any checkpoint has it.
+  bool check_finite = true;
   /// Validates only in every n-th epoch. If it is empty, `val_check_interval` counts batches across epochs.
   std::optional<Count> check_val_every_n_epoch = 1;
   /// The ranks to train on, for a program that has them already: `mpi_communicator(comm)`. They all meet in
@@ -128,15 +130,17 @@ struct TrainerOptions {
   /// only.
   bool tuned_kernels = true;
   /// How often to validate within an epoch. A time, such as `std::chrono::minutes(10)`, counts training time
-  /// across epochs. The fit then validates at its end too, and not at each epoch's. A stepper ignores this.
+  /// across epochs. The fit then does not validate at each epoch's end. A stepper ignores this.
   BatchInterval val_check_interval = fraction(1);
 };
 
 struct RunOptions {
   /// A checkpoint's path, "best" or "last". `fit` continues from it; evaluation loads its weights into the
-  /// model. "last" is the newest readable checkpoint of the newest run under the root, or of the one that
-  /// `run_name` names. If there is none, `fit` starts afresh.
+  /// model. The two words speak of the run that `run_name` names, or else of the newest one with the same
+  /// model, data, hyperparameters and seed. If that has no "last", `fit` starts afresh.
   std::filesystem::path ckpt_path = {};
+  /// For an evaluation of "best" or "last": if there is no such run, the model keeps its weights.
+  bool may_lack_run = false;
 };
 
 }  // namespace fulmen

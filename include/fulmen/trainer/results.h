@@ -28,6 +28,7 @@ enum class StopReason : std::uint8_t {
 /// A checkpoint, and the moment at which it was taken.
 struct CheckpointInfo {
   std::int64_t epoch = 0;
+  /// Without the validation metrics of other weights.
   Metrics metrics = {};
   /// On the machine of rank 0.
   std::filesystem::path path = {};
@@ -47,7 +48,7 @@ struct SavedFile {
 };
 
 struct FitResult {
-  /// The best checkpoint of the first callback that ranks them, or else the latest one.
+  /// The best checkpoint of the first callback that has scores for them, or else the latest one.
   std::optional<CheckpointInfo> best = std::nullopt;
   /// The epochs that have ended, one that was cut short included.
   std::int64_t current_epoch = 0;

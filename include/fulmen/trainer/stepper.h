@@ -59,7 +59,8 @@ class StepperBase {
 template <class TrainBatch = torch::data::Example<>, class EvalBatch = TrainBatch>
 class Stepper : public StepperBase {
  public:
-  /// Trains on one batch, with all its hooks, and returns `ctx.loss()`.
+  /// Trains on one batch, with all its hooks, and returns `ctx.loss()`. On the CPU, a loss that is not finite
+  /// makes every rank throw `StepRefused`.
   at::Tensor step(TrainBatch batch) { return step_any(detail::AnyBatch::of(std::move(batch))); }
 
   /// Validates as `fit` would, so that early stopping and checkpoints act on it.

@@ -15,17 +15,20 @@ namespace fulmen::detail {
 inline constexpr std::int64_t format_version = 2;
 
 using NameSet = std::set<std::string>;
+/// What a run is, as names and values. One that has changed in `setup` has both its values.
+using Identity = std::set<std::pair<std::string, std::string>>;
 
 /// What an exact resume needs of one rank.
 struct RankCheckpoint {
-  Value state;
+  /// What was registered per rank, and the other registered entries in which this rank differs from rank 0.
+  Value state, differing_state;
   Value generators, prediction_generators;
   Value::List gradients;
   Value group;
   Value epoch_metrics, metric_totals, step_metrics, loop_metrics;
   std::map<std::string, std::string> stop_requests, all_stop_requests;
-  FULMEN_FIELDS(state, generators, prediction_generators, gradients, group, epoch_metrics, metric_totals,
-                step_metrics, loop_metrics, stop_requests, all_stop_requests)
+  FULMEN_FIELDS(state, differing_state, generators, prediction_generators, gradients, group, epoch_metrics,
+                metric_totals, step_metrics, loop_metrics, stop_requests, all_stop_requests)
 };
 
 /// What it needs of all ranks.
@@ -36,6 +39,7 @@ struct ResumeState {
   std::optional<std::int64_t> samples;
 
   Value metrics, measured_at = Value::Dict(), carried_metrics, step_row, epoch_row, outputs;
+  NameSet validated_metrics;
   std::vector<std::string> unsaved_outputs;
   bool outputs_are_read_later = false;
   std::int64_t evaluation_steps = 0;
@@ -45,16 +49,23 @@ struct ResumeState {
   std::map<std::size_t, std::int64_t> observed_at;
 
   NameSet evaluating_modules, frozen_parameters;
+
+  // As the program gave them, which shows what a later one has changed.
+  Value configured_groups;
+  std::vector<double> scheduled_rates;
+  std::optional<NameSet> given_evaluating, given_frozen;
+
   /// These stand in for the checkpoint's own, where they are there: see `ResumePoint`.
   Value weights, local_buffers, unowned, param_groups, lr_schedulers;
 
   /// While a checkpoint is made, only this rank's.
   std::vector<RankCheckpoint> ranks;
   FULMEN_FIELDS(progress, accumulation, loggers, elapsed, world_size, batch_checksum, samples, metrics,
-                measured_at, carried_metrics, step_row, epoch_row, outputs, unsaved_outputs,
-                outputs_are_read_later, evaluation_steps, gradients, optimized_parameters, observed_at,
-                evaluating_modules, frozen_parameters, weights, local_buffers, unowned, param_groups,
-                lr_schedulers, ranks)
+                measured_at, carried_metrics, step_row, epoch_row, outputs, validated_metrics,
+                unsaved_outputs, outputs_are_read_later, evaluation_steps, gradients, optimized_parameters,
+                observed_at, evaluating_modules, frozen_parameters, configured_groups, scheduled_rates,
+                given_evaluating, given_frozen, weights, local_buffers, unowned, param_groups, lr_schedulers,
+                ranks)
 };
 
 /// One that is being saved shares the live tensors.
@@ -66,6 +77,9 @@ struct Checkpoint {
   /// What hooks and other programs have added.
   Value::Dict other_entries;
 
+  Identity identity;
+  /// Of the `state_dict`, or 0.
+  std::int64_t fingerprint = 0;
   /// The run's folder, and the path of its best checkpoint from there.
   std::filesystem::path folder, best;
   Value model_state, local_buffers, unowned;
@@ -74,14 +88,15 @@ struct Checkpoint {
   bool resized = false;
   /// Whether the run goes on under the defaults of release 0.2.
   bool older_defaults = false;
-  FULMEN_FIELDS(folder, best, model_state, local_buffers, unowned, left_out, resized, older_defaults)
+  FULMEN_FIELDS(identity, fingerprint, folder, best, model_state, local_buffers, unowned, left_out, resized,
+                older_defaults)
 
   ResumeState resume;
 
   /// Lightning's checkpoints have optimizers, but not this.
   bool resumes_exactly() const { return !resume.progress.is_none(); }
   RankCheckpoint& own_rank() { return resume.ranks.front(); }
-  /// Leaves the weights, and what it takes to build a model for them.
+  /// Leaves the weights, the identity, and what it takes to build a model for them.
   void drop_resume_state();
 
   /// The dictionary that a file holds and that hooks see.

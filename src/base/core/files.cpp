@@ -4,6 +4,7 @@
 #include <array>
 #include <cerrno>
 #include <fcntl.h>
+#include <iostream>
 #include <map>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -285,6 +286,10 @@ fs::path normal_path(const fs::path& path) {
   const fs::path resolved = fs::weakly_canonical(absolute, error);
   const fs::path normal = error ? absolute.lexically_normal() : resolved;
   return normal.has_filename() ? normal : normal.parent_path();
+}
+
+void expect_output_written() {
+  if (!std::cout.flush() || std::fflush(stdout) != 0) throw_errno("write the output");
 }
 
 void expect_writable(const fs::path& folder) {

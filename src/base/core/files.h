@@ -31,6 +31,9 @@ void expect_writable(const std::filesystem::path& folder);
 /// Returns where it is now.
 std::filesystem::path set_aside(const std::filesystem::path& file);
 
+/// Throws unless all that was printed has arrived.
+void expect_output_written();
+
 /// Throws "cannot <action>: <what errno says>".
 [[noreturn]] void throw_errno(const std::string& action);
 

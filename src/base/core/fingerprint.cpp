@@ -7,6 +7,7 @@
 #include <fulmen/core/error.h>
 
 #include "base/core/binary.h"
+#include "base/core/files.h"
 
 namespace fulmen::detail {
 
@@ -34,6 +35,35 @@ std::int64_t fingerprint_of_tensors(Value value) {
   std::uint32_t checksum = 0;
   for (const auto& alike : moments) checksum = crc32(bytes_of(at::stack(alike.second).cpu()), checksum);
   return checksum;
+}
+
+std::string fingerprint_of_files(const std::filesystem::path& path) {
+  namespace fs = std::filesystem;
+  constexpr std::uint64_t block = 1U << 16U;
+  constexpr std::uint64_t most_blocks = 1024;
+  const std::vector<fs::path> files = fs::is_directory(path) ? files_under(path) : std::vector{path};
+  std::vector<std::uint64_t> sizes;
+  std::uint64_t bytes = 0;
+  std::uint64_t blocks = 0;
+  std::uint32_t checksum = 0;
+  for (const fs::path& file : files) {
+    std::error_code unreadable;  // Whoever reads the data reports it.
+    bytes += sizes.emplace_back(fs::is_regular_file(file, unreadable) ? fs::file_size(file) : 0);
+    blocks += (sizes.back() + block - 1) / block;
+    checksum = crc32(concat(file.lexically_relative(path), sizes.back()), checksum);
+  }
+  const std::uint64_t stride = std::max<std::uint64_t>((blocks + most_blocks - 1) / most_blocks, 1) * block;
+  std::uint64_t offset = 0;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    for (; offset < sizes[i]; offset += stride) {
+      checksum =
+          crc32(reading(files[i],
+                        [&] { return InputFile(files[i]).read(offset, std::min(block, sizes[i] - offset)); }),
+                checksum);
+    }
+    offset -= (sizes[i] + block - 1) / block * block;
+  }
+  return concat(bytes, " bytes with the checksum ", std::hex, checksum);
 }
 
 }  // namespace fulmen::detail

@@ -9,6 +9,7 @@
 #include <c10/util/Exception.h>
 
 #include "base/core/resources.h"
+#include "base/core/text.h"
 
 namespace fulmen {
 namespace {
@@ -34,7 +35,13 @@ void print(MessageLevel level, std::string_view message) {
   if (level == MessageLevel::debug) line += "debug: ";
   if (level == MessageLevel::warning) line += "warning: ";
   if (level == MessageLevel::error) line += "error: ";
-  line.append(message).append("\n");
+  // A name from a file or a folder may hold bytes that a terminal would obey.
+  std::istringstream parts{std::string(message)};
+  for (std::string part; std::getline(parts, part);) {
+    std::ranges::replace(part, '\t', ' ');
+    line += detail::printable(part) + '\n';
+  }
+  if (message.empty()) line += '\n';
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

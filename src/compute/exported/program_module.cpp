@@ -10,6 +10,7 @@
 #include "base/core/files.h"
 #include "base/core/text.h"
 #include "base/formats/limits.h"
+#include "compute/exported/graph_summary.h"
 #include "compute/exported/writes.h"
 
 namespace fulmen::detail {
@@ -73,6 +74,7 @@ ProgramModule::ProgramModule(const std::filesystem::path& path, const ExportedOp
   keeps_buffers_as_they_are = true;
   with_program(path, options, [&](ExportedProgram program) {
     const std::shared_ptr<ExportedProgram> evaluation = std::move(program.evaluation);
+    graph_summary_ = summarize_graph(evaluation ? *evaluation : program);
     is_checked_ = evaluation != nullptr;
     if (!is_checked_) pitfalls_ = find_pitfalls(program, path);
     add_training(std::move(program), options, counts_losses);

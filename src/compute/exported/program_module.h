@@ -18,6 +18,7 @@ class ProgramModule final : public ExportedModule, public BufferRules {
   std::vector<Input> inputs() const override { return runner_->inputs(/*exact=*/false); }
   std::vector<Input> exact_inputs() const { return runner_->inputs(/*exact=*/true); }
 
+  std::string graph_summary() const override { return graph_summary_; }
   const Pitfalls& pitfalls() const { return pitfalls_; }
 
   /// `ExportedOptions::derive_evaluation`.
@@ -37,6 +38,7 @@ class ProgramModule final : public ExportedModule, public BufferRules {
   const Module& known_module(const std::string& path) const;
 
   std::string file_;
+  std::string graph_summary_;
   /// Whether `fulmen_export` wrote the file.
   bool is_checked_ = false;
   Pitfalls pitfalls_;

@@ -15,6 +15,12 @@ Pass starting_at(Pass pass, DataPosition from) {
 }
 
 struct CombinedSource final : Source {
+  std::int64_t fingerprint() const override {
+    std::int64_t all = 0;
+    for (const SourcePtr& part : parts) all += part->fingerprint();
+    return all;
+  }
+
   SourceTraits traits() const override {
     SourceTraits all{.endless = true};
     std::uint64_t checksum = 0;

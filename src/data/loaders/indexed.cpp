@@ -4,6 +4,7 @@
 
 #include <fulmen/data/indexed.h>
 
+#include "base/core/binary.h"
 #include "base/core/messages.h"
 #include "base/core/random.h"
 #include "base/core/text.h"
@@ -34,6 +35,17 @@ std::int64_t common_length(const AnyBatch& data) {
     throw Error("tensor_loader: the data holds no tensor; a struct must list its members with FULMEN_FIELDS");
   }
   return first.size(0);
+}
+
+/// Of each tensor, it reads rows from end to end, up to about a million values.
+std::int64_t checksum_of_some_rows(const AnyBatch& data) {
+  std::uint32_t checksum = 0;
+  data.for_each_tensor([&](const at::Tensor& all) {
+    if (all.layout() != at::kStrided) return;
+    const at::Tensor rows = all.detach().slice(0, 0, all.size(0), 1 + (all.numel() >> 20));
+    checksum = crc32(bytes_of(rows.cpu().resolve_conj().contiguous()), checksum);
+  });
+  return checksum;
 }
 
 /// Takes each row as a sample of its own, transforms it, and stacks the results.
@@ -68,7 +80,10 @@ SourcePtr rows_source(const AnyBatch& data, const std::type_info& type,
                                             const SampleTransform& transform) {
     return transform ? transformed_rows(gather, indices, seed, transform) : gather(indices);
   };
-  return indexed_source("tensor_loader", {common_length(data), &type, std::move(fetch)}, options);
+  return indexed_source(
+      "tensor_loader",
+      {common_length(data), &type, std::move(fetch), [data] { return checksum_of_some_rows(data); }},
+      options);
 }
 
 at::Tensor gather_rows(const at::Tensor& all, const at::Tensor& indices) {

@@ -32,6 +32,7 @@ std::vector<std::int64_t> each_of(std::int64_t size, const IndexMap& map) {
 
 struct IndexedSource final : Source {
   SourceTraits traits() const override { return sampler.traits; }
+  std::int64_t fingerprint() const override { return dataset.fingerprint ? dataset.fingerprint() : 0; }
 
   std::optional<std::int64_t> length(const Pass& pass) const override {
     const std::int64_t left = sampler.batches_left(pass);

@@ -15,11 +15,12 @@ struct ScoringFileModel final : FileModel {
     if (!scores) {
       FileModel::predict_step(batch, ctx);
     } else if (!trial_loss(batch).isfinite().item<bool>() &&
-               !all_finite(changed(batch, [](const at::Tensor& tensor) {
+               !all_moderate(changed(batch, [](const at::Tensor& tensor) {
                  return tensor.to(at::kCPU, at::kFloat).contiguous();
                }))) {
       throw Error(
-          "an input or a target has a NaN or an infinity, which would spoil the weights; leave those samples "
+          "an input or a target has a NaN, an infinity or a huge value, which would spoil the weights; leave "
+          "those samples "
           "out");
     }
   }

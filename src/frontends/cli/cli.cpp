@@ -41,7 +41,7 @@ void apply_flag(const Config& config, const std::string& name, const std::string
 }
 
 /// Applies the files and the flags. Returns the flags that are a sweep's own.
-Value::Dict configure(const Config& config, const Arguments& arguments) {
+Value::Dict configure(Config& config, const Arguments& arguments) {
   for (const std::string& file : arguments.configs) config.read(file);
   Value::Dict for_sweep;
   for (const auto& [name, value] : arguments.settings) {
@@ -81,19 +81,22 @@ std::vector<Stage> commands_of(const Arguments& arguments, const cli::Options& o
 
 void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
                   const Program& program, const cli::Options& options) {
-  const std::uint64_t seed = config.settle_seed(trainer, /*draws_data=*/true);
+  const std::uint64_t seed = config.settle_seed(trainer, /*draws_data=*/true, program.identifying_sections);
   trainer.options().strategy == Strategy::ddp_spawn ? seed_cpu(seed) : seed_everything(seed);
   program.build();
   if (options.configure) options.configure(trainer);
 
   cli::Results results;
   for (const Stage stage : commands) {
-    if (!results.fit && stage != Stage::fit && config.run.ckpt_path.empty()) {
-      rank_zero_warn("there is no --ckpt_path, so the model has the weights that it was built with");
+    RunOptions from = config.run;
+    if (results.fit) {
+      from.ckpt_path = results.fit->best ? "best" : "";
+    } else if (from.ckpt_path == "none") {
+      from.ckpt_path.clear();
+    } else if (from.ckpt_path.empty() && stage != Stage::fit) {
+      from = {.ckpt_path = "best", .may_lack_run = true};
     }
-    program.run(trainer, stage,
-                !results.fit ? config.run : RunOptions{.ckpt_path = results.fit->best ? "best" : ""},
-                results);
+    program.run(trainer, stage, from, results);
   }
   if (options.report && trainer.is_global_zero()) options.report(results);
 }
@@ -117,6 +120,8 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     const Value::Dict sweep_flags = configure(config, arguments);
     if (arguments.print_config) {
       std::cout << yaml_text(config.values());
+      status = 1;
+      expect_output_written();
       return 0;
     }
     const std::vector<Stage> commands = commands_of(arguments, options);
@@ -129,10 +134,12 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
       status = 1;
       if (!plan.as_trial) {
         run_sweep(plan, folder, std::max(1, static_cast<int>(config.trainer.devices.count().value_or(1))));
+        expect_output_written();
         return 0;
       }
       own_options = as_trial(plan, folder, config, options);
     }
+    if (commands.front() == Stage::fit) config.leave_run_of_file();
     Trainer trainer = config.make_trainer();
     status = 1;
     run_commands(trainer, config, commands, program, own_options);

@@ -86,6 +86,17 @@ std::string runs_table(const std::vector<ListedRun>& runs) {
   return table_text(rows);
 }
 
+/// It replaces only an earlier report.
+void write_report(const std::filesystem::path& path, const std::string& page) {
+  if (std::filesystem::is_regular_file(path) && !std::filesystem::is_empty(path)) {
+    const std::string head = page.substr(0, page.find("<title>"));
+    if (const InputFile earlier(path); earlier.size() < head.size() || earlier.read(0, head.size()) != head) {
+      throw Error("the report would overwrite ", path, "; choose another --output");
+    }
+  }
+  write_file(path, page);
+}
+
 }  // namespace
 
 int compare_runs(int argc, const char* const* argv) {
@@ -110,7 +121,7 @@ int compare_runs(int argc, const char* const* argv) {
     if (runs.empty()) rank_zero_info(concat("there are no runs under ", std::quoted(root)));
     if (!key.empty()) sort_runs(runs, key);
     if (reports) {
-      write_file(parse_path(output), report_page(runs, normal_path(parse_path(root)).filename()));
+      write_report(parse_path(output), report_page(runs, normal_path(parse_path(root)).filename()));
       rank_zero_info(concat("the report is in ", std::quoted(output)));
     } else if (as_json) {
       Json all = Json::array();
@@ -119,6 +130,7 @@ int compare_runs(int argc, const char* const* argv) {
     } else if (!runs.empty()) {
       std::cout << runs_table(runs);
     }
+    expect_output_written();
     return 0;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

@@ -64,6 +64,7 @@ int inspect(std::vector<std::string_view> arguments) try {
     elements += tensor.numel();
   });
   std::cout << tensors << " tensors, with " << elements << " elements\n";
+  expect_output_written();
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "fulmen inspect: " << error.what() << '\n';

@@ -14,13 +14,25 @@
 namespace fulmen::detail {
 namespace {
 
-void expect_no_input(const std::filesystem::path& output,
-                     std::initializer_list<std::filesystem::path> inputs) {
+/// Predictions replace only earlier ones.
+void expect_free_output(const std::filesystem::path& output,
+                        std::initializer_list<std::filesystem::path> inputs) {
+  const auto refusal = [](const std::filesystem::path& file) {
+    return Error("the predictions would overwrite ", file, "; choose another --output");
+  };
   for (const std::filesystem::path& input : inputs) {
-    std::error_code missing;
-    if (!std::filesystem::equivalent(output, input, missing)) continue;
-    throw Error("the predictions would overwrite ", input, "; choose another --output");
+    if (std::error_code missing; std::filesystem::equivalent(output, input, missing)) throw refusal(input);
   }
+  if (!std::filesystem::is_regular_file(output) || std::filesystem::is_empty(output)) return;
+  std::vector<std::string> names;
+  try {
+    names = read_npz(output).keys();
+  } catch (const Error&) {
+    throw refusal(output);
+  }
+  if (names.empty() ||
+      !std::ranges::all_of(names, [](const std::string& name) { return name.starts_with("output"); }))
+    throw refusal(output);
 }
 
 int run_command(int argc, const char* const* argv) {
@@ -51,8 +63,8 @@ int run_command(int argc, const char* const* argv) {
     if (stage == Stage::validate) results.evaluation = trainer.validate(*model, *data, from);
     if (stage == Stage::test) results.evaluation = trainer.test(*model, *data, from);
     if (stage != Stage::predict) return;
-    expect_no_input(output, {data_options.predict, data_options.test, data_options.train, data_options.val,
-                             model_options.file});
+    expect_free_output(output, {data_options.predict, data_options.test, data_options.train, data_options.val,
+                                model_options.file});
     if (trainer.is_global_zero()) expect_writable(normal_path(output).parent_path());
     const EvalResult predicted = trainer.predict(*model, *data, from);
     if (!trainer.is_global_zero()) return;
@@ -66,7 +78,8 @@ int run_command(int argc, const char* const* argv) {
                         .build = build,
                         .run = run,
                         .more_sections = {optimization.bind_optimizer(), optimization.bind_scheduler(),
-                                          bind_option("output", output)}};
+                                          bind_option("output", output)},
+                        .identifying_sections = {}};
   return run_cli(
       argc, argv, program,
       {.description = "Trains a model that Python exported, on arrays, tables, images or tokens.\n"

@@ -7,6 +7,7 @@
 #include "base/core/text.h"
 #include "base/formats/json.h"
 #include "frontends/config/config_file.h"
+#include "frontends/sweep/sweep_plan.h"
 #include "plugins/loggers/csv_text.h"
 #include "train/runs/run_folder.h"
 #include "train/runs/run_record.h"
@@ -76,6 +77,7 @@ Json read_record(const fs::path& folder) try {
   add_flat("", record["hyperparameters"], flat);
   record["hyperparameters"] = std::move(flat);
   if (record["status"] == "running" && is_dead(folder, record.value("host", ""))) record["status"] = "dead";
+  if (record["status"] == "finished" && record["message"] == pause_reason) record["status"] = "pruned";
   return record;
 } catch (const std::exception& error) {
   rank_zero_warn(concat("cannot read ", folder / record_name,
@@ -114,7 +116,8 @@ ListedRun read_run(const fs::path& folder, const std::string& name) {
 
 void find_runs(const fs::path& folder, const std::string& name, int depth, std::vector<ListedRun>& runs) try {
   const auto has = [&](const char* file) { return fs::exists(folder / file); };
-  if (has(record_name) || has(index_name) || has("metrics.csv")) {
+  const bool is_run = has(record_name) || has(index_name) || has("metrics.csv");
+  if (is_run) {
     runs.push_back(read_run(folder, name.empty() ? normal_path(folder).filename().string() : name));
     if (depth > 0) return;
   }
@@ -124,7 +127,7 @@ void find_runs(const fs::path& folder, const std::string& name, int depth, std::
       entries, [](const fs::path& a, const fs::path& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
   for (const fs::path& entry : entries) {
     std::error_code ignored;
-    if (!fs::is_directory(entry, ignored) || entry.filename() == "earlier") continue;
+    if (!fs::is_directory(entry, ignored) || (is_run && entry.filename() == "earlier")) continue;
     find_runs(entry, fs::path(name) / entry.filename(), depth + 1, runs);
   }
 } catch (const std::exception& error) {

@@ -8,32 +8,59 @@
 #include "base/core/random.h"
 #include "base/core/text.h"
 #include "frontends/config/config_file.h"
+#include "train/runs/manifest.h"
 
 namespace fulmen::detail {
 namespace {
 
+/// Keeps the config with which the run was trained in its folder.
 class SaveConfig : public Callback {
  public:
-  SaveConfig(std::string text, bool data_is_random)
-      : text_(std::move(text)), data_is_random_(data_is_random) {}
+  SaveConfig(Value config, Value identity, bool has_seed, bool draws_data)
+      : config_(std::move(config)),
+        identity_(std::move(identity)),
+        has_seed_(has_seed),
+        draws_data_(draws_data) {}
+
+  Value run_identity() const override { return identity_; }
+
+  void on_save_checkpoint(Context& ctx) override { ctx.checkpoint()["config_seed"] = config_.at("seed"); }
+
+  void on_load_checkpoint(Context& ctx) override {
+    const Value* seed = ctx.checkpoint().find("config_seed");
+    if (ctx.stage() != Stage::fit || seed == nullptr || *seed == config_.at("seed")) return;
+    if (has_seed_) {
+      throw Error("its seed is ", *seed, ", and a resume cannot change that to ", config_.at("seed"),
+                  "; leave seed out, or start a new run");
+    }
+    config_["seed"] = *seed;
+  }
 
   void on_train_start(Context& ctx) override {
-    if (data_is_random_ && ctx.global_step() > 0) {
+    if (!has_seed_ && draws_data_ && ctx.global_step() > 0) {
       rank_zero_warn(
           "this resume has no --seed, so data that the program draws at random differs from before; set one, "
           "or pass the run's config.yaml");
     }
     const bool has_folder = ctx.log_dir() != normal_path(ctx.options().default_root_dir);
     if (!ctx.is_global_zero() || !has_folder) return;
+    // The file is to train the run again, from where it began.
+    const std::filesystem::path& from = ctx.ckpt_path();
+    if (from.empty() || from == "last" || from == "best" ||
+        *normal_path(from).lexically_relative(ctx.log_dir()).begin() != "..")
+      config_["ckpt_path"] = "";
     const std::filesystem::path path = ctx.log_dir() / "config.yaml";
-    if (contents_of(path) == text_) return;
+    const std::string text = yaml_text(config_);
+    if (contents_of(path) == text) return;
     set_aside(path);
-    write_file(path, text_);
+    write_file(path, text);
   }
 
  private:
-  std::string text_;
-  bool data_is_random_;
+  Value config_;
+  Value identity_;
+  bool has_seed_;
+  bool draws_data_;
 };
 
 /// A run's folder is shared and uploaded, so it must not hold the password in a server's address.
@@ -57,12 +84,25 @@ Config::Config(const std::vector<Binding>& sections)
   members_.insert(members_.end() - 2, sections.begin(), sections.end());
 }
 
-void Config::read(const std::string& file) const {
+void Config::read(const std::string& file) {
   try {
     set(read_config(parse_path(file)));
   } catch (const Error& error) {
     throw Error("in the config ", std::quoted(file), ": ", error.what());
   }
+  const std::filesystem::path folder = normal_path(parse_path(file)).parent_path();
+  if (!Manifest::exists(folder)) return;
+  run_of_file_ = folder;
+  if (normal_path(trainer.default_root_dir) != folder.parent_path())
+    trainer.default_root_dir = folder.parent_path();
+  trainer.run_name = folder.filename();
+}
+
+void Config::leave_run_of_file() {
+  const bool resumes = !run.ckpt_path.empty() && run.ckpt_path != "none";
+  if (!resumes && !run_of_file_.empty() &&
+      normal_path(trainer.default_root_dir / trainer.run_name) == run_of_file_)
+    trainer.run_name.clear();
 }
 
 Trainer Config::make_trainer() const {
@@ -73,10 +113,14 @@ Trainer Config::make_trainer() const {
   return made;
 }
 
-std::uint64_t Config::settle_seed(Trainer& made, bool draws_data) {
+std::uint64_t Config::settle_seed(Trainer& made, bool draws_data,
+                                  const std::vector<std::string>& own_sections) {
   const bool is_random = !seed;
   if (is_random) seed = made.broadcast(static_cast<std::int64_t>(global_seed()));
-  made.add<SaveConfig>(yaml_text(without_credentials(values())), is_random && draws_data);
+  const Value all = without_credentials(values());
+  Value identity;
+  for (const std::string& section : own_sections) identity["config"][section] = lookup(all, section);
+  made.add<SaveConfig>(all, identity, !is_random, draws_data);
   return static_cast<std::uint64_t>(*seed);
 }
 

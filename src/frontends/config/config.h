@@ -13,15 +13,19 @@ class Config {
   Config& operator=(const Config&) = delete;
 
   void set(const Value& given) const { apply_options(members_, parse_map(given), ""); }
-  void read(const std::string& file) const;
+  /// A file within a run's folder names that run.
+  void read(const std::string& file);
+  /// Before a fit that resumes nothing: it must not take the place of the run whose config it has.
+  void leave_run_of_file();
   /// A section whose options depend on each other checks them here.
   Value values() const { return show_members(members_); }
 
   /// A Trainer with the callbacks and the loggers.
   Trainer make_trainer() const;
   /// Collective. Returns the seed, which all ranks choose alike if there is none, and has a fit save the
-  /// config with it. `draws_data` says that the program's data may depend on it.
-  std::uint64_t settle_seed(Trainer& made, bool draws_data);
+  /// config with it. `draws_data` says that the program's data may depend on it. The `own_sections` go into
+  /// the run's identity.
+  std::uint64_t settle_seed(Trainer& made, bool draws_data, const std::vector<std::string>& own_sections);
 
   std::optional<std::int64_t> seed;
   RunOptions run;
@@ -31,6 +35,7 @@ class Config {
 
  private:
   std::vector<Binding> members_;
+  std::filesystem::path run_of_file_;
 };
 
 }  // namespace fulmen::detail

@@ -67,6 +67,7 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(benchmark),
                       O(broadcast_buffers),
                       O(channels_last),
+                      O(check_finite),
                       O(check_val_every_n_epoch),
                       O(compile),
                       O(default_root_dir),

@@ -144,6 +144,8 @@ class Handle final : public fulmen_trainer {
   void end_on_failure(const Work& work) {
     try {
       work();
+    } catch (const StepRefused&) {
+      throw;
     } catch (...) {
       note_failure();
       throw;
@@ -190,9 +192,9 @@ class Handle final : public fulmen_trainer {
     return batch;
   }
 
-  /// The same for values that are not finite. A model may mask those, so its loss decides.
+  /// The same for values that are not finite, or huge. A model may mask those, so its loss decides.
   c::Batch checked(c::Batch batch) {
-    if (!all_finite(batch)) try_loss(fit_->model->batch_of(copy_of(batch)));
+    if (!all_moderate(batch)) try_loss(fit_->model->batch_of(copy_of(batch)));
     return batch;
   }
 

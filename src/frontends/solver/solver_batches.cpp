@@ -8,23 +8,23 @@ namespace fulmen::detail {
 
 namespace {
 
-/// LibTorch's `isfinite` would take longer than all else that the C API adds to a small step.
+/// LibTorch's operators would take longer than all else that the C API adds to a small step.
 template <class Real>
-bool is_finite(const at::Tensor& tensor) {
+bool is_moderate(const at::Tensor& tensor) {
   if (tensor.scalar_type() != c10::CppTypeToScalarType<Real>::value) return true;
   unsigned faults = 0;
   for (const Real value :
        std::span(tensor.const_data_ptr<Real>(), static_cast<std::size_t>(tensor.numel()))) {
-    faults |= std::abs(value) <= std::numeric_limits<Real>::max() ? 0U : 1U;
+    faults |= std::abs(value) <= static_cast<Real>(1e15) ? 0U : 1U;
   }
   return faults == 0;
 }
 
 }  // namespace
 
-bool all_finite(const c::Batch& batch) {
+bool all_moderate(const c::Batch& batch) {
   const auto holds = [](const at::Tensor& tensor) {
-    return is_finite<float>(tensor) && is_finite<double>(tensor);
+    return is_moderate<float>(tensor) && is_moderate<double>(tensor);
   };
   return std::ranges::all_of(batch.inputs, holds) && std::ranges::all_of(batch.targets, holds);
 }

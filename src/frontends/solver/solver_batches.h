@@ -22,8 +22,9 @@ c::Batch changed(c::Batch batch, const Change& change) {
   return batch;
 }
 
-/// The tensors are contiguous, and on the CPU.
-bool all_finite(const c::Batch& batch);
+/// Whether no value is NaN, or so large that its square might overflow. The tensors are contiguous, and on
+/// the CPU.
+bool all_moderate(const c::Batch& batch);
 
 /// A number that grows whenever something writes to one of its tensors.
 std::int64_t version_of(const c::Batch& batch);

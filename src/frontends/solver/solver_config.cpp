@@ -28,7 +28,7 @@ void fail_together(const Communicator& ranks, const std::exception_ptr& failure)
   }
 }
 
-void read_solver_config(const Config& config, const char* file) {
+void read_solver_config(Config& config, const char* file) {
   if (file == nullptr) throw Error("the config's path is null");
   try {
     config.read(file);
@@ -51,12 +51,15 @@ void keep_from_writing(Config& config) {
   options.limit_predict_batches = batches(0);
 }
 
-/// A solver has no epochs, at whose end the default callback would save.
+/// A solver has no epochs, at whose end the default callback would save. With early stopping, the best
+/// weights are kept too.
 void save_at_the_end(Config& config) {
   const auto saves = [](const Component& callback) { return callback.key.starts_with("ModelCheckpoint"); };
   if (!config.trainer.enable_checkpointing || std::ranges::any_of(config.callbacks, saves)) return;
-  config.set(
-      Value::Dict{{"callbacks.ModelCheckpoint", Value::Dict{{"save_last", "true"}, {"save_top_k", "0"}}}});
+  const bool stops_early = std::ranges::any_of(
+      config.callbacks, [](const Component& callback) { return callback.key.starts_with("EarlyStopping"); });
+  config.set(Value::Dict{{"callbacks.ModelCheckpoint",
+                          Value::Dict{{"save_last", "true"}, {"save_top_k", stops_early ? "1" : "0"}}}});
 }
 
 void build_together(SolverModel& model, Trainer& trainer) {
@@ -91,6 +94,7 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
     OptionCheck("replay").at_least(1, "batch_size", replay.batch_size);
     OptionCheck("replay").at_least(0, "capacity", replay.capacity);
     predict_only ? keep_from_writing(config) : save_at_the_end(config);
+    config.leave_run_of_file();
   } catch (const Error&) {
     failure = std::current_exception();
   }
@@ -99,7 +103,7 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
 
   Trainer trainer = config.make_trainer();
   // Not `seed_everything`: `rand` is the solver's.
-  torch::manual_seed(config.settle_seed(trainer, /*draws_data=*/false));
+  torch::manual_seed(config.settle_seed(trainer, /*draws_data=*/false, {"model"}));
   build_together(model, trainer);
   if (predict_only) model.load_weights(trainer, std::exchange(config.run, {}));
 

@@ -5,6 +5,7 @@
 
 #include <fulmen/core/messages.h>
 
+#include "base/core/dicts.h"
 #include "base/core/environment.h"
 #include "base/core/table.h"
 #include "base/core/text.h"
@@ -73,6 +74,48 @@ std::string sweep_table(const SweepPlan& plan, const Standings& results) {
   return table_text(rows) + (errors.empty() ? "" : '\n' + errors);
 }
 
+/// Whether trials differ in that setting alone, and all such end with the very same metrics.
+bool changes_nothing(const std::string& setting, const SweepPlan& plan, const Standings& results) {
+  std::map<std::string, std::size_t> first_with_others;
+  bool is_compared = false;
+  for (const std::size_t trial : ranked(all_trials(plan), results, *plan.monitor)) {
+    const Value own = plan.trials()[trial];
+    const std::size_t first =
+        first_with_others.try_emplace(setting_text(without(own, {setting})), trial).first->second;
+    if (own == plan.trials()[first] || results[trial].step != results[first].step) continue;
+    if (results[trial].metrics.empty() ||
+        to_value(results[trial].metrics) != to_value(results[first].metrics))
+      return false;
+    is_compared = true;
+  }
+  return is_compared;
+}
+
+/// Throws if the scores could not show which value of a setting is best.
+void expect_comparable(const SweepPlan& plan, const Value& config) {
+  std::map<std::string, std::set<std::string>> values;
+  for (const Value::Dict& settings : plan.trials()) {
+    for (const auto& [name, value] : settings)
+      values[lower_case(name.as_string())].insert(lower_case(setting_text(value)));
+  }
+  const auto varies = [&](const char* name) { return values.contains(name) && values.at(name).size() > 1; };
+  if (config.find("optimizer") == nullptr) return;  // The program gives its settings their meaning.
+  if (varies("model.loss") && plan.monitor->name().ends_with("_loss")) {
+    throw Error("the sweep varies model.loss, so each trial means something else by ", plan.monitor->name(),
+                "; monitor a metric that they share, or make a sweep for each loss");
+  }
+  const Value& scheduler = config.at("scheduler");
+  if (scheduler.at("name") != "OneCycleLR" || varies("scheduler.name")) return;
+  if (varies("optimizer.lr"))
+    throw Error("the sweep varies optimizer.lr, which OneCycleLR replaces; vary scheduler.max_lr");
+  if (varies("optimizer.momentum") && scheduler.at("cycle_momentum") == Value(true) &&
+      !varies("scheduler.cycle_momentum")) {
+    throw Error(
+        "the sweep varies optimizer.momentum, which OneCycleLR replaces; vary scheduler.base_momentum and "
+        "scheduler.max_momentum");
+  }
+}
+
 /// Throws unless the config takes each setting of each trial.
 void check_trials(const SweepPlan& plan, const Config& config) {
   std::set<std::string> seen;
@@ -81,7 +124,7 @@ void check_trials(const SweepPlan& plan, const Config& config) {
       for (const auto& setting : settings) {
         if (seen.insert(setting_text(Value::Dict{setting})).second) config.set(Value::Dict{setting});
       }
-      if (trial == 0) config.values();
+      if (trial == 0) expect_comparable(plan, config.values());
     } catch (const Error& error) {
       throw Error("in the sweep's ", SweepPlan::name_of(trial), ": ", error.what());
     }
@@ -121,7 +164,12 @@ void run_sweep(const SweepPlan& plan, const SweepFolder& folder, int ranks_per_t
   std::cout << "\nThe best is " << SweepPlan::name_of(order.front()) << ", with "
             << printable(plan.monitor->name()) << ' ' << number_text(best.score) << '\n';
   for (const auto& [name, value] : plan.trials()[order.front()]) {
-    std::cout << "  " << printable(name.as_string() + ": " + setting_text(value)) << '\n';
+    std::cout << "  "
+              << printable(name.as_string() + ": " +
+                           (changes_nothing(name.as_string(), plan, *results)
+                                ? "any, as it has changed nothing"
+                                : setting_text(value)))
+              << '\n';
   }
   std::cout << "  checkpoint: " << printable((folder.path() / best.checkpoint).lexically_normal().native())
             << '\n';

@@ -4,7 +4,6 @@
 #include <sys/file.h>
 
 #include <fulmen/checkpoint/weights.h>
-#include <fulmen/core/messages.h>
 
 #include "base/core/environment.h"
 #include "base/core/text.h"
@@ -17,7 +16,7 @@ namespace fs = std::filesystem;
 constexpr const char* state_folder = ".sweep";
 constexpr const char* identity_name = "identity.pt";
 constexpr const char* older_name = "older_defaults";
-constexpr const char* inputs_name = "inputs.pt";
+constexpr const char* inputs_name = "contents.pt";
 
 Descriptor open_lock(const fs::path& path) {
   Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
@@ -53,18 +52,23 @@ SweepFolder::SweepFolder(const SweepPlan& plan, const fs::path& root, const Valu
     // Release 0.2 had no such option, and the file is about to get it.
     if (!earlier.contains("trainer.sync_batchnorm")) write_file(path_ / state_folder / older_name, "");
   });
-  if (plan.as_trial) return;
-  // A program may write to a file that its settings name, so this is no error.
-  const Entries inputs = input_files_of(plan, config);
+  const Entries inputs = input_files_of(plan, config, path_);
   remember(path_ / state_folder / inputs_name, inputs, [&](const Entries& earlier) {
-    for (const auto& [file, version] : inputs) {
-      if (!earlier.contains(file) || earlier.at(file) == version) continue;
-      rank_zero_warn(
-          concat(std::quoted(printable(file)),
-                 " has been written since the sweep began; if its contents have changed, the scores "
-                 "cannot be compared, so start anew with --sweep.name"));
+    for (const auto& [file, contents] : inputs) {
+      if (!earlier.contains(file) || earlier.at(file) == contents) continue;
+      throw Error("the input ", std::quoted(printable(file)),
+                  " has changed since the sweep began, so the scores could not be compared; put it back, or "
+                  "start anew "
+                  "with --sweep.name; if the program writes it, list its setting under written");
     }
   });
+  if (plan.as_trial) return;
+  // A trial whose folder has been deleted is trained again.
+  for (const fs::path& file : visible_entries(path_ / state_folder)) {
+    const std::string name = file.filename();
+    if (file.extension() != ".result" || fs::exists(path_ / name.substr(0, name.find('-')))) continue;
+    if (from_value<TrialResult>(read_checkpoint(file)).error.empty()) fs::remove(file);
+  }
 }
 
 bool SweepFolder::has_older_defaults() const {

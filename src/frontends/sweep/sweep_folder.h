@@ -14,7 +14,9 @@ struct TrialResult {
   bool paused = false;
   double score = 0;
   std::int64_t step = 0;
-  FULMEN_FIELDS(checkpoint, error, paused, score, step)
+  /// All metrics at its end.
+  Metrics metrics = {};
+  FULMEN_FIELDS(checkpoint, error, paused, score, step, metrics)
 };
 
 /// All that a sweep remembers. Several sweep processes may share it. A `rung` is its length, or 0 for the

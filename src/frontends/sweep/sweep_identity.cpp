@@ -1,5 +1,7 @@
 #include "frontends/sweep/sweep_identity.h"
 
+#include "base/core/files.h"
+#include "base/core/fingerprint.h"
 #include "base/core/text.h"
 
 namespace fulmen::detail {
@@ -62,15 +64,21 @@ void expect_same_sweep(const SweepIdentity& then, const SweepIdentity& now, cons
   }
 }
 
-std::map<std::string, std::string> input_files_of(const SweepPlan& plan, const Value& config) {
+std::map<std::string, std::string> input_files_of(const SweepPlan& plan, const Value& config,
+                                                  const fs::path& folder) {
   std::map<std::string, std::string> files;
   const auto add_from = [&](const Value& settings) {
     for (const auto& [name, value] : flatten(settings)) {
-      if (!name.starts_with("data.") && !name.starts_with("model.")) continue;
+      const bool is_read = (name.starts_with("data.") || name.starts_with("model.")) && name != "data.test" &&
+                           name != "data.predict" &&
+                           std::ranges::none_of(plan.written, [&setting = name](const std::string& own) {
+                             return setting == own || setting.starts_with(own + '.');
+                           });
       const std::string file = plain_text(value);
       std::error_code ignored;
-      if (files.contains(file) || !fs::is_regular_file(file, ignored)) continue;
-      files[file] = concat(fs::file_size(file), ' ', fs::last_write_time(file).time_since_epoch().count());
+      if (!is_read || files.contains(file) || !fs::exists(file, ignored)) continue;
+      const bool holds_the_sweep = *folder.lexically_relative(normal_path(file)).begin() != "..";
+      if (!holds_the_sweep) files[file] = fingerprint_of_files(file);
     }
   };
   add_from(config);

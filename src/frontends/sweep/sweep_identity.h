@@ -17,7 +17,9 @@ SweepIdentity identity_of_trial(SweepIdentity identity, std::size_t trial);
 void expect_same_sweep(const SweepIdentity& then, const SweepIdentity& now,
                        const std::filesystem::path& folder);
 
-/// The size and the time of each file that a setting of the model or the data names.
-std::map<std::string, std::string> input_files_of(const SweepPlan& plan, const Value& config);
+/// The fingerprint of each file or folder that a setting of the model or the data names, unless it holds the
+/// sweep's `folder`.
+std::map<std::string, std::string> input_files_of(const SweepPlan& plan, const Value& config,
+                                                  const std::filesystem::path& folder);
 
 }  // namespace fulmen::detail

@@ -71,7 +71,8 @@ SweepPlan::SweepPlan(const std::string& file, const Value::Dict& flags)
                                   bind_space("random", random),
                                   bind_option("retry_failed", retry_failed),
                                   bind_option("seed", seed),
-                                  bind_option("trials", draws)};
+                                  bind_option("trials", draws),
+                                  bind_option("written", written)};
   try {
     apply_options(entries, parse_map(read_config(parse_path(file))), "");
     entries.push_back(bind_option("as_trial", as_trial));

@@ -16,6 +16,9 @@ struct HalvingOptions {
 /// The exit status of a trial that cannot use the files which its sweep has accepted.
 inline constexpr int sweep_has_changed = 78;
 
+/// Why a trial has stopped, if it has not got into the next rung.
+inline constexpr const char* pause_reason = "the trial has reached the end of its rung";
+
 /// What a sweep's file asks for. docs/sweeps.md describes it.
 class SweepPlan {
  public:
@@ -34,6 +37,8 @@ class SweepPlan {
   std::int64_t parallel = 1;
   bool retry_failed = false;
   std::int64_t seed = 0;
+  /// The settings that name files which the program writes.
+  std::vector<std::string> written;
 
   /// Set by the sweep in the command line of a trial: its number, its rung's length or 0, and the sweep's
   /// process.

@@ -8,8 +8,6 @@
 namespace fulmen::detail {
 namespace {
 
-constexpr const char* pause_reason = "the trial has reached the end of its rung";
-
 /// Pauses a trial at the end of its rung. The Trainer's limits stay those of the whole run, so that a
 /// schedule does not depend on the rungs.
 class SweepTrial final : public Callback {
@@ -111,6 +109,13 @@ cli::Options as_trial(const SweepPlan& plan, const SweepFolder& folder, Config& 
   config.trainer.run_name = SweepPlan::name_of(trial);
   if (std::string& url = config.trainer.remote_dir; !url.empty()) url = with_folder(url, plan.name);
   rank_checkpoints(plan.monitor.value(), config);
+  for (const Component& callback : config.callbacks) {  // Each trial gets a folder of its own there.
+    const Value shared = lookup(show_members(callback.options), "dirpath");
+    if (shared.is_none() || shared == "") continue;
+    const std::filesystem::path own =
+        std::filesystem::path(shared.as_string()) / plan.name / SweepPlan::name_of(trial);
+    apply_options(callback.options, Value::Dict{{"dirpath", own.string()}}, "");
+  }
 
   const bool counts_epochs = plan.halving && plan.halving->min_epochs;
   options.configure = [settings, length = rung, counts_epochs, own = options.configure,
@@ -128,11 +133,14 @@ cli::Options as_trial(const SweepPlan& plan, const SweepFolder& folder, Config& 
       throw Error("the trial has no value of ", name, " by step ", fit.global_step,
                   "; log it, and let a validation come within the first rung and the config's limits");
     }
+    if (!std::isfinite(fit.best->score))
+      throw Error("the trial has no finite value of ", name, "; lower its learning rate");
     folder.record(number, length,
                   {.checkpoint = fit.best->path.lexically_proximate(folder.path()),
                    .paused = fit.stop_message == pause_reason,
                    .score = fit.best->score,
-                   .step = fit.global_step});
+                   .step = fit.global_step,
+                   .metrics = fit.metrics});
   };
   return options;
 }

@@ -42,7 +42,11 @@ ModelCheckpoint::ModelCheckpoint(Options options) : options_(std::move(options))
 }
 
 detail::Retention ModelCheckpoint::retention() const {
-  return {.monitor = options_.monitor, .keeps_latest = !options_.monitor, .top_k = options_.save_top_k};
+  detail::Retention rule{
+      .monitor = options_.monitor, .keeps_latest = !options_.monitor, .top_k = options_.save_top_k};
+  if (const std::string& name = state_.ranked_by; !name.empty())
+    rule.monitor = state_.maximizes ? maximize(name) : minimize(name);
+  return rule;
 }
 
 std::string ModelCheckpoint::owner() const {
@@ -51,16 +55,20 @@ std::string ModelCheckpoint::owner() const {
 }
 
 std::optional<CheckpointInfo> ModelCheckpoint::best_checkpoint() const {
-  return kept_.empty() ? std::nullopt : std::optional(retention().best_of(kept_));
+  const CheckpointInfo& last = state_.last;
+  if (kept_.empty()) return last.path.empty() ? std::nullopt : std::optional(last);
+  const CheckpointInfo& best = retention().best_of(kept_);
+  // Without save_last, there is such a file only while it is newer than the others.
+  const bool last_is_newer = !last.path.empty() && (last.step > best.step || !options_.save_last);
+  return std::isnan(best.score) && last_is_newer ? last : best;
 }
 
 fs::path ModelCheckpoint::best_model_path() const {
-  return best_checkpoint().value_or(CheckpointInfo()).path;
+  return kept_.empty() ? fs::path() : retention().best_of(kept_).path;
 }
 
 std::optional<double> ModelCheckpoint::best_model_score() const {
-  const std::optional<CheckpointInfo> best = best_checkpoint();
-  return best && options_.monitor ? std::optional(best->score) : std::nullopt;
+  return !kept_.empty() && options_.monitor ? std::optional(retention().best_of(kept_).score) : std::nullopt;
 }
 
 std::map<fs::path, double> ModelCheckpoint::best_k_models() const {
@@ -80,7 +88,7 @@ std::string ModelCheckpoint::state_key() const {
 }
 
 Value ModelCheckpoint::save_state() const {
-  const std::optional<CheckpointInfo> best = best_checkpoint();
+  const auto best = kept_.empty() ? std::nullopt : std::optional(retention().best_of(kept_));
   // A list of all files in every file would grow with the square. A resume finds the rest in the run's index.
   const bool brief = fitting_ && options_.save_top_k < 0 && best;
   const std::vector<CheckpointInfo> kept = brief ? std::vector{*best} : kept_;
@@ -139,6 +147,10 @@ void ModelCheckpoint::on_load_checkpoint(Context& ctx) {
 }
 
 void ModelCheckpoint::on_train_start(Context& ctx) {
+  const std::optional<Monitor> others =
+      options_.monitor || every_n_epochs() != 1 ? std::nullopt : ctx.score_monitor();
+  state_.ranked_by = others ? others->name() : "";
+  state_.maximizes = others && others->maximizes();
   if (ctx.is_global_zero()) recall_files(ctx.saved_files());
   state_ = ctx.broadcast(state_);
   kept_ = ctx.broadcast(kept_);
@@ -162,7 +174,11 @@ void ModelCheckpoint::recall_files(const std::vector<SavedFile>& listed) {
   if (!locate(state_.last)) state_.last = {};
   for (const SavedFile& file : listed) {
     if (file.owner == owner()) kept_.push_back(file.info);
-    if (file.owner == owner() + "/last") state_.last = file.info;
+    if (file.owner.starts_with(owner() + '/')) state_.last = file.info;
+  }
+  for (CheckpointInfo& file : kept_) {  // The run may have been ranked by another metric before.
+    if (!options_.monitor)
+      file.score = file.metrics.contains(state_.ranked_by) ? file.metrics.at(state_.ranked_by) : NAN;
   }
   std::ranges::stable_sort(kept_, {}, &CheckpointInfo::step);
 }
@@ -190,14 +206,14 @@ void ModelCheckpoint::on_step_end(Context& ctx) {
     state_.save_due = true;
   }
   save_if_due(ctx);
-  if (triggered) save_last(ctx);
+  if (triggered) save_last_if_wanted(ctx);
 }
 
 void ModelCheckpoint::on_validation_end(Context& ctx) {
   if (ctx.stage() != Stage::fit || ctx.sanity_checking()) return;
   state_.metrics_due = state_.metrics_due || ctx.current_epoch() > 0;
   if (!saves_at_epoch_end(ctx)) save_for_epoch(ctx);
-  if (has_step_trigger() || !ctx.validates_once_per_epoch()) save_if_due(ctx);
+  save_if_due(ctx);
 }
 
 void ModelCheckpoint::on_train_epoch_end(Context& ctx) {
@@ -209,15 +225,21 @@ void ModelCheckpoint::on_train_epoch_end(Context& ctx) {
 void ModelCheckpoint::on_train_end(Context& ctx) {
   if (ctx.stop_reason() == StopReason::interrupted) return;
   const bool saved_at_epoch_end = every_n_epochs() > 0 && saves_at_epoch_end(ctx);
-  if (state_.last.step != ctx.global_step() || state_.last.path.empty() || !saved_at_epoch_end)
+  if (options_.save_last &&
+      (state_.last.step != ctx.global_step() || state_.last.path.empty() || !saved_at_epoch_end))
     save_last(ctx);
-  if (options_.save_top_k == 0 || ctx.global_step() == 0 || !kept_.empty()) return;
-  if (!options_.monitor && !state_.save_due) return;
-  if (const std::optional<std::string> missing = missing_metric(ctx); missing || state_.save_due) {
-    rank_zero_warn(concat("ModelCheckpoint has saved nothing", options_.save_last ? " but last.ckpt" : "",
-                          ", as training ended before ",
-                          std::quoted(missing ? *missing : needed_metrics_.front()),
-                          missing ? " was logged" : " was measured again"));
+}
+
+void ModelCheckpoint::on_fit_end(Context& ctx) {
+  if (ctx.stop_reason() == StopReason::interrupted || ctx.global_step() == 0 ||
+      (options_.save_top_k == 0 && !options_.save_last))
+    return;
+  const bool is_outdated = !state_.last.path.empty() && state_.last.step != ctx.global_step();
+  if (!ctx.is_saved(options_.save_weights_only) || is_outdated) save_last(ctx);
+  if (options_.save_top_k == 0 || !kept_.empty() || (!options_.monitor && !state_.save_due)) return;
+  if (const std::optional<std::string> missing = missing_metric(ctx)) {
+    rank_zero_warn(concat("ModelCheckpoint has saved only the last weights, as training ended before ",
+                          std::quoted(*missing), " was logged"));
   }
 }
 
@@ -225,7 +247,7 @@ void ModelCheckpoint::save_for_epoch(Context& ctx) {
   if (has_step_trigger()) return;
   if (every_n_epochs() > 0 && (ctx.current_epoch() + 1) % every_n_epochs() == 0) state_.save_due = true;
   save_if_due(ctx);
-  save_last(ctx);
+  save_last_if_wanted(ctx);
 }
 
 std::optional<std::string> ModelCheckpoint::missing_metric(Context& ctx) const {
@@ -242,15 +264,27 @@ std::optional<std::string> ModelCheckpoint::missing_metric(Context& ctx) const {
 void ModelCheckpoint::save_if_due(Context& ctx) {
   if (!state_.save_due || options_.save_top_k == 0 || missing_metric(ctx)) return;
   if (options_.monitor && !ctx.measurement(options_.monitor->name())->current) return;
+  if (needed_metrics_.size() > (options_.monitor ? 1U : 0U)) {  // The name has some.
+    const Metrics current = ctx.current_metrics();
+    if (!std::ranges::all_of(needed_metrics_,
+                             [&](const std::string& name) { return current.contains(name); }))
+      return;
+  }
   state_.save_due = false;
   if (state_.saved_step != ctx.global_step()) save_if_good(ctx);
 }
 
-CheckpointInfo ModelCheckpoint::present(const Context& ctx) const {
-  return {.epoch = ctx.current_epoch(),
-          .metrics = ctx.callback_metrics(),
-          .score = NAN,
-          .step = ctx.global_step()};
+CheckpointInfo ModelCheckpoint::present(Context& ctx) const {
+  CheckpointInfo file{.epoch = ctx.current_epoch(), .score = NAN, .step = ctx.global_step()};
+  const std::optional<Monitor> monitor = retention().monitor;
+  const std::optional<Measurement> score = monitor ? ctx.measurement(monitor->name()) : std::nullopt;
+  if (monitor && score && score->current) {
+    file.score = std::isnan(score->value) && options_.monitor ? monitor->worst() : score->value;
+  }
+  for (const auto& [name, value] : ctx.current_metrics()) {
+    if (!monitor || name != monitor->name() || (score && score->current)) file.metrics[name] = value;
+  }
+  return file;
 }
 
 void ModelCheckpoint::save(Context& ctx, const std::string& name, const std::string& role,
@@ -266,12 +300,10 @@ void ModelCheckpoint::save(Context& ctx, const std::string& name, const std::str
 
 void ModelCheckpoint::save_if_good(Context& ctx) {
   CheckpointInfo fresh = present(ctx);
-  if (const std::optional<Monitor>& monitor = options_.monitor) {
-    fresh.score = fresh.metrics.at(monitor->name(), "ModelCheckpoint");
-    if (std::isnan(fresh.score)) fresh.score = monitor->worst();
-  }
-  const auto replaced = retention().decide(kept_, fresh);
+  auto replaced = retention().decide(kept_, fresh);
   if (!replaced) return;
+  if (!options_.save_last && !state_.last.path.empty())
+    replaced->push_back(std::exchange(state_.last, {}).path);
   const detail::FileNameTemplate name(options_.filename);
   save(ctx, name.fill(fresh.epoch, fresh.step, fresh.metrics, options_.auto_insert_metric_name), "",
        *replaced, fresh);
@@ -284,10 +316,16 @@ void ModelCheckpoint::save_if_good(Context& ctx) {
   kept_.insert(std::ranges::upper_bound(kept_, fresh.step, {}, &CheckpointInfo::step), std::move(fresh));
 }
 
+// A file that only waits for the metrics in its name must not leave the run without a checkpoint.
+void ModelCheckpoint::save_last_if_wanted(Context& ctx) {
+  if (options_.save_last || (state_.save_due && !options_.monitor && options_.save_top_k != 0))
+    save_last(ctx);
+}
+
 void ModelCheckpoint::save_last(Context& ctx) {
-  if (!options_.save_last) return;
-  const fs::path before = std::exchange(state_.last, present(ctx)).path;
-  save(ctx, "last.ckpt", "/last", {before}, state_.last);
+  CheckpointInfo fresh = present(ctx);
+  save(ctx, "last.ckpt", options_.save_last ? "/last" : "/end", {state_.last.path}, fresh);
+  state_.last = std::move(fresh);
 }
 
 }  // namespace fulmen

@@ -28,13 +28,6 @@ bool is_called(const std::string& name, const std::string& wanted) {
   return name == wanted || name.ends_with("." + wanted);
 }
 
-bool ranks_checkpoints(const Value& checkpoint) {
-  return std::ranges::any_of(checkpoint.at("callbacks").as_dict(), [](const auto& entry) {
-    const Value* monitor = entry.second.find("monitor");
-    return monitor != nullptr && !monitor->is_none();
-  });
-}
-
 std::int64_t zeros_in(const at::Tensor& mask) {
   return mask.numel() - mask.sum().item<std::int64_t>();
 }
@@ -90,6 +83,17 @@ bool ModelPruning::structured() const {
          options_.pruning_fn == PruningFn::random_structured;
 }
 
+Value ModelPruning::save_state() const {
+  Value state = Callback::save_state();
+  state["due"] = to_value(due_);
+  return state;
+}
+
+void ModelPruning::load_state(const Value& state) {
+  Callback::load_state(state);
+  if (const Value* due = state.find("due")) from_value(*due, due_);
+}
+
 void ModelPruning::setup(Context& ctx) {
   targets_.clear();
   if (ctx.stage() != Stage::fit) return;
@@ -97,7 +101,7 @@ void ModelPruning::setup(Context& ctx) {
   first_values_.clear();
   rounds_ = 0;
   seed_ = ctx.broadcast(at::detail::getDefaultCPUGenerator().current_seed());
-  unscored_step_.reset();
+  due_ = {};
 }
 
 void ModelPruning::on_fit_start(Context& ctx) {
@@ -173,28 +177,23 @@ void ModelPruning::on_after_optimizer_step(Context& /*ctx*/) {
 }
 
 void ModelPruning::on_validation_epoch_end(Context& ctx) {
-  unscored_step_.reset();
-  if (!options_.prune_on_train_epoch_end && ctx.stage() == Stage::fit && !ctx.sanity_checking()) prune(ctx);
+  if (!options_.prune_on_train_epoch_end && ctx.stage() == Stage::fit && !ctx.sanity_checking())
+    due_.round = true;
 }
 
-void ModelPruning::on_train_epoch_end(Context& ctx) {
-  if (options_.prune_on_train_epoch_end) prune(ctx);
+void ModelPruning::on_train_epoch_end(Context& /*ctx*/) {
+  if (options_.prune_on_train_epoch_end) due_.round = true;
 }
 
-void ModelPruning::on_save_checkpoint(Context& ctx) {
-  if (unscored_step_ == ctx.global_step() && ranks_checkpoints(ctx.checkpoint()) &&
-      !std::exchange(told_of_scores_, true)) {
-    rank_zero_warn(
-        "ModelPruning has pruned between the score and the checkpoint, so the score is that of the weights "
-        "before that round; validate the file for its own, or let apply_pruning skip the last epochs");
-  }
+at::Generator ModelPruning::generator() const {
+  return at::detail::createCPUGenerator(seed_ + (0x9e3779b9U * static_cast<std::uint64_t>(rounds_)));
 }
 
-at::Tensor ModelPruning::scores(const Target& target, at::Generator& generator) const {
+at::Tensor ModelPruning::scores(const Target& target, at::Generator& draws) const {
   const at::IntArrayRef shape = target.parameter.sizes();
-  if (options_.pruning_fn == PruningFn::random_unstructured) return torch::rand(shape, generator);
+  if (options_.pruning_fn == PruningFn::random_unstructured) return torch::rand(shape, draws);
   if (options_.pruning_fn == PruningFn::random_structured) {
-    return torch::rand({target.parameter.size(options_.pruning_dim.value_or(0))}, generator);
+    return torch::rand({target.parameter.size(options_.pruning_dim.value_or(0))}, draws);
   }
   at::Tensor each = options_.score ? options_.score(target.name, target.parameter) : target.parameter.abs();
   if (!each.defined() || each.sizes() != shape) {
@@ -207,13 +206,13 @@ at::Tensor ModelPruning::scores(const Target& target, at::Generator& generator) 
                       : each;
 }
 
-void ModelPruning::choose(std::int64_t epoch, at::Generator& generator) {
+void ModelPruning::choose(std::int64_t epoch, at::Generator& draws) {
   if (!structured() && options_.use_global_unstructured) {
     std::vector<at::Tensor> kept;
     std::vector<at::Tensor> all_scores;
     for (const Target& target : targets_) {
       kept.push_back(masks_.at(target.name).flatten());
-      all_scores.push_back(scores(target, generator).flatten());
+      all_scores.push_back(scores(target, draws).flatten());
     }
     const at::Tensor all = drop_lowest(torch::cat(kept), torch::cat(all_scores), options_.amount, epoch);
     for (std::int64_t offset = 0; const Target& target : targets_) {
@@ -229,41 +228,41 @@ void ModelPruning::choose(std::int64_t epoch, at::Generator& generator) {
       mask = mask.clone();
       const at::Tensor slices = mask.transpose(0, options_.pruning_dim.value_or(0));
       const at::Tensor kept =
-          drop_lowest(slices.flatten(1).any(1), scores(target, generator), options_.amount, epoch);
+          drop_lowest(slices.flatten(1).any(1), scores(target, draws), options_.amount, epoch);
       slices.index_fill_(0, kept.logical_not().nonzero().flatten(), false);
     } else {
-      mask = drop_lowest(mask.flatten(), scores(target, generator).flatten(), options_.amount, epoch)
+      mask = drop_lowest(mask.flatten(), scores(target, draws).flatten(), options_.amount, epoch)
                  .view(mask.sizes());
     }
   }
 }
 
-void ModelPruning::prune(Context& ctx) {
-  if (options_.apply_pruning && !options_.apply_pruning(ctx.current_epoch())) return;
+void ModelPruning::on_train_batch_start(Context& /*ctx*/) {
+  if (!std::exchange(due_.rewind, false)) return;
   const torch::NoGradGuard no_grad;
-  const double before = sparsity();
-  at::Generator generator =
-      at::detail::createCPUGenerator(seed_ + (0x9e3779b9U * static_cast<std::uint64_t>(++rounds_)));
-  ctx.on_rank_zero("ModelPruning", [&] {
-    choose(ctx.current_epoch(), generator);
-    for (const Target& target : targets_) {
-      if (!options_.use_lottery_ticket_hypothesis) break;
-      const at::Tensor& first = first_values_.at(target.name);
-      target.parameter.copy_(
-          options_.resample_parameters
-              ? first.take(torch::randint(first.numel(), first.sizes(), generator, torch::kLong))
-              : first);
-    }
-  });
-  masks_ = ctx.broadcast(masks_);
-  for (Target& target : targets_) {
-    target.pruned = masks_.at(target.name).logical_not().to(target.parameter.device());
-    if (options_.use_lottery_ticket_hypothesis) {
-      ctx.copies_of(target.parameter).front().copy_(target.parameter);
-    }
+  const at::Generator draws = at::detail::createCPUGenerator(generator().current_seed() + 1);
+  for (const Target& target : targets_) {
+    const at::Tensor& first = first_values_.at(target.name);
+    target.parameter.copy_(options_.resample_parameters
+                               ? first.take(torch::randint(first.numel(), first.sizes(), draws, torch::kLong))
+                               : first);
+    target.parameter.masked_fill_(target.pruned, 0);
   }
+}
+
+void ModelPruning::on_scores_recorded(Context& ctx) {
+  if (!std::exchange(due_.round, false) ||
+      (options_.apply_pruning && !options_.apply_pruning(ctx.current_epoch())))
+    return;
+  const torch::NoGradGuard no_grad;
+  ++rounds_;
+  at::Generator draws = generator();
+  ctx.on_rank_zero("ModelPruning", [&] { choose(ctx.current_epoch(), draws); });
+  masks_ = ctx.broadcast(masks_);
+  for (Target& target : targets_)
+    target.pruned = masks_.at(target.name).logical_not().to(target.parameter.device());
   mask_all_copies(ctx);
-  if (options_.use_lottery_ticket_hypothesis || sparsity() != before) unscored_step_ = ctx.global_step();
+  due_.rewind = options_.use_lottery_ticket_hypothesis;
   if (options_.verbose) {
     rank_zero_info(concat("after pruning in epoch ", ctx.current_epoch(), ":\n", report()));
   }
@@ -289,7 +288,7 @@ std::string ModelPruning::report() const {
                     percent(static_cast<double>(zeros_in(mask)) / static_cast<double>(mask.numel()))});
   }
   rows.push_back({"Total", "", "", percent(sparsity())});
-  return detail::terminal_table(rows);
+  return detail::table_text(rows);
 }
 
 }  // namespace fulmen

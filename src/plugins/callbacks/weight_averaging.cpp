@@ -76,7 +76,8 @@ void WeightAveraging::update_for_epoch(const Context& ctx) {
 
 // Before the epoch's one validation, so that its score is that of the average in the epoch's checkpoint.
 void WeightAveraging::on_validation_start(Context& ctx) {
-  if (ctx.stage() == Stage::fit && !ctx.sanity_checking() && ctx.validates_once_per_epoch()) {
+  if (ctx.stage() == Stage::fit && !ctx.sanity_checking() && !ctx.stop_reason() &&
+      ctx.validates_once_per_epoch()) {
     update_for_epoch(ctx);
   }
 }

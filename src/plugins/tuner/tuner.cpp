@@ -19,7 +19,7 @@ namespace {
 void run_trial(TrainerOptions options, std::int64_t steps, ModelBase& model,
                const std::function<void(Trainer&)>& trial) {
   options.enable_checkpointing = options.enable_model_summary = options.enable_progress_bar = false;
-  options.logger = options.profiler = false;
+  options.check_finite = options.logger = options.profiler = false;
   options.fast_dev_run = 0;
   options.limit_val_batches = batches(0);
   options.overfit_batches.reset();

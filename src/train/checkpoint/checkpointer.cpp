@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <fulmen/core/messages.h>
-
 #include "base/formats/pickler.h"
 #include "distributed/comm/values.h"
 
@@ -17,8 +15,11 @@ void keep_for_evaluation(Checkpoint& checkpoint) {
   Checkpoint whole = checkpoint;
   checkpoint.drop_resume_state();
   checkpoint.callbacks = std::move(whole.callbacks);
-  for (RankCheckpoint& rank : whole.resume.ranks)
-    checkpoint.resume.ranks.emplace_back().state = std::move(rank.state);
+  for (RankCheckpoint& rank : whole.resume.ranks) {
+    RankCheckpoint& kept = checkpoint.resume.ranks.emplace_back();
+    kept.state = std::move(rank.state);
+    kept.differing_state = std::move(rank.differing_state);
+  }
 }
 
 /// `path`, or else the first of "-v1", "-v2" and so on that is free or is about to be.
@@ -37,12 +38,12 @@ AtomicFile create_free_version(const fs::path& path, const std::vector<fs::path>
 
 }  // namespace
 
-LoadedCheckpoint Checkpointer::open(const fs::path& ckpt_path, bool needs_folder, const FitResult& last_fit) {
+LoadedCheckpoint Checkpointer::open(const std::function<RunRequest()>& request, const FitResult& last_fit) {
   const bool sharded = stage_ == Stage::fit && options_.shard != Shard::none && group_.size() > 1;
   RankZeroTensors on_rank_zero;
   Value chosen = from_rank_zero(group_, "the start of a Trainer call", [&] {
-    choice_ = stage_ == Stage::fit ? choose_for_fit(options_, ckpt_path, needs_folder, sharded)
-                                   : choose_for_evaluation(options_, ckpt_path, needs_folder, last_fit);
+    choice_ = stage_ == Stage::fit ? choose_for_fit(options_, request(), sharded)
+                                   : choose_for_evaluation(options_, request(), last_fit);
     const fs::path& earlier = choice_.logs.previous_dir;
     const bool stop_is_pending =
         Manifest::exists(earlier) && !Manifest(earlier).has_stopped_since(choice_.checkpoint.global_step);
@@ -60,8 +61,10 @@ LoadedCheckpoint Checkpointer::open(const fs::path& ckpt_path, bool needs_folder
   });
   from_value(chosen.at("log_dir"), choice_.logs.log_dir);
   if (sharded) on_rank_zero.put_back(chosen["checkpoint"], for_each_shardable);
-  return {Checkpoint::from_dict(chosen.at("checkpoint")), chosen.at("file").as_string(),
-          chosen.at("stop_is_pending").as_bool(), group_.rank(), group_.size()};
+  Checkpoint checkpoint = Checkpoint::from_dict(chosen.at("checkpoint"));
+  latest_ = latest_resumable_ = {checkpoint.global_step, checkpoint.fingerprint};
+  return {std::move(checkpoint), chosen.at("file").as_string(), chosen.at("stop_is_pending").as_bool(),
+          group_.rank(), group_.size()};
 }
 
 void Checkpointer::read_manifest() {
@@ -97,14 +100,15 @@ void Checkpointer::reopen(const fs::path& log_dir, bool listed) {
   });
 }
 
-void Checkpointer::record_start(const LoadedCheckpoint& saved, bool pins) {
+void Checkpointer::record_start(const Identity& identity, const LoadedCheckpoint& saved, bool pins) {
   if (!choice_.folder) return;
   const fs::path& folder = choice_.folder->path();
   const auto is_copied = [&, uploaded = read_uploaded(folder)](const fs::path& file) {
     return uploaded.contains(name_in_copy(folder, file));
   };
-  saved ? manifest_.resume({.info = {.path = saved.path, .step = saved.global_step}}, pins, is_copied)
-        : manifest_.begin();
+  saved
+      ? manifest_.resume(identity, {.info = {.path = saved.path, .step = saved.global_step}}, pins, is_copied)
+      : manifest_.begin(identity);
   // A fit without remote_dir counts too, or a later one would take the older copy for as good.
   if (!options_.remote_dir.empty() || fs::exists(folder / history_name)) enter_history(folder);
   if (!options_.remote_dir.empty()) uploader_.emplace(options_.remote_dir, manifest_);
@@ -114,10 +118,11 @@ std::optional<fs::path> Checkpointer::folder() const {
   return choice_.folder ? std::optional(choice_.folder->path()) : std::nullopt;
 }
 
-void Checkpointer::close() {
-  if (const auto lost = uploader_ ? uploader_->finish() : std::nullopt) rank_zero_warn(*lost);
+std::optional<std::string> Checkpointer::close() {
+  std::optional<std::string> lacking = uploader_ ? uploader_->finish() : std::nullopt;
   uploader_.reset();
   choice_.folder.reset();
+  return lacking;
 }
 
 void Checkpointer::record_stop(std::int64_t step) {
@@ -146,8 +151,15 @@ fs::path Checkpointer::request(const fs::path& path, const SaveOptions& options)
     return to_value(listed.info.path = file.path());
   });
   request_.timing = std::min(request_.timing.value_or(options.timing), options.timing);
+  request_.weights_only = request_.weights_only && options.weights_only;
   saved_in_ = fs::path(name.as_string()).parent_path();
   return name.as_string();
+}
+
+bool Checkpointer::has_saved(std::int64_t step, std::int64_t fingerprint, bool weights_only) const {
+  if (has_request() && (weights_only || !request_.weights_only)) return true;
+  const auto [its_step, its_fingerprint] = weights_only ? latest_ : latest_resumable_;
+  return its_step == step && (its_fingerprint == fingerprint || its_fingerprint == 0);
 }
 
 void Checkpointer::gather_ranks(Checkpoint& checkpoint) {
@@ -162,7 +174,8 @@ void Checkpointer::gather_ranks(Checkpoint& checkpoint) {
 }
 
 void Checkpointer::set_resume_point(Checkpoint state, const std::vector<std::string>& savers) {
-  drop_resume_point();
+  resume_point_.reset();
+  has_resume_point_ = true;
   const ShardedTensors sharded(group_, state.to_dict());
   gather_ranks(state);
   const auto keep = [&](Value whole, const FetchTensor& fetch) {
@@ -175,6 +188,8 @@ void Checkpointer::set_resume_point(Checkpoint state, const std::vector<std::str
 }
 
 void Checkpointer::write(Request request, Checkpoint checkpoint, const ShardedTensors& sharded) {
+  latest_ = {checkpoint.global_step, checkpoint.fingerprint};
+  if (!request.weights_only) latest_resumable_ = latest_;
   if (request.timing != SaveTiming::background || !sharded.empty()) {
     const std::exception_ptr failure =
         sharded.gather_on_demand(checkpoint.to_dict(), [&](const Value& with_stand_ins, const auto& fetch) {
@@ -185,8 +200,7 @@ void Checkpointer::write(Request request, Checkpoint checkpoint, const ShardedTe
       return Value();
     });
   } else if (group_.rank() == 0) {
-    if (std::ranges::all_of(request.files.files, [](const auto& file) { return file.second.weights_only; }))
-      checkpoint.drop_resume_state();
+    if (request.weights_only) checkpoint.drop_resume_state();
     checkpoint.edit([](Value& file) { file = deep_copy(std::move(file)); });
     // The copy and the files are freed as soon as they are written, not when the result is fetched.
     writing_ = std::async(std::launch::async,
@@ -205,6 +219,7 @@ void Checkpointer::write_files(Manifest::Commit files, const Checkpoint& checkpo
     pending.first.sync();
     pending.second.info.step = checkpoint.global_step;
   }
+  files.identity = checkpoint.identity;
   if (!checkpoint.best.empty()) files.best = (checkpoint.folder / checkpoint.best).lexically_normal();
   if (stage_ != Stage::fit) {
     Manifest().commit(files);

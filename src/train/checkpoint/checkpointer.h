@@ -17,34 +17,41 @@ class Checkpointer {
   Checkpointer(const TrainerOptions& options, Stage stage, Group& group)
       : options_(options), stage_(stage), group_(group) {}
 
-  /// Picks the folder, and the checkpoint that the call starts from, if any. Collective.
-  LoadedCheckpoint open(const std::filesystem::path& ckpt_path, bool needs_folder, const FitResult& last_fit);
+  /// Picks the folder, and the checkpoint that the call starts from, if any. Only rank 0 makes the `request`.
+  /// Collective.
+  LoadedCheckpoint open(const std::function<RunRequest()>& request, const FitResult& last_fit);
   /// Takes its place for a save after the fit in `log_dir` has returned. If that save is to be `listed`
   /// there, rank 0 locks the folder again. Collective.
   void reopen(const std::filesystem::path& log_dir, bool listed);
   /// On other ranks than 0, only its `log_dir` is set.
   const LogTarget& log_target() const { return choice_.logs; }
+  /// On rank 0: see `RunChoice`.
+  bool was_picked() const { return choice_.was_picked; }
+  bool scores_its_run() const { return choice_.scores_its_run; }
   /// `Context::saved_files`.
   const std::vector<SavedFile>& saved_files() const { return saved_files_; }
   /// Enters a fit in its folder. It `pins` a checkpoint that was given by its path.
-  void record_start(const LoadedCheckpoint& saved, bool pins);
+  void record_start(const Identity& identity, const LoadedCheckpoint& saved, bool pins);
   /// Notes that a stop request has ended the fit.
   void record_stop(std::int64_t step);
   /// On rank 0, the run's folder, if the call has one.
   std::optional<std::filesystem::path> folder() const;
-  /// Completes the copy under `remote_dir`, and unlocks the folder.
-  void close();
+  /// Completes the copy under `remote_dir`, and unlocks the folder. Returns what the copy lacks, if anything.
+  [[nodiscard]] std::optional<std::string> close();
 
   /// The saves that are to get the state of one moment.
   struct Request {
     Manifest::Commit files;
     /// The most urgent of theirs. Empty if there is no save.
     std::optional<SaveTiming> timing;
+    bool weights_only = true;
   };
 
   /// Adds a save to the request, and returns the name that it will have. Collective.
   std::filesystem::path request(const std::filesystem::path& path, const SaveOptions& options);
   bool has_request() const { return request_.timing.has_value(); }
+  /// `Context::is_saved`, for the weights that have this `fingerprint`.
+  bool has_saved(std::int64_t step, std::int64_t fingerprint, bool weights_only) const;
   Request take_request() { return std::exchange(request_, {}); }
   /// Writes now, or starts to write a copy. With `sharded` tensors, no rank has room for one. Collective.
   void write(Request request, Checkpoint checkpoint, const ShardedTensors& sharded);
@@ -64,7 +71,11 @@ class Checkpointer {
   [[nodiscard]] bool apply_resume_point(Checkpoint& checkpoint) const {
     return !resume_point_ || resume_point_->apply_to(checkpoint);
   }
-  void drop_resume_point() { resume_point_.reset(); }
+  bool has_resume_point() const { return has_resume_point_; }
+  void drop_resume_point() {
+    resume_point_.reset();
+    has_resume_point_ = false;
+  }
 
  private:
   Value on_rank_zero(const std::function<Value()>& work);
@@ -78,7 +89,11 @@ class Checkpointer {
   Manifest manifest_;
   std::vector<SavedFile> saved_files_;
   Request request_;
+  /// The step and the fingerprint of the latest file, and of the latest one to resume from.
+  std::pair<std::int64_t, std::int64_t> latest_{-1, 0}, latest_resumable_{-1, 0};
+  /// Only rank 0 holds it.
   std::optional<ResumePoint> resume_point_;
+  bool has_resume_point_ = false;
   /// On rank 0, the folder of the latest save.
   std::optional<std::filesystem::path> saved_in_;
   bool failed_ = false;

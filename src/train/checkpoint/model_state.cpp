@@ -30,7 +30,25 @@ void compare_hyperparameters(const Value& present, const Value& saved) {
   }
 }
 
+/// Applies to the `saved` names what has changed between those that were given `then` and `now`. A model that
+/// has been trained in this process has the saved ones, which is no change, so `now` goes back to `then`
+/// there.
+void apply_changes(NameSet& saved, const NameSet& then, NameSet& now) {
+  std::vector<std::string> changed;
+  std::ranges::set_symmetric_difference(then, now, std::back_inserter(changed));
+  for (const std::string& name : changed) {
+    NameSet& stale = saved.contains(name) == now.contains(name) ? now : saved;
+    if (stale.erase(name) == 0) stale.insert(name);
+  }
+}
+
 }  // namespace
+
+void ModelState::note_given_modes() {
+  given_evaluating_ = evaluating_modules(model_);
+  given_frozen_ = frozen_parameters(model_);
+  is_given_evaluating_ = !model_.is_training();
+}
 
 void ModelState::begin_evaluation() {
   modes_before_ = evaluating_modules(model_);
@@ -52,6 +70,8 @@ void ModelState::save(Checkpoint& state, Value weights) const {
   state.model_state = model_.save_state();
   state.local_buffers = state.resume.local_buffers = local_buffers(model_);
   state.resume.evaluating_modules = modes_before_.value_or(evaluating_modules(model_));
+  state.resume.given_evaluating = given_evaluating_;
+  state.resume.given_frozen = given_frozen_;
   state.resume.frozen_parameters = frozen_parameters(model_);
 }
 
@@ -110,9 +130,14 @@ void ModelState::restore_weights_at_resume_point(const LoadedCheckpoint& saved) 
   }
 }
 
-void ModelState::restore_modes(const LoadedCheckpoint& saved) const {
+void ModelState::restore_modes(const LoadedCheckpoint& saved) {
   NameSet evaluating = saved.resume.evaluating_modules;
-  const NameSet& frozen = saved.resume.frozen_parameters;
+  NameSet frozen = saved.resume.frozen_parameters;
+  if (const auto& then = saved.resume.given_frozen) apply_changes(frozen, *then, given_frozen_);
+  if (const auto& then = saved.resume.given_evaluating) {
+    if (is_given_evaluating_) given_evaluating_ = *then;  // The program has only used the model in between.
+    apply_changes(evaluating, *then, given_evaluating_);
+  }
   // What is new stays as the program has made it.
   const NameSet evaluating_now = evaluating_modules(model_);
   const NameSet frozen_now = frozen_parameters(model_);
@@ -125,7 +150,7 @@ void ModelState::restore_modes(const LoadedCheckpoint& saved) const {
   // A model that has changed is frozen as the program says, as for a new head on a frozen backbone.
   const bool is_same_model = not_loaded_.empty();
   if (is_same_model) set_frozen_parameters(model_, frozen);
-  if (model_.strict_loading) return;
+  if (saved.resume.given_frozen && is_same_model) return;
   std::vector<std::string> differing = model_.named_parameters().keys();
   std::erase_if(differing, [&](const std::string& name) {
     return not_loaded_.contains(name) || frozen.contains(name) == frozen_now.contains(name);

@@ -22,6 +22,8 @@ class ModelState {
   /// From now on, shapes may differ from those of a new model.
   void note_resize() { resized_ = true; }
 
+  /// Notes which modules the program has frozen or put in evaluation mode, before a checkpoint has its say.
+  void note_given_modes();
   /// From now on, `leave_out_base` takes the frozen weights that are as they are now out of a checkpoint.
   void note_base() { base_ = BaseWeights(model_); }
   void leave_out_base(Checkpoint& checkpoint) { base_.leave_out(checkpoint, model_); }
@@ -31,7 +33,8 @@ class ModelState {
   void restore(LoadedCheckpoint& saved, const std::function<void()>& edit);
   /// See `ResumePoint`.
   void restore_weights_at_resume_point(const LoadedCheckpoint& saved) const;
-  void restore_modes(const LoadedCheckpoint& saved) const;
+  /// The checkpoint's, apart from those that the program now gives otherwise than it did.
+  void restore_modes(const LoadedCheckpoint& saved);
 
  private:
   void put_base_back(LoadedCheckpoint& saved) const;
@@ -41,6 +44,8 @@ class ModelState {
   Stage stage_;
   std::optional<NameSet> modes_before_;
   std::unordered_map<const void*, std::string> names_;
+  NameSet given_evaluating_, given_frozen_;
+  bool is_given_evaluating_ = false;
   bool resized_ = false;
   BaseWeights base_;
   /// The tensors that the checkpoint had no values for, without `strict_loading`.

@@ -76,6 +76,9 @@ void follow_renames(const Checkpoint& before, Checkpoint& checkpoint) {
   ResumeState& resume = checkpoint.resume;
   resume.weights = with_new_keys(resume.weights, names, 0);
   resume.frozen_parameters = with_new_names(resume.frozen_parameters, names);
+  if (resume.given_frozen) resume.given_frozen = with_new_names(*resume.given_frozen, names);
+  if (resume.given_evaluating)
+    resume.given_evaluating = with_new_names(*resume.given_evaluating, module_names(names));
   resume.evaluating_modules = with_new_names(resume.evaluating_modules, module_names(names));
 }
 

@@ -58,11 +58,52 @@ fs::path best_of(const fs::path& folder) {
   return folder / last.checkpoint.best;
 }
 
+/// For a run of an earlier release, only its checkpoints tell.
+Identity identity_of(const fs::path& folder) {
+  const Manifest run(folder);
+  if (!run.identity().empty()) return run.identity();
+  for (const fs::path& file : run.newest_first(/*with_weights_only=*/true)) {
+    try {
+      return upgrade(read_any_format(
+                         file, [](const Unread&) { return Value(); }, for_each_shardable))
+          .identity;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is reported if this run is the one.
+    }
+  }
+  return {};
+}
+
 /// The run that "last" and "best" speak of.
-std::optional<fs::path> named_or_newest(const TrainerOptions& options) {
-  if (!options.run_name.empty()) return options.default_root_dir / options.run_name;
-  const std::vector<fs::path> runs = RunFolder::newest_first(options.default_root_dir);
-  return runs.empty() ? std::nullopt : std::optional(runs.front());
+struct FoundRun {
+  std::optional<fs::path> folder;
+  /// How that run differs from the call or, if there is none, how the newest does. It ends a sentence.
+  std::string difference = {};
+};
+
+FoundRun find_run(const TrainerOptions& options, const WantedRun& wanted) {
+  if (!options.run_name.empty()) return {options.default_root_dir / options.run_name};
+  FoundRun found;
+  for (const fs::path& folder : RunFolder::newest_first(options.default_root_dir)) {
+    const Identity theirs = identity_of(folder);
+    const WantedRun::Fit fit = wanted.fit_of(theirs);
+    if (fit == WantedRun::Fit::same_run) return {folder};
+    if (found.folder || (fit == WantedRun::Fit::none && !found.difference.empty())) continue;
+    if (fit == WantedRun::Fit::same_model) found.folder = folder;
+    const bool is_the_model = fit == WantedRun::Fit::none && wanted.accepts_same_model;
+    found.difference =
+        concat("; in ", folder, ", ",
+               first_difference(wanted.identity, theirs, is_the_model ? "model." : "").value_or(""));
+  }
+  return found;
+}
+
+/// Throws if there is none.
+fs::path folder_of(const FoundRun& found, const TrainerOptions& options, const fs::path& ckpt_path) {
+  if (!found.folder && !found.difference.empty()) {
+    throw Error("ckpt_path is ", ckpt_path, ", but no run under ", options.default_root_dir, " is this one",
+                found.difference, "; fit first, or give a run_name or a path");
+  }
+  return found.folder.value_or(options.default_root_dir);
 }
 
 /// The folder that this fit had in an earlier attempt of the job. A job may hold several fits, in the same
@@ -88,16 +129,17 @@ RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>
 }
 
 /// Returns the names of the runs under `remote_dir`.
-RunFolder::Taken consult_remote(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder) {
-  const bool matters = needs_folder || ckpt_path == "last" || ckpt_path == "best";
-  return matters && !options.remote_dir.empty() ? fetch_run(options, ckpt_path) : RunFolder::Taken();
+RunFolder::Taken consult_remote(const TrainerOptions& options, const RunRequest& request, bool needs_folder) {
+  const bool resumes = request.from.ckpt_path == "last" || request.from.ckpt_path == "best";
+  if (options.remote_dir.empty() || (!needs_folder && !resumes)) return {};
+  return fetch_run(options, resumes ? &request.wanted : nullptr);
 }
 
 /// Sets `choice.logs.previous_dir` to the run that holds `choice.file`, and returns whether the file is its
 /// newest.
-bool trace_file(RunChoice& choice, const TrainerOptions& options) {
+bool trace_file(RunChoice& choice, const TrainerOptions& options, const FoundRun& found) {
   for (const fs::path& folder : {choice.file.parent_path().parent_path(), choice.file.parent_path(),
-                                 named_or_newest(options).value_or("")}) {
+                                 found.folder.value_or(""), choice.checkpoint.folder}) {
     const std::vector<fs::path> files =
         folder.empty() ? std::vector<fs::path>() : Manifest(folder).newest_first(/*with_weights_only=*/false);
     if (std::ranges::count(files, choice.file) == 0) continue;
@@ -113,17 +155,21 @@ bool trace_file(RunChoice& choice, const TrainerOptions& options) {
 
 }  // namespace
 
-RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder,
-                         bool sharded) {
+RunChoice choose_for_fit(const TrainerOptions& options, const RunRequest& request, bool sharded) {
+  const fs::path& ckpt_path = request.from.ckpt_path;
+  const bool needs_folder = request.needs_folder;
   RunChoice choice;
   choice.maps_optimizers = sharded;
-  const RunFolder::Taken taken = consult_remote(options, ckpt_path, needs_folder);
+  const RunFolder::Taken taken = consult_remote(options, request, needs_folder);
   // A fit that leaves nothing behind, such as a finder's trial, has no earlier attempt and is none.
   const std::optional<Attempt> attempt = needs_folder ? detect_attempt() : std::nullopt;
   const bool named_by_job = attempt && !attempt->run_name.empty() && options.run_name.empty();
   std::optional<fs::path> own = attempt ? earlier_attempt(options, *attempt) : std::nullopt;
   const bool restarted = own.has_value();
-  if (!own && ckpt_path == "last" && !named_by_job) own = named_or_newest(options);
+  const bool looks = ckpt_path == "best" || (ckpt_path == "last" && !own && !named_by_job);
+  const FoundRun found = looks || !options.run_name.empty() ? find_run(options, request.wanted) : FoundRun();
+  choice.was_picked = looks && !restarted && options.run_name.empty();
+  if (looks && ckpt_path == "last") own = found.folder;
 
   if (own && fs::exists(*own)) {
     choice.folder.emplace(*own);  // Locked first, so that nobody changes it while it is read.
@@ -137,12 +183,12 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
     rank_zero_info(concat(
         "found no checkpoint under ",
         options.run_name.empty() ? options.default_root_dir : options.default_root_dir / options.run_name,
-        ", so this run starts afresh"));
+        found.difference.empty() ? "" : " that is from this run", ", so this run starts afresh",
+        found.difference));
   } else if (choice.file.empty() && !ckpt_path.empty()) {
-    load(choice, ckpt_path == "best" ? best_of(named_or_newest(options).value_or(options.default_root_dir))
-                                     : ckpt_path);
+    load(choice, ckpt_path == "best" ? best_of(folder_of(found, options, ckpt_path)) : ckpt_path);
     // Going on from an older checkpoint in the same folder would overwrite what came after it.
-    if (trace_file(choice, options) && !choice.folder) choice.folder.emplace(choice.logs.previous_dir);
+    if (trace_file(choice, options, found) && !choice.folder) choice.folder.emplace(choice.logs.previous_dir);
   }
   if (!choice.folder && needs_folder) {
     const bool branches =
@@ -166,26 +212,46 @@ RunChoice choose_for_fit(const TrainerOptions& options, const fs::path& ckpt_pat
   return choice;
 }
 
-RunChoice choose_for_evaluation(const TrainerOptions& options, const fs::path& ckpt_path, bool needs_folder,
+RunChoice choose_for_evaluation(const TrainerOptions& options, const RunRequest& request,
                                 const FitResult& last_fit) {
   RunChoice choice;
+  const auto& [ckpt_path, may_lack_run] = request.from;
   const bool has_run = Manifest::exists(last_fit.log_dir);
-  const RunFolder::Taken taken = has_run ? RunFolder::Taken() : consult_remote(options, ckpt_path, false);
-  const fs::path run = !last_fit.log_dir.empty()
-                           ? last_fit.log_dir
-                           : named_or_newest(options).value_or(options.default_root_dir);
-  if (ckpt_path == "best") {
-    load(choice, last_fit.best ? last_fit.best->path : best_of(run));
-  } else if (ckpt_path == "last") {
-    if (!load_last(choice, Manifest(run), /*with_weights_only=*/true)) {
+  const RunFolder::Taken taken = has_run ? RunFolder::Taken() : consult_remote(options, request, false);
+  if (ckpt_path == "best" || ckpt_path == "last") {
+    const FoundRun found =
+        last_fit.log_dir.empty() ? find_run(options, request.wanted) : FoundRun{last_fit.log_dir};
+    if (may_lack_run && !Manifest::exists(found.folder.value_or(""))) {
+      rank_zero_warn(
+          "there is neither a ckpt_path nor such a run, so the model has the weights that it was built with" +
+          found.difference);
+    } else if (const fs::path run = folder_of(found, options, ckpt_path); ckpt_path == "best") {
+      load(choice, last_fit.best ? last_fit.best->path : best_of(run));
+    } else if (!load_last(choice, Manifest(run), /*with_weights_only=*/true)) {
       throw Error("ckpt_path is \"last\", but there is no checkpoint in ", run,
                   "; fit first, or give a path");
     }
+    if (!choice.file.empty() && last_fit.log_dir.empty())
+      rank_zero_info(concat("the weights are from ", choice.file, found.difference));
   } else if (!ckpt_path.empty()) {
     load(choice, ckpt_path);
   }
-  if (needs_folder)
-    choice.folder = has_run ? RunFolder(last_fit.log_dir) : new_folder(options, std::nullopt, taken);
+
+  // The scores of other weights must not pass for those of a run.
+  const fs::path run =
+      has_run || options.run_name.empty() ? last_fit.log_dir : options.default_root_dir / options.run_name;
+  const bool is_taken = Manifest::exists(run);
+  choice.scores_its_run =
+      is_taken &&
+      (choice.file.empty()
+           ? has_run
+           : std::ranges::count(Manifest(run).newest_first(/*with_weights_only=*/true), choice.file) > 0);
+  if (request.needs_folder && (has_run || choice.scores_its_run)) {
+    choice.folder.emplace(run);
+  } else if (request.needs_folder) {
+    choice.folder = is_taken ? RunFolder::create_free(options.default_root_dir, options.run_name, taken)
+                             : new_folder(options, std::nullopt, taken);
+  }
   choice.logs.mode = LogMode::append;
   choice.logs.log_dir = has_run ? last_fit.log_dir : normal_path(options.default_root_dir);
   if (choice.folder) choice.logs.log_dir = choice.folder->path();

@@ -5,7 +5,7 @@
 #include <fulmen/trainer/context.h>
 #include <fulmen/trainer/logger.h>
 
-#include "base/core/checkpoint.h"
+#include "train/runs/identity.h"
 #include "train/runs/run_folder.h"
 
 // Which folder a call writes to, and which checkpoint it starts from. Rank 0 alone decides.
@@ -17,6 +17,10 @@ struct RunChoice {
   /// Empty if the call starts from the model as it is.
   std::filesystem::path file = {};
   Checkpoint checkpoint = {};
+  /// Whether its run has been picked for its identity alone.
+  bool was_picked = false;
+  /// Whether an evaluation has the weights of the run in its folder.
+  bool scores_its_run = false;
   /// Newer checkpoints that could not be read.
   std::set<std::filesystem::path> damaged = {};
   /// Whether the optimizers' state stays in the file until it is read, as this rank needs little or none of
@@ -24,11 +28,18 @@ struct RunChoice {
   bool maps_optimizers = true;
 };
 
-RunChoice choose_for_fit(const TrainerOptions& options, const std::filesystem::path& ckpt_path,
-                         bool needs_folder, bool sharded);
+/// What a call asks for.
+struct RunRequest {
+  RunOptions from;
+  WantedRun wanted;
+  /// Whether it has logs or checkpoints to write.
+  bool needs_folder = false;
+};
+
+RunChoice choose_for_fit(const TrainerOptions& options, const RunRequest& request, bool sharded);
 
 /// `last_fit` is that of the same Trainer.
-RunChoice choose_for_evaluation(const TrainerOptions& options, const std::filesystem::path& ckpt_path,
-                                bool needs_folder, const FitResult& last_fit);
+RunChoice choose_for_evaluation(const TrainerOptions& options, const RunRequest& request,
+                                const FitResult& last_fit);
 
 }  // namespace fulmen::detail

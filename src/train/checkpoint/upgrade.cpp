@@ -1,6 +1,7 @@
 #include "train/checkpoint/upgrade.h"
 
 #include "train/progress.h"
+#include "train/runs/identity.h"
 
 namespace fulmen::detail {
 namespace {
@@ -38,11 +39,15 @@ Checkpoint from_version_1(Value file) {
   if (const Value* sweep = file.at("fulmen").find("sweep")) file["sweep"] = Value(*sweep);
   if (file.at("fulmen").at("best").is_none()) file["fulmen"]["best"] = "";
   Checkpoint old = Checkpoint::from_dict(file);
+  add_facts(old.identity, "hyperparameters", old.hyperparameters);
+  if (old.left_out.is_none() && !old.resized)
+    old.identity.emplace("model.weights", layout_of_weights(old.state_dict));
   if (!old.resumes_exactly()) return old;
 
   ResumeState& resume = old.resume;
   set_default(resume.progress, "shuffles_in_memory", true);
   const auto at = from_value<Progress>(resume.progress);
+  old.identity.insert({{"seed", concat(at.seed)}, {"data.samples", concat(to_value(resume.samples))}});
   resume.accumulation = resume.progress;
   from_value(resume.progress.at("elapsed"), resume.elapsed);
   from_value(resume.progress.at("evaluation_steps"), resume.evaluation_steps);
@@ -52,6 +57,11 @@ Checkpoint from_version_1(Value file) {
   for (RankCheckpoint& rank : resume.ranks) rank.all_stop_requests.merge(std::map(rank.stop_requests));
   if (resume.ranks.at(0).group.is_none()) weigh_gradients(old, at);
 
+  // The command saved its optimizer's options as it had given them.
+  if (const Value& given = lookup(old.hyperparameters, "optimizer");
+      given.find("name") != nullptr && old.hyperparameters.find("file") != nullptr) {
+    resume.configured_groups = Value::List{Value(Value::List{Value(Value::Dict{{"lr", given.at("lr")}})})};
+  }
   const auto keep_warmup_as_it_was = [](Value& scheduler) {
     if (scheduler.find("then") != nullptr)
       set_default(scheduler, "clock", Value::Dict{{"counts_own_steps", true}});

@@ -1,14 +1,13 @@
 #include <algorithm>
-#include <array>
 #include <iomanip>
 #include <map>
-#include <sstream>
 
 #include <torch/types.h>
 
 #include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/messages.h>
 
+#include "base/core/binary.h"
 #include "base/core/text.h"
 #include "base/formats/any_format.h"
 #include "base/formats/safetensors.h"
@@ -75,57 +74,58 @@ bool may_hold_weights(const Value& value) {
   return listed ? std::ranges::any_of(value.as_list(), may_hold_weights) : value.is<at::Tensor>();
 }
 
-/// Goes by whole words, as in "model_ema" and "best_acc1".
-bool names_training_state(const std::string& name) {
-  constexpr auto words = std::to_array<std::string_view>(
-      {"acc",        "accuracy", "args", "best",      "config",     "ema", "epoch", "history",
-       "loss",       "losses",   "lr",   "metric",    "metrics",    "opt", "optim", "optimizer",
-       "optimizers", "random",   "rng",  "scheduler", "schedulers", "step"});
-  std::string spaced = detail::lower_case(name);
-  std::ranges::replace_if(spaced, [](char c) { return c < 'a' || c > 'z'; }, ' ');
-  std::istringstream parts(spaced);
-  for (std::string part; parts >> part;) {
-    if (std::ranges::count(words, part) > 0) return true;
-  }
-  return false;
-}
-
-struct FoundWeights {
-  /// Points into the file's contents.
-  const Value* weights;
-  /// The entries with tensors whose names mark them as training state.
-  std::vector<std::string> skipped = {};
-};
-
-/// Moves on to the entry `key`, unless that would leave a part of the model behind.
-bool descend(FoundWeights& found, std::string_view key) {
-  const Value* inner = found.weights->find(key);
-  if (inner == nullptr || !inner->is<Value::Dict>() || !may_hold_weights(*inner)) return false;
-  // No submodule is called "state_dict", so a lone tensor beside that key is no parameter.
-  const bool whole_model = key.find("state") != std::string_view::npos;
-  std::vector<std::string> others;
-  for (const auto& [name, other] : found.weights->as_dict()) {
-    if (&other == inner || !may_hold_weights(other)) continue;
-    others.push_back(detail::plain_text(name));
-    if (!names_training_state(others.back()) && (other.is<Value::Dict>() || !whole_model)) return false;
-  }
-  found.weights = inner;
-  found.skipped.insert(found.skipped.end(), others.begin(), others.end());
-  return true;
-}
-
-/// What lies under a usual key such as "model", if the rest is training state; or else all the contents.
-FoundWeights find_weights(const Value& contents) {
-  const Value* state = contents.find("state_dict");
-  if (state != nullptr && contents.find("pytorch-lightning_version") != nullptr) return {state};
-  FoundWeights found{&contents};
-  for (const char* usual :
-       {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights"}) {
-    if (!descend(found, usual)) continue;
-    descend(found, "state_dict");  // As in {"model": {"state_dict": ...}}.
-    break;
-  }
+/// Whether there is more within than single numbers, counts and the bytes of a generator.
+bool has_arrays(Value value) {
+  bool found = false;
+  value.for_each_tensor([&](const at::Tensor& tensor) {
+    found = found || (tensor.dim() > 0 && detail::is_fractional(tensor));
+  });
   return found;
+}
+
+/// Whether a module has a place for each tensor within a value. It is empty if there is no module.
+using Fits = std::function<bool(const Value&)>;
+
+/// The weights within `contents`. It notes the entries with tensors that it has `skipped`.
+const Value& find_weights(const Value& contents, const Fits& fits, std::vector<std::string>& skipped) {
+  if (!contents.is<Value::Dict>()) return contents;
+  if (const Value* state = contents.find("state_dict"); state != nullptr && state->is<Value::Dict>())
+    return *state;
+  std::vector<std::string> with_tensors;
+  for (const auto& [name, entry] : contents.as_dict()) {
+    if (name.is<std::string>() && may_hold_weights(entry)) with_tensors.push_back(name.as_string());
+  }
+  std::vector<std::string> models = with_tensors;
+  std::erase_if(models, [&](const std::string& name) { return !contents.at(name).is<Value::Dict>(); });
+  if (models.empty() || (fits && fits(contents))) return contents;
+
+  const auto inner = [&](const std::string& name) -> const Value& {
+    const Value& entry = contents.at(name);
+    return entry.find("state_dict") != nullptr ? entry.at("state_dict") : entry;
+  };
+  const auto prefer = [&](const Fits& holds) {
+    const auto fails = [&](const std::string& name) { return !holds || !holds(inner(name)); };
+    if (std::ranges::all_of(models, fails)) return false;
+    std::erase_if(models, fails);
+    return true;
+  };
+  const bool is_known = prefer(fits);
+  prefer(has_arrays);
+  if (models.size() > 1) {
+    throw Error("each of ", detail::printable(detail::join(models)),
+                " could be the model; give one as the key, or \".\" for all its tensors");
+  }
+  // Otherwise the entry may be a submodule, and so it is if a weight lies beside it.
+  const std::string& name = models.front();
+  std::erase(with_tensors, name);
+  const bool has_weight_beside = std::ranges::any_of(
+      with_tensors, [&](const std::string& other) { return has_arrays(contents.at(other)); });
+  const bool is_whole =
+      name == "model_state_dict" || name == "model_state" ||
+      (!has_weight_beside && (name == "model" || name == "module" || name == "net" || name == "weights"));
+  if (!is_known && !is_whole) return contents;
+  skipped = with_tensors;
+  return inner(name);
 }
 
 struct FileWeights {
@@ -135,9 +135,11 @@ struct FileWeights {
 };
 
 FileWeights read_weights(const std::filesystem::path& path, const std::string& key,
-                         Placeholders& placeholders) {
+                         Placeholders& placeholders, const Fits& fits) {
   const Value contents = detail::read_any_format(path, std::ref(placeholders));
-  const auto [weights, skipped] = key.empty() ? find_weights(contents) : FoundWeights{&contents.at(key)};
+  std::vector<std::string> skipped;
+  const Value* weights = key.empty() ? &find_weights(contents, fits, skipped) : &contents;
+  if (!key.empty() && key != ".") weights = &contents.at(key);
   if (!skipped.empty()) {
     rank_zero_info(detail::concat("the weights read from ", path, " leave out ",
                                   detail::printable(detail::join(skipped)), "; give a key to choose"));
@@ -185,7 +187,7 @@ void write_checkpoint(const Value& value, const std::filesystem::path& path) {
 StateDict read_state_dict(const std::filesystem::path& path, const std::string& key) {
   return reading(path, [&] {
     Placeholders placeholders;
-    auto [weights, left_out] = read_weights(path, key, placeholders);
+    auto [weights, left_out] = read_weights(path, key, placeholders, nullptr);
     if (!left_out.empty()) {
       rank_zero_warn(
           detail::concat(path, " leaves out ", left_out.size(),
@@ -203,7 +205,13 @@ LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& 
   Placeholders placeholders;
   StateDict weights;
   StateDict unread;
-  const FileWeights file = reading(path, [&] { return read_weights(path, options.key, placeholders); });
+  const auto fits = [&, own = state_dict(module)](const Value& contents) {
+    return std::ranges::all_of(detail::flatten_tensors(contents).keys(), [&](const std::string& key) {
+      const std::string name = options.rename ? options.rename(key) : key;
+      return name.empty() || own.contains(name);
+    });
+  };
+  const FileWeights file = reading(path, [&] { return read_weights(path, options.key, placeholders, fits); });
   for (const auto& item : file.stored) {
     const std::string name = options.rename ? options.rename(item.key()) : item.key();
     if (options.rename && name.empty()) continue;

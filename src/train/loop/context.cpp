@@ -7,7 +7,7 @@
 #include "base/core/text.h"
 #include "compute/recompute/recomputing.h"
 #include "distributed/comm/values.h"
-#include "train/loop/run.h"
+#include "train/loop/train_step.h"
 
 namespace fulmen {
 namespace {
@@ -48,6 +48,14 @@ bool may_log(const Run& run, const std::string& name, const LogOptions& options)
     throw Error("log: ", std::quoted(name), " has on_step set, but ", run.activity.name(), " has no step");
   }
   return !is_run_again(run) && (!run.phase.in_batch() || run.phase.batch->samples > 0);
+}
+
+/// Whether the weights are still those of the latest validation, as far as the phase lets the ranks ask.
+bool scores_hold(Run& run) {
+  const bool cannot_ask = run.phase.evaluating && run.phase.scope != Scope::none;
+  if (cannot_ask || run.stage != Stage::fit || run.phase.alone_on_rank_zero) return true;
+  run.begin_collective("measurement");
+  return run.is_validated();
 }
 
 /// The loggers that should get data other than metrics.
@@ -162,7 +170,26 @@ std::optional<Measurement> Context::measurement(std::string_view name) {
     group_for("measurement");
     run_.sync_step();
   }
-  return run_.metrics.latest().measurement(name, run_.progress.total_batches);
+  std::optional<Measurement> found = run_.metrics.latest().measurement(name, run_.progress.total_batches);
+  if (found && found->current && run_.metrics.latest().validated().contains(std::string(name)))
+    found->current = scores_hold(run_);
+  return found;
+}
+
+Metrics Context::current_metrics() {
+  const bool hold = scores_hold(run_);
+  const detail::LatestMetrics& latest = run_.metrics.latest();
+  Metrics current;
+  for (const auto& [name, value] : callback_metrics()) {
+    const bool is_recent =
+        latest.measurement(name, run_.progress.total_batches).value_or(Measurement()).current;
+    if ((hold && is_recent) || !latest.validated().contains(name)) current[name] = value;
+  }
+  return current;
+}
+
+std::optional<Monitor> Context::score_monitor() const {
+  return run_.participants.score_monitor();
 }
 
 bool Context::awaits_validation_for(std::string_view name) const {
@@ -315,7 +342,7 @@ Value& Context::checkpoint() const {
 }
 
 const std::filesystem::path& Context::ckpt_path() const {
-  return run_.ckpt_path;
+  return run_.from.ckpt_path;
 }
 
 const std::vector<SavedFile>& Context::saved_files() const {
@@ -372,6 +399,12 @@ std::filesystem::path Context::save_checkpoint(const std::filesystem::path& path
   return run_.save_checkpoint(path, options);
 }
 
+bool Context::is_saved(bool weights_only) {
+  const bool lacks =
+      is_global_zero() && !run_.checkpointer.has_saved(global_step(), run_.fingerprint(), weights_only);
+  return !detail::on_any_rank(group_for("is_saved"), "is_saved", lacks);
+}
+
 void Context::on_rank_zero(std::string_view name, const std::function<void()>& work) {
   const std::string call = detail::concat("on_rank_zero ", std::quoted(name));
   const Value weights = detail::from_rank_zero(group_for(call), call, [&] {
@@ -399,6 +432,7 @@ at::Tensor Context::unsharded(const at::Tensor& tensor) {
 
 void Context::backward(const at::Tensor& loss, const BackwardOptions& options) {
   begin_manual_call(run_, "ctx.backward");
+  check_loss(run_, loss);
   run_.learner.manual_backward({.loss = loss, .weight = loss_weight()}, options);
 }
 

@@ -121,6 +121,8 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
     }
   }
   if (run.stage != Stage::predict) run.compare_ranks();
+  const bool scores_a_fit = run.stage == Stage::fit && !phase->sanity_checking;
+  const std::int64_t scored = scores_a_fit && run.group.rank() == 0 ? run.fingerprint() : 0;
   run.metrics.reduce_evaluation_batches();
   run.run_hook(hooks.epoch_end);
   run.metrics.reduce_evaluation();
@@ -130,6 +132,8 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   if (!phase->sanity_checking) {
     run.progress.validation_owed = false;
     run.progress.validated_at = run.progress.total_batches;
+    run.progress.validated_weights = scored;
+    run.progress.has_new_scores = true;
   }
   phase->scope = Scope::none;
   run.run_hook(hooks.end);

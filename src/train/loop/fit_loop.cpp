@@ -42,14 +42,8 @@ std::optional<StopReason> FitLoop::run_epoch() {
   if (run_.stop.interrupted()) return StopReason::interrupted;
   if (at_.exhausted && at_.position.batches == 0) return StopReason::no_batches;
 
-  // A run that is told to stop gets a last score. One that reaches max_steps does not, as in Lightning.
-  // Where validations go by the clock, any end gets one, or a short fit would have neither score nor
-  // checkpoint.
-  const bool ends_by_count = run_.stop.reason() || run_.options.max_epochs.value_or(-1) == at_.epoch + 1;
-  const bool wants_score =
-      run_.stop.told_to_stop() || (ends_by_count && run_.options.val_check_interval.time());
-  const bool last_score = wants_score && run_.loaders.validates_in_this_epoch() &&
-                          at_.validated_at != at_.total_batches && at_.position.batches > 0;
+  const bool ends_the_fit = run_.stop.reason() || run_.options.max_epochs.value_or(-1) == at_.epoch + 1;
+  const bool last_score = ends_the_fit && at_.position.batches > 0 && lacks_score();
   if (last_score || !at_.exhausted) run_.mark_resume_point();
   if (last_score && !evaluate(run_, OnSignal::abandon)) {
     run_.checkpointer.drop_resume_point();
@@ -57,6 +51,12 @@ std::optional<StopReason> FitLoop::run_epoch() {
   }
   end_epoch();
   return std::nullopt;
+}
+
+/// Whether the present weights have yet to be scored on validation data. A stepper has none of its own.
+bool FitLoop::lacks_score() {
+  return run_.loaders.training() != nullptr && !run_.loaders.evaluation().empty() && at_.total_batches > 0 &&
+         !run_.is_validated();
 }
 
 /// Trains until the data runs out or there is a reason to stop.
@@ -95,10 +95,15 @@ void FitLoop::begin_fit(const LoadedCheckpoint& saved) {
                               run_.accumulation.has_plan());
   });
 
+  run_.on_rank_zero("the comparison of runs", [&] {
+    run_.identity.settle(run_.optimizers.identity(), saved, run_.checkpointer.was_picked());
+  });
+
   // This comes after the checks, so that a call that was bound to fail leaves the folder as it was.
   const auto open_records = [&] {
     if (run_.group.rank() != 0) return;
-    run_.checkpointer.record_start(saved, /*pins=*/saved.path == normal_path(run_.ckpt_path));
+    run_.checkpointer.record_start(run_.identity.all(saved.resized), saved,
+                                   /*pins=*/saved.path == normal_path(run_.from.ckpt_path));
     run_.record.begin(run_.checkpointer.folder(), static_cast<bool>(saved), run_.group.place());
     run_.update_record();
     run_.loggers.open(run_.checkpointer.log_target(), saved);
@@ -115,8 +120,11 @@ void FitLoop::begin_training(const LoadedCheckpoint& saved) {
   run_.profiler.restart();
   run_.stop.start_clock();
   run_.run_hook(FULMEN_HOOK(on_train_start));
-  if (saved) run_.restore_after_train_start(saved);
   run_.sync_step();
+  if (saved) run_.restore_after_train_start(saved);
+  run_.finite.begin(run_.all_weights());
+  if (run_.loaders.training() == nullptr || run_.participants.saves_on_exception())
+    run_.buffer_copies.emplace(run_.participants.model());
 }
 
 void FitLoop::begin_epoch() {
@@ -148,7 +156,16 @@ void FitLoop::run_out_of_data() {
 }
 
 void FitLoop::wrap_up_step() {
-  if (at_.due != Due::step_wrap_up) return;
+  if (at_.due == Due::step_wrap_up) record_step();
+  // At the end of an epoch, the checkpoints are still to come.
+  if (at_.has_new_scores && at_.due == Due::batch && !at_.exhausted && !run_.stop.reason()) follow_scores();
+}
+
+void FitLoop::follow_scores() {
+  if (std::exchange(at_.has_new_scores, false)) run_.run_hook(FULMEN_HOOK(on_scores_recorded));
+}
+
+void FitLoop::record_step() {
   run_.sync_step();
   if (run_.stop.interrupted()) return;  // The rest is done after the resume.
   const std::int64_t every = run_.options.log_every_n_steps;
@@ -168,6 +185,7 @@ void FitLoop::wrap_up_step() {
 void FitLoop::end_epoch() {
   run_.metrics.reduce_epoch();
   at_.due = Due::epoch_wrap_up;
+  at_.has_new_scores = true;
   run_.hooks.call(FULMEN_HOOK(on_train_epoch_end), Audience::ordinary);
   run_.metrics.reduce_epoch();
   run_.run_hook(FULMEN_HOOK(on_train_epoch_end), Audience::monitors);
@@ -175,6 +193,7 @@ void FitLoop::end_epoch() {
 
 void FitLoop::wrap_up_epoch() {
   if (at_.due != Due::epoch_wrap_up) return;
+  follow_scores();
   run_.metrics.reduce_epoch();
   run_.metrics.write_epoch_row();
   if (at_.exhausted) step_monitoring_schedulers(Interval::epoch);
@@ -197,6 +216,15 @@ void FitLoop::step_monitoring_schedulers(Interval interval) {
 
 void FitLoop::end_training(StopReason reason) {
   run_.stop.conclude(reason);
+  run_.finite.expect_finite(run_.all_weights());
+  if (reason != StopReason::interrupted) {
+    follow_scores();
+    // Hooks have ended the fit after the last epoch's validation, or have changed the weights.
+    if (lacks_score()) {
+      if (!run_.checkpointer.has_resume_point()) run_.mark_resume_point();
+      if (!evaluate(run_, OnSignal::abandon)) run_.stop.conclude(reason = StopReason::interrupted);
+    }
+  }
   std::string message = "fit stopped: " + run_.stop.message();
   if (reason == StopReason::interrupted && !run_.participants.savers().empty()) {
     const std::filesystem::path file = run_.context.log_dir() / "checkpoints" / "interrupted.ckpt";

@@ -10,7 +10,8 @@ namespace fulmen::detail {
 ///     until there is a reason to stop:
 ///       on_train_epoch_start
 ///       for each batch: on_train_batch_start ... on_train_batch_end, then a validation if one is due
-///       on_train_epoch_end
+///       on_train_epoch_end, on_scores_recorded
+///     a validation, if the last weights have no score
 ///     on_train_end, on_fit_end
 ///
 /// It does whatever `Progress` says is due, so a resume needs no mode of its own.
@@ -39,6 +40,11 @@ class FitLoop {
  private:
   std::optional<StopReason> run_epoch();
   void run_batches();
+  bool lacks_score();
+  /// The loggers' row, a validation if one is owed, and the schedulers that follow a metric.
+  void record_step();
+  /// Calls `on_scores_recorded`, if that is due.
+  void follow_scores();
   void step_monitoring_schedulers(Interval interval);
 
   Run& run_;

@@ -5,7 +5,10 @@
 
 #include <fulmen/core/messages.h>
 
+#include "base/core/binary.h"
 #include "base/core/text.h"
+#include "base/formats/pickler.h"
+#include "distributed/comm/values.h"
 
 namespace fulmen {
 
@@ -24,6 +27,39 @@ void ModelBase::add_hyperparameters(const Value& values) {
 }
 
 namespace detail {
+namespace {
+
+/// The entries of `states`, by listener and by name, in which this rank differs from rank 0. Collective.
+Value differing_entries(Group& group, const Value& states) {
+  Value checksums = Value::Dict();
+  for (const auto& [key, state] : states.as_dict()) {
+    // A state that is no dictionary counts as one entry without a name.
+    const bool has_names =
+        state.is<Value::Dict>() && std::ranges::all_of(state.as_dict(), [](const auto& entry) {
+          return entry.first.template is<std::string>();
+        });
+    for (const auto& [name, entry] : has_names ? state.as_dict() : Value::Dict{{"", state}}) {
+      const Pickled pickled = pickle(entry);
+      std::uint32_t checksum = crc32(pickled.bytes);
+      for (const at::Tensor& storage : pickled.storages) checksum = crc32(bytes_of(storage.cpu()), checksum);
+      checksums[key.as_string()][name.as_string()] = checksum;
+    }
+  }
+  constexpr const char* name = "the comparison of registered state";
+  if (group.exchange(name, {.claim = concat(checksums)}).unanimous) return {};
+  const Value first = broadcast_value(group, name, checksums);
+  Value differing;
+  for (const auto& [key, entries] : checksums.as_dict()) {
+    for (const auto& [entry, checksum] : entries.as_dict()) {
+      if (checksum == lookup(lookup(first, key.as_string()), entry.as_string())) continue;
+      const Value& state = states.at(key.as_string());
+      differing[key.as_string()][entry.as_string()] = entry == "" ? state : state.at(entry.as_string());
+    }
+  }
+  return differing;
+}
+
+}  // namespace
 
 Participants::Participants(ModelBase& model, Hooks* data_module, std::vector<Callback*> callbacks,
                            std::vector<Logger*> loggers)
@@ -59,7 +95,21 @@ std::optional<CheckpointInfo> Participants::best_checkpoint() const {
   return latest;
 }
 
-void Participants::save(Checkpoint& state) const {
+std::optional<Monitor> Participants::score_monitor() const {
+  std::optional<Monitor> first;
+  for (const Listener& listener : listeners_) {
+    const std::optional<Monitor> own = listener.hooks->score_monitor();
+    if (own && listener.order == CallbackOrder::checkpoint) return std::nullopt;
+    if (!first) first = own;
+  }
+  return first;
+}
+
+bool Participants::saves_on_exception() const {
+  return std::ranges::any_of(listeners_, &Hooks::saves_on_exception, &Listener::hooks);
+}
+
+void Participants::save(Checkpoint& state, Group& group) const {
   Value& shared = state.callbacks = Value::Dict();
   Value& per_rank = state.own_rank().state = Value::Dict();
   const auto put = [](Value& states, const Listener& listener, Value own) {
@@ -68,6 +118,22 @@ void Participants::save(Checkpoint& state) const {
   for (const Listener& listener : listeners_) {
     if (listener.hooks != &model_) put(shared, listener, listener.hooks->save_state());
     put(per_rank, listener, RankState::save(*listener.hooks));
+  }
+  if (group.size() == 1 || !group.healthy()) return;
+  Value states = Value::Dict{{listeners_.back().key, state.model_state}};
+  for (const Listener& listener : listeners_) {
+    if (listener.order != CallbackOrder::checkpoint && shared.find(listener.key) != nullptr)
+      states[listener.key] = shared.at(listener.key);
+  }
+  state.own_rank().differing_state = differing_entries(group, states);
+}
+
+void Participants::take_own_state(LoadedCheckpoint& saved) const {
+  if (saved.rank() == nullptr || saved.rank()->differing_state.is_none()) return;
+  for (const auto& [key, entries] : saved.rank()->differing_state.as_dict()) {
+    Value& state = key == listeners_.back().key ? saved.model_state : saved.callbacks[key.as_string()];
+    for (const auto& [name, entry] : entries.as_dict())
+      (name == "" ? state : state[name.as_string()]) = entry;
   }
 }
 

@@ -3,6 +3,7 @@
 #include <fulmen/trainer/trainer.h>
 
 #include "base/core/checkpoint.h"
+#include "distributed/comm/group.h"
 
 namespace fulmen::detail {
 
@@ -32,8 +33,14 @@ class Participants {
   std::vector<std::string> savers() const;
   std::optional<CheckpointInfo> best_checkpoint() const;
 
-  /// The state that is not per rank is left out for the model, which has a place of its own.
-  void save(Checkpoint& state) const;
+  /// `Context::score_monitor`.
+  std::optional<Monitor> score_monitor() const;
+  bool saves_on_exception() const;
+
+  /// The model's state must be there already. Collective, unless a rank has died.
+  void save(Checkpoint& state, Group& group) const;
+  /// Gives this rank its own values of the entries in which the ranks differed.
+  void take_own_state(LoadedCheckpoint& saved) const;
   void restore(const Listener& listener, const LoadedCheckpoint& saved) const;
   void warn_of_unclaimed_state(const LoadedCheckpoint& saved) const;
 

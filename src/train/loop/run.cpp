@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "base/core/fingerprint.h"
 #include "base/core/messages.h"
 #include "base/core/random.h"
 #include "base/core/text.h"
@@ -35,6 +36,13 @@ void warn_of_shared_memory(const ModelBase& model) {
   }
 }
 
+StateDict with_unowned(StateDict weights, const Run& run) {
+  for (const at::Tensor& tensor : unowned_parameters(run.optimizers.all(), run.participants.model())) {
+    weights.insert(concat("the optimizer's own ", tensor_text(tensor), " at ", weights.size()), tensor);
+  }
+  return weights;
+}
+
 /// What goes wrong while a failure is being handled must not hide it.
 template <class Work>
 void despite_failure(const Work& work) noexcept {
@@ -61,9 +69,16 @@ Run::Run(Call call, const JobPlan& plan, Group& ranks)
 
 LoadedCheckpoint Run::open(const FitResult& last_fit) {
   const bool fitting = stage == Stage::fit;
-  const bool needs_folder =
-      (!loggers.empty() && stage != Stage::predict) || (fitting && !participants.savers().empty());
-  LoadedCheckpoint saved = checkpointer.open(ckpt_path, needs_folder, last_fit);
+  LoadedCheckpoint saved = checkpointer.open(
+      [&] {
+        const SourcePtr training = data.module == nullptr && data.training ? data.training(context) : nullptr;
+        return RunRequest{.from = from,
+                          .wanted = identity.describe_call(stage, from, training.get()),
+                          .needs_folder = (!loggers.empty() && stage != Stage::predict) ||
+                                          (fitting && !participants.savers().empty())};
+      },
+      last_fit);
+  if (saved) on_rank_zero("the comparison of graphs", [&] { identity.expect_same_graph(saved); });
   if (!fitting) progress = {.epoch = last_fit.current_epoch, .global_step = last_fit.global_step};
   from_value(from_rank_zero(group, "prepare_data", fitting ? global_seed : evaluation_seed), progress.seed);
 
@@ -81,6 +96,7 @@ LoadedCheckpoint Run::open(const FitResult& last_fit) {
   });
   if (fitting && !options.save_frozen_weights && group.rank() == 0) model_state.note_base();
   if (!saved.left_out.is_none()) align_weights(group, participants.model());  // Only rank 0 needs the base.
+  model_state.note_given_modes();
   if (saved) restore_after_setup(saved);
   step_for_layers.syncs_every_batch_norm = options.sync_batchnorm && !progress.older_defaults;
   align_weights(group, participants.model());
@@ -97,6 +113,7 @@ void Run::open_loaders() {
   const auto evaluation = data.evaluation ? data.evaluation(context) : std::vector<SourcePtr>();
   progress.epoch = epoch;
   loaders.open(training, evaluation);
+  if (data.module != nullptr && group.rank() == 0) identity.note_data(training.get());
 }
 
 FitResult Run::close() {
@@ -117,11 +134,12 @@ FitResult Run::close() {
     loggers.close(interrupted ? RunStatus::interrupted : RunStatus::finished);
     if (options.profiler && stage == Stage::fit) rank_zero_info(profiler.report(progress.total_batches));
     update_record(interrupted ? "interrupted" : "finished", stop.message());
-    if (const auto folder = checkpointer.folder(); folder && stage != Stage::fit) {
+    if (const auto folder = checkpointer.folder(); folder && checkpointer.scores_its_run()) {
       RunRecord::add_metrics(*folder, metrics.latest().callback_metrics());
     }
-    checkpointer.close();
+    const std::optional<std::string> lacking = checkpointer.close();
     if (interrupted && stop.signal() == options.requeue_signal && slurm_job()) slurm_requeue();
+    if (lacking) stage == Stage::fit ? throw Error(*lacking) : rank_zero_warn(*lacking);
     return Value::List{to_value(profiler.seconds()), placement.save_generators()};
   });
   // So that what the program draws next is the same on every rank.
@@ -166,7 +184,16 @@ void Run::fail(const std::exception_ptr& exception) noexcept {
     }
     update_record("failed", describe(exception));
   });
-  despite_failure([&] { checkpointer.close(); });
+  despite_failure([&] {
+    if (const std::optional<std::string> lacking = checkpointer.close()) throw Error(*lacking);
+  });
+}
+
+void Run::on_rank_zero(std::string_view name, const std::function<void()>& work) {
+  from_rank_zero(group, name, [&] {
+    work();
+    return Value();
+  });
 }
 
 void Run::update_record(const char* status, std::string message) {
@@ -251,12 +278,25 @@ Group& Run::group_for(std::string_view name) {
 void Run::compare_ranks() {
   if (group.size() == 1) return;
   const Profiler::Part part(profiler, "communication");
-  StateDict weights = participants.model().named_parameters();
-  for (const at::Tensor& tensor : unowned_parameters(optimizers.all(), participants.model())) {
-    weights.insert(concat("the optimizer's own ", tensor_text(tensor), " at ", weights.size()), tensor);
-  }
-  expect_same_weights(group, weights, progress.global_step);
+  expect_same_weights(group, with_unowned(participants.model().named_parameters(), *this),
+                      progress.global_step);
   sample_counts.compare_ranks(group);
+}
+
+StateDict Run::all_weights() const {
+  return with_unowned(flatten_tensors(weight_swap.training_weights()), *this);
+}
+
+std::int64_t Run::fingerprint() const {
+  return fingerprint_of_tensors(weight_swap.evaluation_weights());
+}
+
+bool Run::is_validated() {
+  if (progress.validated_at != progress.total_batches) return false;
+  // Rank 0 decides, as a resume gives every rank the fingerprint that it has taken.
+  const bool has_changed =
+      group.rank() == 0 && progress.validated_weights != 0 && progress.validated_weights != fingerprint();
+  return !on_any_rank(group, "the comparison with the validated weights", has_changed);
 }
 
 void Run::share_buffers() {

@@ -9,11 +9,14 @@
 #include "train/checkpoint/model_state.h"
 #include "train/loop/hook_dispatch.h"
 #include "train/loop/phase.h"
+#include "train/loop/run_identity.h"
 #include "train/loop/run_loaders.h"
 #include "train/loop/sample_count_check.h"
 #include "train/loop/stop_rule.h"
 #include "train/optim/sharded_optimizer.h"
 #include "train/runs/run_record.h"
+#include "train/step/buffer_copies.h"
+#include "train/step/finite_check.h"
 #include "train/step/step_rewind.h"
 #include "train/step/weight_swap.h"
 
@@ -25,7 +28,7 @@ struct Call {
   TrainerOptions options;
   Participants participants;
   DataPlan data;
-  std::filesystem::path ckpt_path;
+  RunOptions from;
 };
 
 /// A fit as it has ended, for `Trainer::save_checkpoint`. It shares its tensors with their owners.
@@ -77,8 +80,12 @@ struct Run : Call {
   Accumulation accumulation{options};
   Learner learner;
   StepRewind step_rewind{group, placement, progress, accumulation, learner, metrics};
+  /// There if a batch may have to be taken back.
+  std::optional<BufferCopies> buffer_copies;
+  FiniteCheck finite{options, progress};
   StopRule stop{options, progress, accumulation};
   Checkpointer checkpointer{options, stage, group};
+  RunIdentity identity{participants};
   RunRecord record;
   /// What `Trainer::save_checkpoint` needs, once a fit has closed.
   FinalState final_state;
@@ -101,6 +108,8 @@ struct Run : Call {
   void fail(const std::exception_ptr& exception) noexcept;
   void tell_other_ranks(const std::exception_ptr& exception) noexcept;
 
+  /// Collective. Every rank throws what `work` throws.
+  void on_rank_zero(std::string_view name, const std::function<void()>& work);
   /// Writes run.json, on rank 0 of a fit that has a folder.
   void update_record(const char* status = "running", std::string message = {});
 
@@ -119,6 +128,12 @@ struct Run : Call {
   Group& group_for(std::string_view name);
   /// Collective. Throws if the ranks have drifted apart, in their weights or in the shapes of their batches.
   void compare_ranks();
+  /// What is trained and saved, by name.
+  StateDict all_weights() const;
+  /// Of the weights that a validation or a checkpoint would now get.
+  std::int64_t fingerprint() const;
+  /// Collective. Whether the latest validation has scored just those.
+  bool is_validated();
   /// Collective. Gives every rank the buffers of rank 0, if the options say so.
   void share_buffers();
   /// Ends a step's `set_loss_weight`. `is_weighed` says whether its gradient is averaged with others.

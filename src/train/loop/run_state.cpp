@@ -36,7 +36,13 @@ std::filesystem::path Run::save_checkpoint(const std::filesystem::path& path, co
         "last checkpoint");
   }
   const Profiler::Part part(profiler, "checkpoints");
-  if (phase.exception) step_rewind.rewind(participants.model().automatic_optimization);
+  if (phase.exception && step_rewind.rewind(participants.model().automatic_optimization) &&
+      !participants.saves_on_exception()) {
+    rank_zero_warn(
+        "this checkpoint has what the failed batch did to buffers and registered state; return true from "
+        "saves_on_exception()");
+  }
+  finite.expect_finite(all_weights());
   std::filesystem::path name = checkpointer.request(path, how);
   if (how.timing == SaveTiming::now) save_requested();
   return name;
@@ -47,6 +53,7 @@ void Run::save_requested() {
   const Profiler::Part part(profiler, "checkpoints");
   Checkpointer::Request request = checkpointer.take_request();
   loggers.flush(participants.best_checkpoint());
+  finite.expect_finite(all_weights());  // Later hooks may have changed them.
   if (!phase.exception) compare_ranks();
 
   Checkpoint checkpoint = whole_snapshot();
@@ -69,6 +76,10 @@ void Run::let_hooks_edit(Checkpoint& checkpoint, const std::function<void()>& ca
 
 Checkpoint Run::whole_snapshot() {
   Checkpoint state = snapshot();
+  if (group.rank() == 0) {
+    state.identity = identity.all(state.resized);
+    state.fingerprint = fingerprint();
+  }
   state.folder = checkpointer.log_target().log_dir;
   if (const auto best = participants.best_checkpoint())
     state.best = best->path.lexically_proximate(state.folder);
@@ -132,9 +143,8 @@ std::filesystem::path Run::save_final_state(const FinalState& kept, std::int64_t
   std::filesystem::path name = checkpointer.request(path, at_once);
   let_hooks_edit(checkpoint, [&] { hooks.call(FULMEN_HOOK(on_save_checkpoint)); });
   checkpointer.write(checkpointer.take_request(), std::move(checkpoint), sharded);
-  from_rank_zero(group, "the end of save_checkpoint", [&] {
-    checkpointer.close();
-    return Value();
+  on_rank_zero("the end of save_checkpoint", [&] {
+    if (const std::optional<std::string> lacking = checkpointer.close()) throw Error(*lacking);
   });
   return name;
 }
@@ -150,7 +160,7 @@ Checkpoint Run::snapshot() {
   state.resume.ranks.resize(1);
   save_progress(at, state);
   model_state.save(state, weight_swap.training_weights());
-  participants.save(state);
+  participants.save(state, group);
   if (stage != Stage::fit) return state;
   accumulation.save(state);
   learner.save(state);
@@ -178,6 +188,7 @@ void Run::restore_after_setup(LoadedCheckpoint& saved) {
   const auto let_edit = [&](const Listener& listener) {
     let_hooks_edit(saved, [&] { hooks.call(FULMEN_HOOK(on_load_checkpoint), listener); });
   };
+  participants.take_own_state(saved);
   const Listener& model = participants.listeners().back();
   restoring(saved, "the model", [&] { model_state.restore(saved, [&] { let_edit(model); }); });
   restoring(saved, "the run", [&] {

@@ -15,8 +15,8 @@ struct StepperBase::State {
   State(detail::TrainerState& owner, ModelBase& model, const RunOptions& options)
       : trainer(owner),
         busy(owner),
-        run({Stage::fit, owner.options, owner.participants(model, nullptr), {}, options.ckpt_path},
-            owner.plan, owner.group()),
+        run({Stage::fit, owner.options, owner.participants(model, nullptr), {}, options}, owner.plan,
+            owner.group()),
         catcher(detail::signals_to_catch(owner.options)) {}
 
   void expect_running() const {
@@ -58,20 +58,29 @@ struct StepperBase::State {
     loop.begin_fit(saved);
     run.phase.scope = Scope::train_epoch;
     loop.begin_training(saved);
+    loop.wrap_up_step();
     loop.wrap_up_epoch();
   }
 
-  /// Does what a resume may have left due, so that a batch or a validation can follow.
+  /// Does what is due before a batch.
   void open_epoch() {
     loop.begin_epoch();
     loop.wrap_up_step();
   }
 
-  at::Tensor step(const detail::AnyBatch& batch) {
+  /// Returns why it has refused the batch, if it has.
+  std::optional<std::string> step(const detail::AnyBatch& batch) {
     open_epoch();
     run.transfer(batch);
-    loop.take_batch(detail::counted_batch(batch, run.progress.older_defaults));
-    return run.learner.loss();
+    try {
+      loop.take_batch(detail::counted_batch(batch, run.progress.older_defaults));
+      return std::nullopt;
+    } catch (const StepRefused& refusal) {
+      run.activity = {};
+      run.metrics.discard_step();
+      run.step_rewind.rewind(run.participants.model().automatic_optimization);
+      return refusal.what();
+    }
   }
 
   EvalResult validate(const std::vector<detail::SourcePtr>& sources) {
@@ -150,7 +159,8 @@ Context& StepperBase::context() const {
 }
 
 at::Tensor StepperBase::step_any(detail::AnyBatch batch) {
-  at::Tensor loss = state().guarded([&] { return state_->step(batch); });
+  if (const auto refusal = state().guarded([&] { return state_->step(batch); })) throw StepRefused(*refusal);
+  at::Tensor loss = state_->run.learner.loss();
   // A signal takes effect here, unless the program has a handler, in which case `should_stop` tells of it.
   detail::StopRule& stop = state_->run.stop;
   if (stop.interrupted() && state_->catcher.replaced_default(stop.signal())) finish();

@@ -34,8 +34,6 @@ class StopRule {
   std::optional<StopReason> reason();
   bool interrupted() { return reason() == StopReason::interrupted; }
   bool is_requested() const { return agreed_.request.has_value(); }
-  /// Whether a request or the clock ends the run, and not a count.
-  bool told_to_stop() { return (is_requested() && minimum_met()) || reason() == StopReason::max_time; }
   int signal() const { return agreed_.signal; }
   double elapsed() const { return elapsed_; }
 

@@ -3,6 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
+#include "distributed/comm/values.h"
+
 namespace fulmen::detail {
 namespace {
 
@@ -22,6 +24,7 @@ Learner::WeightedLoss forward(Run& run) {
     if (run.phase.rank_on_standby) run.wake_standby_ranks(false);
   }
   run.fix_loss_weight(run.group.size() > 1 || run.accumulation.group_size() > 1);
+  if (run.participants.model().automatic_optimization) check_loss(run, loss);
   return {.loss = loss, .weight = run.metrics.loss_weight()};
 }
 
@@ -53,13 +56,36 @@ void step_and_count(Run& run, const Work& work, const Count& count) {
 
 }  // namespace
 
+void check_loss(Run& run, const at::Tensor& loss) {
+  if (run.learner.recomputing()) return;  // A line search may overshoot.
+  std::optional<std::string> fault = run.metrics.loss_weight() > 0 ? run.finite.fault_of(loss) : std::nullopt;
+  // A stepper's fit can go on, as long as no rank has begun a backward pass.
+  const bool is_automatic = run.participants.model().automatic_optimization;
+  const bool may_go_on = run.loaders.training() == nullptr &&
+                         (is_automatic || (run.group.size() == 1 && !run.learner.has_run_backward()));
+  if (may_go_on && run.options.check_finite
+          ? !on_any_rank(run.group, "the check of the loss", fault.has_value())
+          : !fault)
+    return;
+
+  run.finite.expect_finite(run.participants.model().named_parameters());  // An earlier step may be the cause.
+  if (!may_go_on) throw Error(fault.value_or(""));
+  for (const Value& theirs : gather_from_ranks(run.group, "the check of the loss", to_value(fault))) {
+    if (!theirs.is_none())
+      throw StepRefused("this step is refused, and the fit goes on: ", theirs.as_string());
+  }
+}
+
 void train_batch(Run& run, const RankBatch& batch) {
   Progress& at = run.progress;
   const torch::AutoGradMode with_gradients(true);
   const PhaseGuard phase(run.phase, Scope::train_batch);
   phase->batch = &batch;
   phase->batch_idx = at.position.batches;
-  run.step_rewind.mark();
+  std::vector<std::function<void()>> undo;
+  if (run.buffer_copies) undo.push_back(run.buffer_copies->undo_point());
+  if (run.participants.saves_on_exception()) undo.push_back(run.participants.undo_point());
+  run.step_rewind.mark(std::move(undo));
   run.learner.begin_batch(batch);
   run.metrics.open_loss_weight(batch.samples);
   run.metrics.clear_step_row();

@@ -11,4 +11,7 @@ void train_batch(Run& run, const RankBatch& batch);
 /// `on_step_end`, or in any case.
 void flush_gradients(Run& run, const std::function<void()>& before_hooks);
 
+/// Before a backward pass: throws if the loss is not finite. Collective in a stepper.
+void check_loss(Run& run, const at::Tensor& loss);
+
 }  // namespace fulmen::detail

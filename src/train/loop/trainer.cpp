@@ -134,7 +134,7 @@ FitResult Trainer::run(Stage stage, ModelBase& model, const detail::DataPlan& da
   detail::TrainerState& trainer = *state_;
   const detail::Busy busy(trainer);
   const detail::Call call{stage, detail::options_for(stage, trainer.options),
-                          trainer.participants(model, data.module), data, options.ckpt_path};
+                          trainer.participants(model, data.module), data, options};
   if (stage == Stage::fit) trainer.finished_fit.reset();
   detail::Outcome outcome;
   {

@@ -8,10 +8,15 @@ void LatestMetrics::update(const Accumulators& reduced, std::int64_t batches, Ac
       if (shown->empty()) continue;
       latest_.put(*shown, accumulator);
       measured_at_[*shown] = batches;
+      validated_.erase(*shown);
     }
     if (accumulator.route().logger) row.put(name, accumulator);
     stale_ = true;
   }
+}
+
+void LatestMetrics::note_validated(const Accumulators& reduced) {
+  for (const auto& [name, accumulator] : reduced) validated_.insert({name, accumulator.route().alias});
 }
 
 std::optional<Measurement> LatestMetrics::measurement(std::string_view name, std::int64_t batches) const {
@@ -36,11 +41,13 @@ Metrics LatestMetrics::progress_bar_metrics() const {
 
 void LatestMetrics::save(Checkpoint& state) const {
   state.resume.metrics = latest_.save();
+  state.resume.validated_metrics = validated_;
   state.resume.measured_at = to_value(measured_at_);
 }
 
 void LatestMetrics::restore(const LoadedCheckpoint& saved) {
   latest_ = Accumulators::load(saved.resume.metrics);
+  validated_ = saved.resume.validated_metrics;
   from_value(saved.resume.measured_at, measured_at_);
   stale_ = true;
 }

@@ -16,6 +16,10 @@ class LatestMetrics {
   /// `batches` is the number of training batches so far.
   std::optional<Measurement> measurement(std::string_view name, std::int64_t batches) const;
 
+  /// Notes that the latest values of these names are a validation's.
+  void note_validated(const Accumulators& reduced);
+  const NameSet& validated() const { return validated_; }
+
   /// Reading is what waits for values that are still on a device.
   const Metrics& callback_metrics() const;
   Metrics progress_bar_metrics() const;
@@ -26,6 +30,7 @@ class LatestMetrics {
  private:
   Accumulators latest_;
   std::map<std::string, std::int64_t, std::less<>> measured_at_;
+  NameSet validated_;
   mutable Metrics read_;
   mutable bool stale_ = false;
 };

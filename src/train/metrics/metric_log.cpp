@@ -139,6 +139,7 @@ void MetricLog::reduce_evaluation_batches() {
   for (const auto& step : steps) {
     Accumulators row;
     latest_.update(step.second, progress_.total_batches, row);
+    latest_.note_validated(step.second);
     if (!before_sanity_check_) write_row(row, evaluation_steps_++);
   }
   reduce_evaluation();
@@ -148,6 +149,7 @@ void MetricLog::reduce_evaluation() {
   for (const auto& [name, result] : reduce(evaluation_.epoch, evaluation_.row)) {
     evaluation_.results.put(name, result);
   }
+  latest_.note_validated(evaluation_.results);
 }
 
 Metrics MetricLog::end_evaluation() {

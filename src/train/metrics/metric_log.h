@@ -60,7 +60,10 @@ class MetricLog {
   /// `piggybacked_values` travel along, to save an exchange of their own. It returns their sums.
   std::vector<double> reduce_step(const at::Device& device, std::vector<double> piggybacked_values);
   void close_step();
-  void discard_step() { step_ = {}; }
+  void discard_step() {
+    step_ = {};
+    waiting_.clear();
+  }
   void write_step_row() { write_row(step_row_); }
 
   // A training epoch.

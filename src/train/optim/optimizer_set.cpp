@@ -3,7 +3,9 @@
 #include <torch/optim/lbfgs.h>
 
 #include "base/core/conversion.h"
+#include "base/core/text.h"
 #include "distributed/comm/values.h"
+#include "train/optim/changed_options.h"
 #include "train/optim/parameters.h"
 #include "train/optim/sharded_optimizer.h"
 
@@ -15,6 +17,7 @@ void OptimizerSet::configure(Optimizers optimizers, Group& group, bool plans_acc
     if (!entry.optimizer) throw Error("configure_optimizers gave a null optimizer");
     auto& given = given_groups_.emplace_back();
     for (const auto& own : entry.optimizer->param_groups()) given.push_back(own.params());
+    configured_.emplace_back(configured_groups(*entry.optimizer));
     drop_repeats(*entry.optimizer);
     expect_shardable(*entry.optimizer, options_.shard);
     parallelism_.adopt(*entry.optimizer);
@@ -49,6 +52,20 @@ void OptimizerSet::configure(Optimizers optimizers, Group& group, bool plans_acc
         ", which share their memory; register one tensor and transpose it in forward, or use Shard::none");
   }
   broadcast_tensors(group, "the broadcast of the optimizers' own tensors", unowned_parameters(all_, model_));
+}
+
+Value OptimizerSet::identity() const {
+  Value facts;
+  for (std::size_t i = 0; i < all_.size(); ++i) {
+    const torch::optim::Optimizer& optimizer = all_[i];
+    Value& own = facts[i == 0 ? "optimizer" : concat("optimizer ", i)];
+    for (std::size_t number = 0; const Value& group : configured_[i].as_list()) {
+      (number == 0 ? own : own[concat("group ", number)]) = group;
+      ++number;
+    }
+    own["class"] = class_name(typeid(optimizer));
+  }
+  return facts;
 }
 
 void OptimizerSet::drop_new_repeats() {

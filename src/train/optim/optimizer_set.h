@@ -18,6 +18,8 @@ class OptimizerSet {
   /// Takes what `configure_optimizers` gave, and checks it against the options. Collective.
   void configure(Optimizers optimizers, Group& group, bool plans_accumulation);
   const Optimizers& all() const { return all_; }
+  /// Their classes and options, as the program gave them.
+  Value identity() const;
   /// Rids the groups of repeats again, if a hook has added parameters.
   void drop_new_repeats();
 
@@ -42,6 +44,8 @@ class OptimizerSet {
  private:
   bool is_due(const Schedule& schedule, Interval ended) const;
   void save_shared(Checkpoint& state) const;
+  /// The options with which the optimizer at `index` began, as far as the checkpoint shows.
+  Value::List configured_then(std::size_t index, const Value& state, const LoadedCheckpoint& saved) const;
   /// Makes `state` fit the optimizer at `index`. Returns whether its schedulers' state does too.
   bool match_by_name(std::size_t index, Value& state, const LoadedCheckpoint& saved);
 
@@ -52,6 +56,8 @@ class OptimizerSet {
   Optimizers all_;
   /// Their groups as they were given, with repeats.
   std::vector<std::vector<std::vector<at::Tensor>>> given_groups_;
+  /// The options of those groups.
+  Value::List configured_;
   /// The size of all groups when they were last rid of repeats.
   std::size_t checked_size_ = 0;
   /// For each scheduler that follows a metric, when the value that it last got was measured.

@@ -1,5 +1,6 @@
 #include <fulmen/core/messages.h>
 
+#include "train/optim/changed_options.h"
 #include "train/optim/optimizer_match.h"
 #include "train/optim/optimizer_set.h"
 #include "train/optim/optimizer_state.h"
@@ -72,6 +73,11 @@ void load_with_repeats(torch::optim::Optimizer& optimizer, const std::vector<std
 
 void OptimizerSet::save_shared(Checkpoint& state) const {
   state.unowned = to_value(unowned_parameters(all_, model_));
+  state.resume.configured_groups = configured_;
+  for (const ScheduledOptimizer& entry : all_) {
+    for (const Schedule& schedule : entry.schedules)
+      state.resume.scheduled_rates.push_back(scheduled_rate(*entry.optimizer, *schedule.scheduler));
+  }
   state.resume.observed_at = observed_;
   for (const ScheduledOptimizer& entry : all_)
     state.resume.optimized_parameters.push_back(parameter_labels(*entry.optimizer, model_));
@@ -105,22 +111,54 @@ void OptimizerSet::restore(const LoadedCheckpoint& saved) {
                 " schedulers, and configure_optimizers gives ", all_.size(), " and ", scheduled);
   }
   restore_unowned(unowned_parameters(all_, model_), saved);
-  auto scheduler = schedulers.begin();
+  const std::vector<double>& rates_then = saved.resume.scheduled_rates;
+  std::size_t number = 0;  // Of a scheduler, among all.
   for (std::size_t i = 0; const ScheduledOptimizer& entry : all_) {
     Value state = optimizers[i];
     if (!saved.resume.param_groups.is_none())
       state["param_groups"] = saved.resume.param_groups.as_list().at(i);
+    const auto first = schedulers.begin() + static_cast<std::ptrdiff_t>(number);
+    Value::List own(first, first + std::ssize(entry.schedules));
+    const bool has_changed = apply_changed_options(configured_then(i, state, saved), configured_[i].as_list(),
+                                                   state["param_groups"], own);
     const bool schedulers_fit = match_by_name(i, state, saved);
     if (!state.is_none()) {
       load_with_repeats(*entry.optimizer, given_groups_[i], state,
                         std::bind_front(&Parallelism::place, &parallelism_));
     }
+    for (std::size_t k = 0; k < own.size() && schedulers_fit; ++k)
+      entry.schedules[k].scheduler->load_state(own[k]);
     for (const Schedule& schedule : entry.schedules) {
-      if (const Value& own = *scheduler++; schedulers_fit) schedule.scheduler->load_state(own);
+      const double rate = scheduled_rate(*entry.optimizer, *schedule.scheduler);
+      const bool is_another = number < rates_then.size() && rates_then[number] != rate;
+      if ((has_changed || is_another) && !std::isnan(rate)) schedule.scheduler->apply_to_groups();
+      ++number;
     }
     ++i;
   }
   observed_ = saved.resume.observed_at;
+}
+
+Value::List OptimizerSet::configured_then(std::size_t index, const Value& state,
+                                          const LoadedCheckpoint& saved) const {
+  if (!saved.resume.configured_groups.is_none())
+    return saved.resume.configured_groups.as_list().at(index).as_list();
+  // An earlier release or Lightning has written it. A scheduler keeps the first rate there.
+  Value::List groups;
+  for (const Value& now : configured_[index].as_list()) {
+    if (groups.size() == state.at("param_groups").as_list().size()) break;
+    const Value& group = state.at("param_groups").as_list()[groups.size()];
+    Value& then = groups.emplace_back();
+    if (group.find("initial_lr") != nullptr) {
+      if (group.find("max_lr") == nullptr) then["lr"] = group.at("initial_lr").as_double();
+    } else if (group.find("lr") != nullptr && now.find("lr") != nullptr &&
+               group.at("lr").as_double() != now.at("lr").as_double()) {
+      rank_zero_warn(concat(
+          "the resume goes on at the checkpoint's rate of ", group.at("lr"), ", and not at ", now.at("lr"),
+          ", as the file does not say whether a hook has set that; to change it, set it in on_train_start"));
+    }
+  }
+  return groups;
 }
 
 bool OptimizerSet::match_by_name(std::size_t index, Value& state, const LoadedCheckpoint& saved) {

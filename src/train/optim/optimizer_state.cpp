@@ -5,6 +5,7 @@
 
 #include <fulmen/core/convert.h>
 
+#include "base/core/dicts.h"
 #include "base/core/text.h"
 #include "train/optim/fused_step.h"
 #include "train/optim/real_views.h"
@@ -136,6 +137,13 @@ std::unique_ptr<optim::OptimizerParamState> load_state(Value saved, const at::Te
   return state;
 }
 
+Error no_place_for(const optim::Optimizer& optimizer, const std::string& state) {
+  return Error(
+      "its optimizer has state for which ", class_name(typeid(optimizer)),
+      " has no place: ", printable(state),
+      "; use the optimizer that it was saved from, or take the weights alone with fulmen::load_weights");
+}
+
 template <class Kind>
 void load_known(optim::Optimizer& optimizer, const Value& saved, const ConvertState& place) {
   auto saved_group = saved.at("param_groups").as_list().begin();
@@ -153,6 +161,10 @@ void load_known(optim::Optimizer& optimizer, const Value& saved, const ConvertSt
     if (index >= parameters.size()) {
       throw Error("it has state for a parameter ", position, " of ", parameters.size());
     }
+    Value unknown = without(state, {"al"});  // PyTorch's LBFGS saves that scratch space.
+    typename Kind::State any;
+    Kind::fields(any, [&](const char* name, const auto& /*field*/) { unknown = without(unknown, {name}); });
+    if (!unknown.as_dict().empty()) throw no_place_for(optimizer, concat(unknown));
     optimizer.state()[parameters[index].unsafeGetTensorImpl()] =
         load_state<Kind>(state, parameters[index], place);
   }
@@ -229,12 +241,14 @@ Value Optimizer::save_optimizer() const {
 void Optimizer::load_state_dict(const Value& saved, const ConvertState& place) {
   const torch::NoGradGuard no_grad;
   expect_same_shape(held_, saved);
+  const bool is_loaded = saved.find("opaque") == nullptr &&
+                         with_kind(held_, [&]<class Kind>(Kind) { load_known<Kind>(held_, saved, place); });
+  if (const Value::Dict& states = saved.at("state").as_dict(); !is_loaded && !states.empty()) {
+    throw no_place_for(held_, concat(states.front().second));
+  }
   auto saved_group = saved.at("param_groups").as_list().begin();
   for (auto& group : held_.param_groups()) {
     if (const Value* rate = (saved_group++)->find("lr")) group.options().set_lr(rate->as_double());
-  }
-  if (saved.find("opaque") == nullptr) {
-    with_kind(held_, [&]<class Kind>(Kind) { load_known<Kind>(held_, saved, place); });
   }
 }
 

@@ -30,9 +30,30 @@ void download_file(RemoteStore& store, const fs::path& folder, const std::string
   fs::last_write_time(folder / name, file_time(listed.modified));
 }
 
+/// Throws if the folder has a checkpoint that is not from the copy, as a fetch would bury or replace it.
+void expect_no_own_checkpoints(RemoteStore& store, const fs::path& folder) {
+  Uploaded fetched = read_uploaded(folder);
+  for (const fs::path& file : files_under(folder)) {
+    const std::string name = file.lexically_relative(folder);
+    if (file.extension() != ".ckpt" || fetched[name] == version_of_file(file)) continue;
+    const InputFile own(file);
+    std::uint64_t alike = 0;
+    bool differs = false;
+    const bool is_there = store.read(folder.filename() / name, [&](std::string_view part) {
+      differs = differs || alike + part.size() > own.size() || own.read(alike, part.size()) != part;
+      alike += part.size();
+    });
+    if (is_there && !differs && alike == own.size()) continue;
+    throw Diverged("the run's copy under remote_dir is to be fetched, but it lacks ", file,
+                   ", which may be newer; to go on from that file, move it and give it as ckpt_path, and "
+                   "else delete it");
+  }
+}
+
 /// The index comes last, so a folder that has one is whole.
 void download(RemoteStore& store, const fs::path& folder, const std::string& history) {
   const RunFolder locked(folder);
+  expect_no_own_checkpoints(store, folder);
   fs::remove(folder / index_name);
   const RemoteStore::Listing listing = store.list(folder.filename());
   Uploaded uploaded;
@@ -106,41 +127,56 @@ void bring_up_to_date(RemoteStore& store, const std::string& url, const fs::path
   download(store, folder, theirs);
 }
 
-/// The run in which a fit last started or saved, unless that is another one on this disk.
-std::optional<std::string> newest_remote(const RemoteStore::Listing& listing, const fs::path& root) {
-  std::optional<std::tuple<fs::file_time_type, std::size_t, std::string>> newest;
+/// The newest of the runs that fit best, in the store or on this disk.
+std::optional<std::string> wanted_remote(RemoteStore& store, const RemoteStore::Listing& listing,
+                                         const fs::path& root, const WantedRun& wanted) {
+  // Newest first. Each has its name, and whether it is in the store.
+  std::set<std::tuple<fs::file_time_type, std::size_t, std::string, bool>, std::greater<>> runs;
   for (const auto& [name, file] : listing) {
     const std::string run = name.substr(0, name.find('/'));
-    if (name == run + '/' + index_name) {
-      newest = std::max(newest, std::optional(std::tuple(file_time(file.modified), run.size(), run)));
-    }
+    if (name == run + '/' + index_name) runs.emplace(file_time(file.modified), run.size(), run, true);
   }
-  if (!newest) return std::nullopt;
-  const auto& [modified, length, run] = *newest;
-  const std::vector<fs::path> own = RunFolder::newest_first(root);
-  const bool own_is_newer =
-      !own.empty() && own[0].filename() != run && fs::last_write_time(own[0] / index_name) > modified;
-  return own_is_newer ? std::nullopt : std::optional(run);
+  for (const fs::path& folder : RunFolder::newest_first(root)) {
+    runs.emplace(fs::last_write_time(folder / index_name), folder.filename().native().size(),
+                 folder.filename(), false);
+  }
+  std::optional<std::string> chosen;
+  for (const auto& [time, length, run, is_remote] : runs) {
+    const std::string index = is_remote ? remote_text(store, run + '/' + index_name).value_or("")
+                                        : contents_of(root / run / index_name);
+    Identity theirs;
+    for (IndexEntry& entry : parse_index(root / run, index)) {
+      if (entry.kind == IndexEntry::Kind::identity) theirs = std::move(entry.identity);
+    }
+    const WantedRun::Fit fit = wanted.fit_of(theirs);
+    if (fit == WantedRun::Fit::same_run) return run;
+    if (fit == WantedRun::Fit::same_model && !chosen) chosen = run;
+  }
+  return chosen;
 }
 
 }  // namespace
 
-RunFolder::Taken fetch_run(const TrainerOptions& options, const fs::path& ckpt_path) {
+RunFolder::Taken fetch_run(const TrainerOptions& options, const WantedRun* wanted) {
   const fs::path& root = options.default_root_dir;
   const std::optional<Attempt> attempt = detect_attempt();
   const bool is_requeued = attempt && attempt->requeues > 0;
   const std::string job = is_requeued && options.run_name.empty() ? attempt->run_name : "";
-  const bool resumes = ckpt_path == "last" || ckpt_path == "best";
+  const bool resumes = wanted != nullptr;
   RunFolder::Taken names;
   try {
     const std::unique_ptr<RemoteStore> store = open_remote_store(options.remote_dir);
     const RemoteStore::Listing listing = store->list("");
     for (const auto& entry : listing) {
       const std::size_t slash = entry.first.find('/');
-      if (slash != std::string::npos && is_copied(entry.first)) names.insert(entry.first.substr(0, slash));
+      // A run that was killed at its start has only its history there.
+      const bool is_part_of_a_run =
+          is_copied(entry.first) || fs::path(entry.first).filename() == history_name;
+      if (slash != std::string::npos && is_part_of_a_run) names.insert(entry.first.substr(0, slash));
     }
-    const std::optional<std::string> newest =
-        resumes && options.run_name.empty() && job.empty() ? newest_remote(listing, root) : std::nullopt;
+    const std::optional<std::string> newest = resumes && options.run_name.empty() && job.empty()
+                                                  ? wanted_remote(*store, listing, root, *wanted)
+                                                  : std::nullopt;
     for (const std::string& name : names) {
       const bool is_jobs = !job.empty() && (name == job || name.starts_with(job + '-'));
       if (name == options.run_name || name == newest || is_jobs) {

@@ -48,8 +48,11 @@ void Manifest::recover(const fs::path& folder) {
   const auto is_whole = [](const IndexEntry& entry) { return entry.kind >= Kind::done; };
   const auto first = std::ranges::find_if(entries.rbegin(), entries.rend(), is_whole).base();
   if (first == entries.end()) return;
-  bool all_there = true;
-  for (const auto& [kind, file] : std::ranges::subrange(first, entries.end())) {
+  // If the list was cut off, no file has been touched yet.
+  const bool is_cut = first != entries.begin() && first[-1].kind == Kind::commit &&
+                      entries.end() - first < first[-1].file.info.step;
+  bool all_there = !is_cut;
+  for (const auto& [kind, file, identity] : std::ranges::subrange(first, is_cut ? first : entries.end())) {
     if (kind <= Kind::weights) {
       AtomicFile::recover(file.info.path);
       all_there = all_there && fs::exists(file.info.path);
@@ -99,18 +102,22 @@ void Manifest::clear() {
   folder_ = std::exchange(*this, {}).folder_;
 }
 
-void Manifest::begin() {
+void Manifest::begin(Identity identity) {
   clear();
   lists_earlier_run_ = exists(folder_);
-  if (!lists_earlier_run_) rewrite();
+  if (lists_earlier_run_) return;
+  identity_ = std::move(identity);
+  rewrite();
 }
 
-void Manifest::resume(SavedFile file, bool pins, const std::function<bool(const fs::path&)>& still_copied) {
+void Manifest::resume(Identity identity, SavedFile file, bool pins,
+                      const std::function<bool(const fs::path&)>& still_copied) {
   if (const auto listed = std::ranges::find(files_, path_of(file), path_of);
       listed != files_.end() && !listed->owner.empty()) {
     file = *listed;
   }
   if (pins && !file.owner.ends_with("/last")) pinned_.insert(file.info.path);
+  identity_ = std::move(identity);
   apply(entry_of(std::move(file)));
   std::erase_if(replaced_, std::not_fn(still_copied));
   rewrite();
@@ -128,6 +135,9 @@ void Manifest::commit(Commit& save) {
   }
   for (const fs::path& old : save.replaced) entries.push_back(entry_of(Kind::replaced, old));
   if (!save.best.empty() && save.best != best_) entries.push_back(entry_of(Kind::best, save.best));
+  entries.insert(entries.begin(), {Kind::commit, {.info = {.step = std::ssize(entries)}}});
+  if (save.identity != identity_)
+    entries.insert(entries.begin(), {.kind = Kind::identity, .identity = save.identity});
   append(entries);
   for (auto& pending : save.files) pending.first.commit();
   for (const fs::path& old : save.replaced) fs::remove(old);
@@ -141,6 +151,7 @@ void Manifest::apply(const IndexEntry& entry) {
     entry.kind == Kind::replaced ? void(replaced_.insert(path)) : void(replaced_.erase(path));
   }
   if (entry.kind <= Kind::weights) files_.push_back(entry.file);
+  if (entry.kind == Kind::identity) identity_ = entry.identity;
   if (entry.kind == Kind::best) best_ = path;
   if (entry.kind == Kind::stopped) stopped_at_ = entry.file.info.step;
   if (entry.kind == Kind::pinned) pinned_.insert(path);
@@ -162,7 +173,7 @@ void Manifest::append(const std::vector<IndexEntry>& entries) {
 }
 
 void Manifest::rewrite() const {
-  std::vector<IndexEntry> entries;
+  std::vector<IndexEntry> entries = {{.kind = Kind::identity, .identity = identity_}};
   entries.reserve(replaced_.size() + files_.size());
   for (const fs::path& path : replaced_) entries.push_back(entry_of(Kind::replaced, path));
   for (const SavedFile& file : files_) entries.push_back(entry_of(file));

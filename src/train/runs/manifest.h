@@ -30,6 +30,8 @@ class Manifest {
   /// Those that are there, newest first.
   std::vector<std::filesystem::path> newest_first(bool with_weights_only) const;
   const std::filesystem::path& best() const { return best_; }
+  /// Empty in a run of an earlier release.
+  const Identity& identity() const { return identity_; }
   /// What commits have deleted.
   const std::set<std::filesystem::path>& replaced() const { return replaced_; }
   bool has_stopped_since(std::int64_t step) const { return stopped_at_ >= step; }
@@ -37,10 +39,10 @@ class Manifest {
   bool is_disposable(const std::filesystem::path& path) const;
 
   /// Marks the start of a new run. An earlier run's checkpoints stay listed until this one has its own.
-  void begin();
+  void begin(Identity identity);
   /// Marks that the run goes on from `file`, which becomes its newest. Only what is `still_copied` is
   /// remembered as replaced.
-  void resume(SavedFile file, bool pins,
+  void resume(Identity identity, SavedFile file, bool pins,
               const std::function<bool(const std::filesystem::path&)>& still_copied);
   /// Until the next `resume`, forgets the files for which `holds`.
   void forget_if(const std::function<bool(const SavedFile&)>& holds) { std::erase_if(files_, holds); }
@@ -53,6 +55,7 @@ class Manifest {
     std::vector<std::pair<AtomicFile, SavedFile>> files;
     std::vector<std::filesystem::path> replaced;
     std::filesystem::path best;
+    Identity identity;
   };
   /// Lists the files, puts them in place, and deletes those that they replace. A kill loses none.
   void commit(Commit& save);
@@ -66,6 +69,7 @@ class Manifest {
   std::vector<SavedFile> files_;
   std::set<std::filesystem::path> replaced_, pinned_;
   std::filesystem::path best_;
+  Identity identity_;
   std::int64_t stopped_at_ = -1;
   bool lists_earlier_run_ = false;
 };

@@ -11,22 +11,31 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 7> entry_kinds = {"checkpoint", "weights", "replaced", "best",
-                                                         "done",       "stopped", "pinned"};
+constexpr std::array<std::string_view, 9> entry_kinds = {"checkpoint", "weights", "replaced", "best",  "done",
+                                                         "stopped",    "pinned",  "identity", "commit"};
 
-std::string note_of(const SavedFile& file) {
-  if (file.owner.empty()) return {};
-  std::string note = concat(std::quoted(file.owner), ' ', file.info.epoch, ' ', number_text(file.info.score));
+std::string note_of(const IndexEntry& entry) {
+  std::string note;
+  for (const auto& [name, value] : entry.identity)
+    note += concat(std::quoted(name), ' ', std::quoted(value), ' ');
+  const SavedFile& file = entry.file;
+  if (file.owner.empty()) return note;
+  note = concat(std::quoted(file.owner), ' ', file.info.epoch, ' ', number_text(file.info.score));
   for (const auto& [name, value] : file.info.metrics)
     note += concat(' ', std::quoted(name), ' ', number_text(value));
   return note;
 }
 
-void read_note(const std::string& note, SavedFile& file) {
+void read_note(const std::string& note, IndexEntry& entry) {
+  SavedFile& file = entry.file;
   const auto number = [](const std::string& text) { return parse_number<double>(text).value_or(NAN); };
   std::istringstream words(note);
   words.imbue(std::locale::classic());
   std::string value;
+  for (std::string name;
+       entry.kind == IndexEntry::Kind::identity && words >> std::quoted(name) >> std::quoted(value);) {
+    entry.identity.emplace(name, value);
+  }
   // Release 0.2 noted only the owner of a last.ckpt.
   if (words >> std::quoted(file.owner) && !(words >> file.info.epoch >> value)) file.owner += "/last";
   file.info.score = number(value);
@@ -68,17 +77,18 @@ std::vector<IndexEntry> parse_index(const fs::path& folder, const std::string& c
     entries.push_back({static_cast<IndexEntry::Kind>(known - entry_kinds.begin()),
                        {.info = {.path = locate(folder, relative, absolute, fetched), .step = step},
                         .weights_only = kind == "weights"}});
-    read_note(note, entries.back().file);
+    read_note(note, entries.back());
   }
   return entries;
 }
 
 std::string index_text(const fs::path& folder, const std::vector<IndexEntry>& entries) {
   std::string text;
-  for (const auto& [kind, file] : entries) {
+  for (const IndexEntry& entry : entries) {
+    const auto& [kind, file, identity] = entry;
     const fs::path relative = file.info.path.lexically_relative(folder);
     text += concat(entry_kinds.at(static_cast<std::size_t>(kind)), ' ', file.info.step, ' ', relative, ' ',
-                   leads_out(relative) ? file.info.path : fs::path(), ' ', std::quoted(note_of(file)), '\n');
+                   leads_out(relative) ? file.info.path : fs::path(), ' ', std::quoted(note_of(entry)), '\n');
   }
   return text;
 }

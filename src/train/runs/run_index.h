@@ -2,6 +2,8 @@
 
 #include <fulmen/trainer/results.h>
 
+#include "base/core/checkpoint.h"
+
 // The file in which a `Manifest` is kept: a log, which docs/formats.md describes.
 namespace fulmen::detail {
 
@@ -20,10 +22,15 @@ struct IndexEntry {
     stopped,
     /// A file that was given as `ckpt_path`.
     pinned,
+    /// What the run is, from here on.
+    identity,
+    /// A commit of as many entries as its step says follows.
+    commit,
   };
 
   Kind kind = Kind::done;
   SavedFile file = {};
+  Identity identity = {};
 };
 
 inline constexpr const char* index_name = "checkpoints.index";

@@ -56,6 +56,7 @@ class Learner {
   ~Learner();
 
   bool has_stepped() const { return phase_ == StepPhase::stepped; }
+  bool has_run_backward() const { return phase_ >= StepPhase::backward; }
   /// What the model's step last returned, detached.
   const at::Tensor& loss() const { return loss_; }
   /// Whether the optimizer is running the batch again.

@@ -6,17 +6,18 @@
 
 namespace fulmen::detail {
 
-void StepRewind::mark() {
+void StepRewind::mark(std::vector<std::function<void()>> undo) {
   batch_start_.reset();
   std::vector<at::Generator> copies;
   std::ranges::transform(generators_, std::back_inserter(copies), &at::Generator::clone);
   (accumulation_.pending() == 0 ? group_start_ : batch_start_) = Mark{.progress = progress_,
                                                                       .counts = accumulation_.mark(),
                                                                       .generators = std::move(copies),
-                                                                      .metrics = metrics_.mark_epoch()};
+                                                                      .metrics = metrics_.mark_epoch(),
+                                                                      .undo = std::move(undo)};
 }
 
-void StepRewind::rewind(bool automatic_optimization) {
+bool StepRewind::rewind(bool automatic_optimization) {
   StepPhase phase = learner_.abandon_batch();
   if (phase == StepPhase::stepped && progress_.due != Due::step_wrap_up) phase = StepPhase::backward;
 
@@ -36,7 +37,7 @@ void StepRewind::rewind(bool automatic_optimization) {
       group_.healthy() ? gather_from_ranks(group_, "save_checkpoint after a failure", own)
                        : Value::List{own});
   const auto [first_phase, first_batch, first_group] = all.front();
-  if (first_phase == StepPhase::stepped) return;
+  if (first_phase == StepPhase::stepped) return false;
   const bool gradients_changed =
       std::get<StepPhase>(std::ranges::max(all)) >= StepPhase::backward || !group_.healthy();
   const std::int64_t target = gradients_changed ? first_group : first_batch;
@@ -45,6 +46,7 @@ void StepRewind::rewind(bool automatic_optimization) {
   if (!automatic_optimization && first_phase >= StepPhase::backward) {
     rank_zero_warn("the failed training_step had changed gradients or weights, which a resume will do again");
   }
+  bool went_back = false;
   for (const std::optional<Mark>& mark : {group_start_, batch_start_}) {
     if (!mark || mark->progress.total_batches != target) continue;
     progress_ = mark->progress;
@@ -54,7 +56,10 @@ void StepRewind::rewind(bool automatic_optimization) {
       generators_[i].set_state(mark->generators[i].get_state());
     }
     metrics_.rewind_epoch(mark->metrics);
+    for (const auto& undo : mark->undo) undo();
+    went_back = true;
   }
+  return went_back;
 }
 
 }  // namespace fulmen::detail

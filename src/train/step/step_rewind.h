@@ -19,10 +19,10 @@ class StepRewind {
         learner_(learner),
         metrics_(metrics) {}
 
-  /// Call before each training batch.
-  void mark();
-  /// Collective, unless a rank has died.
-  void rewind(bool automatic_optimization);
+  /// Call before each training batch. `undo` takes back what the user's code changes from here on.
+  void mark(std::vector<std::function<void()>> undo);
+  /// Returns whether it has taken a batch back. Collective, unless a rank has died.
+  bool rewind(bool automatic_optimization);
 
  private:
   struct Mark {
@@ -30,6 +30,7 @@ class StepRewind {
     Accumulation::Counts counts;
     std::vector<at::Generator> generators;
     EpochMetrics::Mark metrics;
+    std::vector<std::function<void()>> undo;
   };
 
   Group& group_;

@@ -62,16 +62,19 @@ Value WeightSwap::training_weights() const {
   return weights;
 }
 
+Value WeightSwap::evaluation_weights() const {
+  Value::Dict weights = training_weights().as_dict();
+  for (auto& [name, weight] : weights) {
+    const at::Tensor* other =
+        weight.is_none() ? nullptr : replacement_for(name.as_string(), weight.as_tensor());
+    if (other != nullptr) weight = other->to(weight.as_tensor().options().requires_grad(false));
+  }
+  return weights;
+}
+
 void WeightSwap::save(Checkpoint& checkpoint) const {
   if (evaluation_ == nullptr || evaluation_->empty()) return;
-  Value::Dict weights = checkpoint.state_dict.as_dict();
-  checkpoint.training_weights = weights;
-  for (auto& [name, weight] : weights) {
-    const at::Tensor& own = weight.as_tensor();
-    if (const at::Tensor* other = replacement_for(name.as_string(), own))
-      weight = other->to(own.scalar_type());
-  }
-  checkpoint.state_dict = std::move(weights);
+  checkpoint.training_weights = std::exchange(checkpoint.state_dict, evaluation_weights());
 }
 
 }  // namespace fulmen::detail

@@ -26,6 +26,8 @@ class WeightSwap {
 
   /// As a `state_dict`, whichever the model has at the moment.
   Value training_weights() const;
+  /// The same with those that take their place.
+  Value evaluation_weights() const;
   /// Makes a checkpoint's `state_dict` the weights for evaluation, if there are any.
   void save(Checkpoint& checkpoint) const;
 

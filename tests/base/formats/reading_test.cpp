@@ -35,29 +35,48 @@ class Reading : public Sandbox {
 };
 
 TEST_F(Reading, AUsualKeyHidesNoOtherWeights) {
-  EXPECT_EQ(weights_in({{"net", layer(1)}, {"head", layer(10)}}), (Keys{"net.weight", "head.weight"}));
-  EXPECT_EQ(read_state_dict("w.pt")["head.weight"][0].item<double>(), 10);
+  EXPECT_ERROR("each of net, head could be the model", weights_in({{"net", layer(1)}, {"head", layer(10)}}));
+  EXPECT_EQ(read_state_dict("w.pt", ".")["head.weight"][0].item<double>(), 10);
   EXPECT_EQ(read_state_dict("w.pt", "net").keys(), Keys{"weight"});
   EXPECT_EQ(weights_in({{"model", layer(1)}, {"bias", filled(2)}}), (Keys{"model.weight", "bias"}));
-  EXPECT_EQ(weights_in({{"model", layer(1)}, {"module", layer(2)}}).size(), 2);
-  EXPECT_EQ(weights_in({{"model_state_dict", layer(1)}, {"head_state_dict", layer(2)}}).size(), 2);
-  EXPECT_EQ(weights_in({{"model", Entries{{"state_dict", layer(1)}, {"head", layer(2)}}}}),
-            (Keys{"state_dict.weight", "head.weight"}));
+  EXPECT_ERROR("could be the model", weights_in({{"model", layer(1)}, {"model_ema", layer(2)}}));
+  EXPECT_ERROR("could be the model",
+               weights_in({{"model_state_dict", layer(1)}, {"head_state_dict", layer(2)}}));
   EXPECT_EQ(weights_in({{"heads", Value::List{filled(1), layer(2)}}}), (Keys{"heads.0", "heads.1.weight"}));
   EXPECT_ERROR("two tensors have the name \"a.weight\"",
                weights_in({{"a", layer(1)}, {"a.weight", filled(2)}}));
 }
 
-TEST_F(Reading, TrainingStateIsLeftOutByName) {
+TEST_F(Reading, WhatCannotBeTheModelIsLeftOut) {
   const Value adam = Entries{{"state", Entries{{0, layer(2)}}}, {"param_groups", Value::List()}};
   EXPECT_EQ(weights_in({{"model", Entries{{"state_dict", layer(1)}}}, {"adam", adam}, {"epoch", 3}}),
             Keys{"weight"});
   EXPECT_EQ(said("leave out"), 0);
-  EXPECT_EQ(weights_in({{"model", layer(1)}, {"model_ema", layer(2)}, {"best_acc1", filled(3)}}),
+  EXPECT_EQ(weights_in({{"model", layer(1)},
+                        {"scores", Entries{{"top1", torch::ones({})}}},
+                        {"rng", torch::ones({9}, torch::kByte)}}),
             Keys{"weight"});
-  EXPECT_EQ(said("leave out model_ema, best_acc1"), 1);
+  EXPECT_EQ(said("leave out scores, rng"), 1);
   EXPECT_EQ(weights_in({{"state_dict", layer(1)}, {"mean", filled(2)}}), Keys{"weight"});
-  EXPECT_EQ(said("leave out mean"), 1);
+  EXPECT_EQ(weights_in({{"state_dict", layer(1)}, {"data_scaler", Entries{{"means", filled(2)}}}}),
+            Keys{"weight"});
+}
+
+TEST_F(Reading, AModuleShowsWhichEntryIsItsOwn) {
+  torch::nn::Module module;
+  const torch::Tensor weight = module.register_parameter("weight", filled(0));
+  write_checkpoint(Entries{{"scaler", Entries{{"means", filled(2)}}}, {"trained", layer(7)}}, "w.pt");
+  load_weights(module, "w.pt");
+  EXPECT_TRUE(weight.equal(filled(7)));
+  write_checkpoint(Entries{{"model", layer(1)}, {"ema", layer(2)}}, "w.pt");
+  EXPECT_ERROR("each of model, ema could be the model", load_weights(module, "w.pt"));
+
+  torch::nn::Module both;
+  both.register_module("model", std::make_shared<torch::nn::Module>())
+      ->register_parameter("weight", filled(0));
+  both.register_module("ema", std::make_shared<torch::nn::Module>())->register_parameter("weight", filled(0));
+  load_weights(both, "w.pt");
+  EXPECT_TRUE(state_dict(both)["ema.weight"].equal(filled(2)));
 }
 
 TEST_F(Reading, Python2Pickles) {

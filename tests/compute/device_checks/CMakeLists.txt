@@ -20,7 +20,7 @@ target_compile_definitions(device_checks PRIVATE TEST_DATA="${PROJECT_SOURCE_DIR
 set_target_properties(pretend_backend device_checks PROPERTIES UNITY_BUILD ON)
 
 set(checks backend_alone batches choice exact_resume exported fine_tuning generators module_overrides moving_checkpoints no_waits
-           optimizers own_optimizer precision ranks_on_one_device recompute resident_data toolbox)
+           not_finite optimizers own_optimizer precision ranks_on_one_device recompute resident_data toolbox)
 set(on_two_devices early_failure loader_threads two_devices uneven_backward)
 if(FULMEN_CHECK_ACCELERATOR STREQUAL pretend)
   list(APPEND checks failure_ahead_of_the_device hardness network_settings stuck)

@@ -165,6 +165,23 @@ void check_no_waits(const std::string& name) {
       tensor_loader(samples(200).data.to(device), samples(200).target.to(device), {.batch_size = 4}));
 }
 
+/// The losses are read late, at the hundredth step or at a checkpoint, and the error names the step all the
+/// same.
+void check_not_finite(const std::string& name) {
+  for (const std::int64_t batches : {8, 150}) {
+    Net model;
+    model.step = [&](const Example& batch, Context& ctx) {
+      return model.loss(batch) * (ctx.global_step() == 4 ? NAN : 1);
+    };
+    Trainer trainer(on(rig_for(name), {.max_epochs = 1}));
+    trainer.add<LambdaCallback>(
+        {.on_train_epoch_end = [](Context& ctx) { ctx.save_checkpoint("spoilt.ckpt"); }});
+    const std::string error = error_of([&] { trainer.fit(model, loader_of(4 * batches)); });
+    require(error.find("the loss is nan in step 5") != std::string::npos && !fs::exists("spoilt.ckpt"),
+            error);
+  }
+}
+
 void check_choice(const std::string& name) {
   const std::shared_ptr<Accelerator> best = AcceleratorChoice().resolve();
   require(best->type() == at::Device(name).type(), "auto finds the device");
@@ -279,6 +296,7 @@ Checks one_device_checks() {
           {"module_overrides", check_module_overrides},
           {"moving_checkpoints", check_moving_checkpoints},
           {"no_waits", check_no_waits},
+          {"not_finite", check_not_finite},
           {"optimizers", check_optimizers},
           {"own_optimizer", check_own_optimizer},
           {"precision", check_precision},

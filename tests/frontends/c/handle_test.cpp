@@ -39,6 +39,17 @@ TEST_F(CApi, AnyLayoutOfTheArraysGivesTheSameBits) {
   for (std::uint32_t seed = 1; seed < 10; ++seed) EXPECT_EQ(train(seed), first) << seed;
 }
 
+TEST_F(CApi, AStepWhoseLossOverflowsIsRefusedAndTheFitGoesOn) {
+  const Handle plain = create(block_config());
+  const Handle handle = create(block_config());
+  const torch::Tensor x = waves(5, 4);
+  for (const double target : {1e39, -1e30}) {  // Neither has a square in float32.
+    for (const Handle* each : {&plain, &handle}) must(step(*each, {x}, {waves(5, 8)}));
+    EXPECT_EQ(step(handle, {x}, {torch::full({5, 8}, target, torch::kDouble)}), FULMEN_REFUSED) << target;
+  }
+  EXPECT_EQ(weights_of(handle), weights_of(plain));
+}
+
 TEST_F(CApi, ABadCallIsRefusedAndChangesNothing) {
   for (const std::string more : {"", "replay: {capacity: 20, batch_size: 6}"}) {
     const Handle plain = create(block_config() + more);
@@ -157,7 +168,7 @@ TEST_F(CApi, ValidationsRankCheckpointsAndStopTheFit) {
   must(fulmen_finish(handle.get()));
   EXPECT_EQ(losses.size(), 3);
   EXPECT_LT(losses.front(), losses.back());
-  EXPECT_EQ(files_in("runs/version_0/checkpoints"), std::set<std::string>{"step=1.ckpt"});
+  EXPECT_EQ(files_in("runs/version_0/checkpoints"), (std::set<std::string>{"last.ckpt", "step=1.ckpt"}));
 }
 
 TEST_F(CApi, ALaterProgramPredictsWithTheFinalWeightsAndWritesNothing) {
@@ -200,7 +211,7 @@ TEST_F(CApi, LeavesTheProcessAsItFoundIt) {
   feenableexcept(FE_OVERFLOW | FE_INVALID);
   const Value before = surroundings();
   const Handle handle = create(block_config());
-  EXPECT_EQ(outcome(step(handle, {x}, {y})), "0");
+  EXPECT_EQ(step(handle, {x}, {y}), FULMEN_REFUSED);
   const Value during = surroundings();
   fedisableexcept(FE_ALL_EXCEPT);
   EXPECT_EQ(during, before);

@@ -1,6 +1,8 @@
 """The `fulmen` command, on a model and arrays from tests/fixtures."""
 
+import csv
 import re
+import shutil
 import signal
 import struct
 import zipfile
@@ -101,7 +103,8 @@ def test_the_saved_config_runs_again():
         FULMEN, "fit", *FIT, "--optimizer.momentum=0.5", "--optimizer.name=sgd", "--scheduler.name=StepLR"
     ).succeed()
     saved = next(Path("runs").glob("*/config.yaml"))
-    assert Job(FULMEN, "--config", saved, "--print_config").succeed().out == saved.read_text()
+    printed = Job(FULMEN, "--config", saved, "--print_config").succeed().out
+    assert printed == saved.read_text().replace('run_name: ""', "run_name: version_0")
     assert "momentum: 0.5" in saved.read_text()
     tested = Job(
         FULMEN, "test", "--config", saved, f"--data.test={DATA}/block.npz", "--ckpt_path=last"
@@ -112,7 +115,7 @@ def test_the_saved_config_runs_again():
 def test_a_resume_warns_only_if_the_optimizer_has_other_options():
     Job(FULMEN, "fit", *FIT).succeed()
     assert "lr: 0.01" in next(Path("runs").glob("*/hparams.yaml")).read_text()
-    resume = [FULMEN, "fit", *FIT, "--ckpt_path=last"]
+    resume = [FULMEN, "fit", *FIT, "--ckpt_path=last", "--trainer.run_name=version_0"]
     assert "hyperparameter" not in Job(*resume, "--trainer.max_epochs=2").succeed().err
     changed = Job(*resume, "--trainer.max_epochs=3", "--optimizer.lr=0.5").succeed()
     assert 'the hyperparameter "optimizer" is' in changed.err
@@ -175,3 +178,92 @@ def test_a_mistake_is_named(flags, status, message):
     job = Job(FULMEN, "fit", *FIT, *flags)
     assert job.finish() == status
     assert message in job.err
+
+
+def step_of(run):
+    return listed_runs()[run]["global_step"]
+
+
+def test_a_second_experiment_leaves_the_first_alone():
+    def fit(*words):
+        return Job(FULMEN, "fit", *FIT, "--ckpt_path=last", *words).succeed().err
+
+    fit()
+    first = {path: path.read_bytes() for path in Path("runs/version_0/checkpoints").iterdir()}
+    shutil.copy(DATA / "block.npz", "moved.npz")
+    npz("other.npz", x=((7, 4), [0.5] * 28), eval=((7, 8), [1] * 56))
+    for change in ("--optimizer.lr=0.1", "--seed=1", "--model.loss=l1", "--data.train=other.npz"):
+        assert "starts afresh" in fit(change, "--trainer.max_epochs=2"), change
+    assert first == {path: path.read_bytes() for path in Path("runs/version_0/checkpoints").iterdir()}
+    assert "version_0" in fit("--trainer.max_epochs=3", "--data.train=moved.npz", "--data.num_workers=1")
+    assert [step_of(f"version_{number}") for number in range(5)] == [12, 8, 8, 8, 8]
+
+
+def test_an_evaluation_takes_the_best_of_its_run():
+    def score(*words):
+        out = Job(FULMEN, "test", f"--data.test={DATA}/block.npz", *words).succeed().out
+        return float(re.search(r"test_loss +(\S+)", out)[1])
+
+    fit = [*FIT, f"--data.val={DATA}/block.npz", "--optimizer.lr=1", "--trainer.max_epochs=4"]
+    untrained = score(*fit, "--trainer.logger=false")
+    Job(FULMEN, "fit", *fit, "--trainer.run_name=mine").succeed()
+    with open("runs/mine/metrics.csv") as file:
+        scores = [float(row["val_loss"]) for row in csv.DictReader(file) if row["val_loss"]]
+    best = pytest.approx(min(scores), rel=1e-3)
+    assert best not in (scores[-1], untrained)
+    shutil.move("runs/mine", "runs/moved")
+    for words in (["--config=runs/moved/config.yaml"], [*FIT, "--trainer.run_name=moved"], fit):
+        assert score(*words) == best, words
+    assert score(*fit, "--trainer.run_name=moved", "--ckpt_path=none") == untrained
+    assert listed_runs()["moved"]["metrics"]["test_loss"] == best
+
+
+@pytest.mark.parametrize("name", ["", "mine"])
+def test_a_saved_config_trains_its_run_again(name):
+    unseeded = [word for word in FIT if word != "--seed=0"] + ["--ckpt_path=last", f"--trainer.run_name={name}"]
+    for epochs in (1, 2):
+        Job(FULMEN, "fit", *unseeded, f"--trainer.max_epochs={epochs}", "--trainer.log_every_n_steps=1").succeed()
+    (first,) = Path("runs").iterdir()
+    logged = (first / "metrics.csv").read_text()
+    Job(FULMEN, "fit", "--config", first / "config.yaml").succeed()
+    assert [path.read_text() for path in Path("runs").glob("*/metrics.csv")] == [logged] * 2
+    reseeded = Job(FULMEN, "fit", "--config", first / "config.yaml", "--ckpt_path=last", "--seed=5")
+    assert reseeded.finish() == 1 and "a resume cannot change that to 5" in reseeded.err
+
+
+def test_a_nan_in_the_data_fails_the_run():
+    npz("bad.npz", x=((7, 4), [0.5] * 20 + [float("nan")] + [0.5] * 7), eval=((7, 8), [1] * 56))
+    job = Job(FULMEN, "fit", *FIT, "--data.train=bad.npz", "--data.shuffle=false", "--data.allow_missing")
+    assert job.finish() == 1 and "in step 3, at batch 2 of epoch 0" in job.err
+    assert listed_runs()["version_0"]["status"] == "failed"
+
+
+def test_an_output_replaces_only_an_earlier_one():
+    Job(FULMEN, "fit", *FIT).succeed()
+    shutil.copy(DATA / "block.npz", "data.npz")
+    config = Path("runs/version_0/config.yaml")
+    predict = [FULMEN, "predict", "--config", config, f"--data.predict={DATA}/block.npz"]
+    for command in (predict, [FULMEN, "report"]):
+        for precious in (config, next(Path("runs").rglob("*.ckpt")), Path("data.npz")):
+            before = precious.read_bytes()
+            job = Job(*command, f"--output={precious}")
+            assert job.finish() == 1 and "would overwrite" in job.err and precious.read_bytes() == before
+        for _ in range(2):
+            Job(*command).succeed()
+
+
+@pytest.mark.parametrize("words", ["runs --json", "runs", f"inspect {DATA}/block.npz", "--print_config"])
+def test_output_to_a_full_disk_is_an_error(words):
+    Path("runs/a").mkdir(parents=True)
+    Path("runs/a/metrics.csv").write_text("epoch,step,loss\n0,0,1\n")
+    job = Job("sh", "-c", f'exec "$0" {words} >/dev/full', FULMEN)
+    assert job.finish() == 1 and "cannot write the output" in job.err
+
+
+def test_any_name_is_listed_and_stays_text():
+    for name in ("earlier", "\x1b[2Jx"):
+        for _ in range(2):
+            job = Job(FULMEN, "fit", *FIT, f"--trainer.run_name={name}", "--ckpt_path=last").succeed()
+            assert "\x1b" not in job.out + job.err
+    assert set(listed_runs()) == {"earlier", "\x1b[2Jx"}
+    assert "\x1b" not in Job(FULMEN, "runs").succeed().out

@@ -78,3 +78,11 @@ def test_a_remote_copy_on_an_empty_disk():
     expect_finished(8 * 8)
     for name in ("checkpoints/last.ckpt", "metrics.csv"):
         assert Path("remote/stored", name).read_bytes() == Path("runs/stored", name).read_bytes()
+
+
+def test_an_unnamed_last_tells_a_stored_run_by_its_checkpoint():
+    for folder in ("inputs", "table"):
+        shutil.copytree(RELEASE / folder, ".", dirs_exist_ok=True)
+    fit = [*FIT, "--trainer.run_name=", "--trainer.max_epochs=3"]
+    assert "starts afresh" in Job(*fit, "--optimizer.lr=0.123", "--model.derive_evaluation").succeed().err
+    assert resumed_step(Job(*fit).succeed().err) == 16

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from jobs import listed_runs, scenario, wait_until
+from jobs import FULMEN, ROOT, Job, listed_runs, scenario, wait_until
 
 MONITOR = "monitor: minimize(val_loss)\n"
 TWELVE = """
@@ -164,8 +164,12 @@ def test_a_file_that_a_setting_names_is_watched():
     plan, fault = MONITOR + "grid: {model.lr: [0.1]}", "{once: input.txt}"
     Path("input.txt").write_text("a")
     assert "warning" not in sweep(plan, model__fault=fault).succeed().err
-    Path("input.txt").write_text("ab")
-    assert '"input.txt" has been written since' in sweep(plan, model__fault=fault).succeed().err
+    Path("input.txt").write_text("a")
+    sweep(plan, model__fault=fault).succeed()
+    Path("input.txt").write_text("b")
+    changed = sweep(plan, model__fault=fault)
+    assert changed.finish() == 2 and '"input.txt" has changed since' in changed.err
+    sweep(plan + "\nwritten: [model.fault]", model__fault=fault).succeed()
 
 
 def test_mistakes_are_named_before_any_trial_starts():
@@ -200,3 +204,42 @@ def test_trials_and_their_ranks_begin_in_the_folder_where_the_program_began():
     ).succeed()
     assert [row[0] for row in table(job).values()] == ["finished", "finished"]
     assert os.listdir("ends in a blank ") == ["inner"]
+
+
+def test_trials_that_share_a_dirpath_keep_their_own_files():
+    plan = MONITOR + "grid: {model.lr: [0.1, 0.01, 0.001]}\nhalving: {factor: 3, min_epochs: 1}"
+    saver = "{dirpath: saved, enable_version_counter: false, monitor: minimize(val_loss), filename: best}"
+    alone = table(sweep(plan, cwd="alone").succeed())
+    assert table(sweep(plan, callbacks__ModelCheckpoint=saver).succeed()) == alone
+    assert len(list(Path("saved").rglob("best.ckpt"))) == 3
+    assert {name: run["status"] for name, run in listed_runs("runs/sweep").items()} == {
+        name: row[0] for name, row in alone.items()
+    }
+    assert sorted(row[0] for row in alone.values()) == ["finished", "pruned", "pruned"]
+
+
+def test_a_trial_whose_folder_is_gone_is_trained_again():
+    plan = MONITOR + "grid: {model.lr: [0.1, 0.01]}"
+    first = sweep(plan).succeed()
+    shutil.rmtree("runs/sweep/trial_001")
+    again = sweep(plan).succeed()
+    assert again.out == first.out and again.err.count("starting") == 1
+    assert listed_runs("runs/sweep")["trial_001"]["status"] == "finished"
+
+
+def test_neither_a_diverged_trial_nor_an_idle_setting_is_the_best():
+    job = sweep(MONITOR + "grid: {model.lr: [1e30, 0.01], model.validation_pause: [0, 0.001]}").succeed()
+    assert [row[0] for row in table(job).values()] == ["failed", "failed", "finished", "finished"]
+    assert "model.lr: 0.01" in job.out and "model.validation_pause: any" in job.out
+    assert listed_runs("runs/sweep")["trial_000"]["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("grid", "remedy"),
+    [("optimizer.lr: [0.1, 0.2]", "vary scheduler.max_lr"), ("model.loss: [mse, l1]", "a sweep for each loss")],
+)
+def test_a_sweep_that_could_name_no_true_winner_is_refused(grid, remedy):
+    Path("sweep.yaml").write_text(f"{MONITOR}grid: {{{grid}}}")
+    model = f"--model.file={ROOT}/tests/fixtures/exported/block.pt2"
+    job = Job(FULMEN, "sweep", "sweep.yaml", model, "--scheduler={name: OneCycleLR, max_lr: 0.1}")
+    assert job.finish() == 2 and remedy in job.err

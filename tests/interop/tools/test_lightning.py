@@ -121,6 +121,8 @@ def test_weights_from_python(form, monkeypatch):
         if form == "saved on a GPU":
             monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
         contents = {"trap": Trap(), "args": argparse.Namespace(a=1), "state_dict": weights}
+        contents["hyper_parameters"] = {"scaler": torch.nn.Linear(2, 2)}
+        contents["data_scaler"] = {"means": X.mean(0).numpy()}
         protocol = 5 if form == "protocol 5" else 2
         torch.save(
             contents, "weights", pickle_protocol=protocol, _use_new_zipfile_serialization=form != "legacy"

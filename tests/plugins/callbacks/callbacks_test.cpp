@@ -73,9 +73,16 @@ TEST_F(Toolbox, PruningRewindsInEveryRoundAndCanOutlastTheFit) {
                    const torch::Tensor& p) { return torch::arange(p.numel()).view(p.sizes()); },
        .select = [](const std::string& name, const torch::Tensor&) { return name == "fc2.weight"; }});
   trainer.add<ModelCheckpoint>({.monitor = minimize("val_loss")});
+  const torch::Tensor first = Net().fc2->weight.flatten();
+  torch::Tensor rewound;
+  model.in_training = [&](Context& ctx) {
+    if (ctx.global_step() == 2) rewound = model.fc2->weight.detach().flatten().clone();
+  };
   trainer.fit(model, loader_of(8), loader_of(4));
-  EXPECT_TRUE(model.fc2->weight.flatten().equal(Net().fc2->weight.flatten() * torch::arange(24).ge(5)));
-  EXPECT_EQ(said("the score is that of the weights before that round"), 1);
+  EXPECT_TRUE(rewound.equal(first * torch::arange(24).ge(2)));
+  EXPECT_TRUE(model.fc2->weight.flatten().ne(0).equal(torch::arange(24).ge(5)));
+  EXPECT_TRUE(model.fc2->weight.flatten().ne(first).all().item<bool>())
+      << "the fit has ended on untrained weights";
   trainer.fit(model, loader_of(8), loader_of(4));
   EXPECT_TRUE(pruning.masks().at("fc2.weight").flatten().equal(torch::arange(24).ge(10)));
 }
@@ -114,7 +121,9 @@ TEST_F(Toolbox, ABadLossOnOneRankStopsAllBeforeTheStep) {
     trainer.add<SpikeDetection>();
     trainer.add<LambdaCallback>(
         {.on_before_optimizer_step = [](Context& ctx) { require(ctx.batch_idx() < 2, "no step follows"); }});
-    EXPECT_ERROR("every rank failed in on_after_backward: SpikeDetection", trainer.fit(model, loader_of(40)));
+    EXPECT_ERROR(std::isnan(factor) ? "the loss is nan in step 3"
+                                    : "every rank failed in on_after_backward: SpikeDetection",
+                 trainer.fit(model, loader_of(40)));
   }
 }
 

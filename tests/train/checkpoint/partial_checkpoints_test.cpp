@@ -165,7 +165,7 @@ TEST_F(PartialCheckpoints, AChangedModelIsFrozenAsTheProgramSays) {
   changed.fc1->weight.requires_grad_(false);
   fit_and_save(changed, {}, "third.ckpt");
   EXPECT_TRUE(changed.fc1->weight.equal(read_state_dict("third.ckpt")["fc1.weight"]));
-  EXPECT_EQ(said("whether to freeze fc1.weight; the resume follows the program"), 1);
+  EXPECT_FALSE(changed.fc2->weight.equal(read_state_dict("third.ckpt")["fc2.weight"]));
 }
 
 TEST_F(PartialCheckpoints, TrainingWhatEarlierFilesLackIsNamed) {

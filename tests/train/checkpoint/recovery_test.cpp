@@ -175,7 +175,7 @@ TEST_F(Recovery, FilesOfWeightsFromAfterTheResumePointAreRemembered) {
     EXPECT_EQ(signal_that_ends([&] { fit(true); }), SIGKILL);
     const FitResult result = fit(false);
     const CheckpointInfo best = result.best.value_or(CheckpointInfo());
-    EXPECT_EQ(files_in(result.log_dir / "checkpoints"), (Names{"best.ckpt", "resume.ckpt"}));
+    EXPECT_EQ(files_in(result.log_dir / "checkpoints"), (Names{"best.ckpt", "last.ckpt", "resume.ckpt"}));
     EXPECT_EQ(std::tuple(best.score, best.epoch, best.metrics.at("score")), std::tuple(1, 2, 1));
     EXPECT_EQ(read_state_dict(best.path)["w"].item<double>(), 12);
   }

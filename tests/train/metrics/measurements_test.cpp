@@ -34,7 +34,7 @@ TEST_F(Measurements, ARankedSaveWaitsForAFreshValue) {
   EXPECT_EQ(fit({.max_epochs = 3}, {.train_time_interval = std::chrono::nanoseconds(1)}),
             std::pair(4.0, 0.0));
   EXPECT_EQ(fit({.max_steps = 6}, {.save_top_k = -1}), std::pair(4.0, 0.0));
-  EXPECT_EQ(files_in("runs/version_3/checkpoints").size(), 1);
+  EXPECT_EQ(files_in("runs/version_3/checkpoints").size(), 2);  // The end is scored too.
   EXPECT_EQ(fit({.max_epochs = 2, .val_check_interval = batches(3)}, {.save_on_train_epoch_end = true}),
             std::pair(7.0, 9.0));
 }
@@ -72,9 +72,10 @@ std::shared_ptr<Scheduler> plateau(const char* name = "score") {
 }
 
 TEST_F(Measurements, APlateauCountsEachOnce) {
-  EXPECT_EQ(final_rate({.check_val_every_n_epoch = 2, .max_epochs = 7}, plateau(), {}), 0.25);
+  // After the epochs 2, 4 and 6, and at the end.
+  EXPECT_EQ(final_rate({.check_val_every_n_epoch = 2, .max_epochs = 7}, plateau(), {}), 0.125);
   EXPECT_EQ(final_rate({.max_epochs = 3}, plateau(), {.interval = Interval::step}), 0.25);
-  for (const auto& [epochs, rate] : {std::pair(5, 0.5), {7, 0.25}}) {
+  for (const auto& [epochs, rate] : {std::pair(5, 0.25), {7, 0.125}}) {
     EXPECT_EQ(
         final_rate({.check_val_every_n_epoch = 2, .max_epochs = epochs, .run_name = "legs"}, plateau(), {}),
         rate);
@@ -110,11 +111,11 @@ TEST_F(Measurements, AFitThatEndsBeforeItsFirstValidationEndsWell) {
   };
   for (const int sanity_steps : {0, 2}) {
     for (const FitResult& result : {fit("score", sanity_steps, ranked), fit("score", sanity_steps, named)}) {
-      EXPECT_EQ(files_in(result.log_dir / "checkpoints"), std::set<std::string>{"last.ckpt"});
+      EXPECT_EQ(files_in(result.log_dir / "checkpoints").size(), 2);
+      EXPECT_EQ(result.best.value_or(CheckpointInfo()).metrics.at("score"), 1);
     }
     EXPECT_EQ(fit("score", sanity_steps, stopping).global_step, 3);
   }
-  EXPECT_EQ(said("saved nothing but last.ckpt"), 4);
   EXPECT_ERROR("ModelCheckpoint: nothing logged \"scor\"", fit("scor", 2, ranked));
   EXPECT_ERROR("ModelCheckpoint: nothing logged \"scor\"", fit("scor", 2, named));
   EXPECT_ERROR("EarlyStopping: nothing logged \"scor\"", fit("scor", 2, stopping));

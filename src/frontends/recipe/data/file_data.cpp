@@ -1,6 +1,8 @@
 #include "frontends/recipe/data/file_data.h"
 
+#include "base/core/dicts.h"
 #include "base/core/files.h"
+#include "base/core/fingerprint.h"
 #include "base/core/text.h"
 
 namespace fulmen::detail {
@@ -34,6 +36,17 @@ FileData::FileData(DataOptions options, ModelNeeds model)
   const double share = *options_.val_fraction;
   OptionCheck("data").that(share > 0 && share < 1, "val_fraction", share, "between 0 and 1");
   if (!options_.val.empty()) throw Error("both data.val and data.val_fraction are set; leave one out");
+}
+
+Value FileData::run_identity() const {
+  if (options_.train.empty()) return {};
+  Value facts = without(to_value(options_), {"batch_size", "num_workers", "predict", "test", "train", "val"});
+  for (const auto& [name, path] : {std::pair("train", options_.train), {"val", options_.val}}) {
+    // A machine that only predicts need not have them.
+    if (std::error_code ignored; std::filesystem::exists(path, ignored))
+      facts[name] = fingerprint_of_files(path);
+  }
+  return Value::Dict{{"data", facts}};
 }
 
 MakeLoader FileData::read(const std::string& option, const std::filesystem::path& path) {

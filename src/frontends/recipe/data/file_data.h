@@ -9,6 +9,7 @@ class FileData : public DataModule<ArrayBatch> {
  public:
   FileData(DataOptions options, ModelNeeds model);
 
+  Value run_identity() const override;
   Loader<ArrayBatch> train_dataloader(Context& ctx) override;
   Loaders<ArrayBatch> val_dataloader(Context& ctx) override;
   Loaders<ArrayBatch> test_dataloader(Context& ctx) override;

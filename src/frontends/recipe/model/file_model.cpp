@@ -7,6 +7,7 @@
 #include "base/core/checkpoint.h"
 #include "base/core/conversion.h"
 #include "base/core/files.h"
+#include "base/core/fingerprint.h"
 #include "base/core/text.h"
 #include "compute/exported/archive.h"
 #include "compute/recompute/side_effects.h"
@@ -73,13 +74,21 @@ void FileModel::train(bool on) {
   net_->train(on && !options_.stay_in_eval);
 }
 
-void FileModel::setup(Context& ctx) {
-  if (ctx.stage() != Stage::fit) return;
+Value FileModel::optimization_options() const {
   // The loggers get these, and a resume warns if they have changed. So one that is not set is left out.
   Value scheduler = optimization_.scheduler_options();
   if (lookup(scheduler, "warmup_epochs") == Value(0)) scheduler = without(scheduler, {"warmup_epochs"});
-  save_hyperparameters(
-      Value(Value::Dict{{"optimizer", optimization_.optimizer_options()}, {"scheduler", scheduler}}));
+  return Value::Dict{{"optimizer", optimization_.optimizer_options()}, {"scheduler", scheduler}};
+}
+
+Value FileModel::run_identity() const {
+  return Value::Dict{{"hyperparameters", optimization_options()},
+                     {"model", Value::Dict{{"graph", net_->graph_summary()}}},
+                     {"initial_weights", fingerprint_of_files(options_.file)}};
+}
+
+void FileModel::setup(Context& ctx) {
+  if (ctx.stage() == Stage::fit) save_hyperparameters(optimization_options());
 }
 
 void FileModel::on_load_checkpoint(Context& ctx) {

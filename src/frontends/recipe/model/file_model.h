@@ -40,6 +40,8 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   /// Trainer has lowered its precision.
   bool shifts_labels(std::int64_t batch_size, std::int64_t length);
 
+  Value run_identity() const override;
+  std::optional<Monitor> score_monitor() const override { return minimize("val_loss"); }
   void train(bool on = true) override;
   void setup(Context& ctx) override;
   void on_load_checkpoint(Context& ctx) override;
@@ -58,6 +60,8 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   /// Each target goes with the output in its place, and the losses add up. `split` is as for `OwnLoss`.
   Score score_of(const Batch& batch, Context* split = nullptr);
   ProgramRunner::Results results_for(const Batch& batch);
+  /// The options of the optimizer and the scheduler.
+  Value optimization_options() const;
   void expect_no_pitfalls(bool trains);
   OwnLoss& own_loss() { return own_losses_.at(net_->is_training() ? 1 : 0); }
   at::Tensor step(const std::string& stage, const Batch& batch, Context& ctx);

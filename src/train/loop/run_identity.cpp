@@ -1,0 +1,93 @@
+#include "train/loop/run_identity.h"
+
+#include <fulmen/exported/exported_module.h>
+
+#include "base/core/random.h"
+#include "base/core/text.h"
+#include "train/checkpoint/module_state.h"
+
+namespace fulmen::detail {
+namespace {
+
+void erase_facts(Identity& facts, std::string_view prefix) {
+  std::erase_if(facts, [&](const auto& fact) { return fact.first.starts_with(prefix); });
+}
+
+}  // namespace
+
+Identity RunIdentity::of_model() const {
+  const ModelBase& model = participants_.model();
+  Identity facts = {{"model.weights", layout_of_weights(module_state(model))}};
+  std::uint64_t layers = 0;
+  for (const auto& [name, layer] : model.named_modules("", /*include_self=*/false).pairs()) {
+    const torch::nn::Module& module = *layer;
+    layers = mix({layers, hash_of(name + class_name(typeid(module)))});
+    if (const auto* exported = dynamic_cast<const ExportedModule*>(&module))
+      facts.emplace("model.graph." + name, exported->graph_summary());
+  }
+  facts.emplace("model.layers", concat(std::hex, layers >> 32U));
+  add_facts(facts, "hyperparameters", model.hyperparameters());
+  return facts;
+}
+
+Identity RunIdentity::comparable(Identity facts) const {
+  if (!participants_.model().strict_loading) erase_facts(facts, "model.");
+  return facts;
+}
+
+WantedRun RunIdentity::describe_call(Stage stage, const RunOptions& options, const Source* training) {
+  given_ = of_model();
+  for (const Listener& listener : participants_.listeners())
+    add_facts(given_, "", listener.hooks->run_identity());
+  note_data(training);
+  Identity wanted = comparable(all(/*resized=*/false));
+  // The run that an evaluation takes unasked must have started from the very same weights.
+  if (!options.may_lack_run) erase_facts(wanted, "initial_weights");
+  // LibTorch draws seeds of 53 bits, and one fit leaves the next one of 64. A smaller one has been chosen.
+  const std::uint64_t seed = global_seed();
+  given_.emplace("seed", concat(seed));
+  if (stage == Stage::fit && seed >> 32U == 0) wanted.emplace("seed", concat(seed));
+  return {.identity = std::move(wanted), .accepts_same_model = stage != Stage::fit && !options.may_lack_run};
+}
+
+void RunIdentity::note_data(const Source* training) {
+  if (training == nullptr) return;
+  data_ = {{"data.samples", concat(to_value(training->traits().samples))}};
+  if (const std::int64_t checksum = training->fingerprint()) data_.emplace("data.checksum", concat(checksum));
+}
+
+void RunIdentity::settle(const Value& optimizers, const LoadedCheckpoint& saved, bool was_picked) {
+  settled_ = of_model();
+  add_facts(settled_, "", optimizers);
+  Identity now = settled_;
+  now.insert(data_.begin(), data_.end());
+  erase_facts(now, "model.");  // The checkpoint's weights have fitted.
+  if (const auto difference = was_picked ? first_difference(now, saved.identity) : std::nullopt) {
+    throw Error("ckpt_path has found ", saved.path, ", which may be from another experiment: ", *difference,
+                "; to go on from it all the same, give its run_name, and to start a new run, give a new one "
+                "or leave ckpt_path out");
+  }
+  if (const auto seed = saved.identity.lower_bound({"seed", ""});
+      seed != saved.identity.end() && seed->first == "seed") {
+    erase_facts(given_, "seed");  // A resume has the run's own.
+    given_.insert(*seed);
+  }
+}
+
+void RunIdentity::expect_same_graph(const LoadedCheckpoint& saved) const {
+  if (const auto difference = first_difference(comparable(given_), saved.identity, "model.graph")) {
+    throw Error("cannot restore the model from ", saved.path, ": it is from another model, as ", *difference,
+                "; export the model that was trained, or set strict_loading to false to take the weights all "
+                "the same");
+  }
+}
+
+Identity RunIdentity::all(bool resized) const {
+  Identity facts = given_;
+  facts.insert(settled_.begin(), settled_.end());
+  facts.insert(data_.begin(), data_.end());
+  if (resized) facts.emplace("model.weights", layout_of_weights(module_state(participants_.model())));
+  return facts;
+}
+
+}  // namespace fulmen::detail

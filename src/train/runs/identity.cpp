@@ -1,0 +1,43 @@
+#include "train/runs/identity.h"
+
+#include "base/core/random.h"
+#include "base/core/text.h"
+
+namespace fulmen::detail {
+
+void add_facts(Identity& identity, const std::string& name, const Value& facts) {
+  if (facts.is_none()) return;
+  for (const auto& [leaf, value] : flatten(facts, name)) {
+    if (!value.is<Value::Dict>()) identity.emplace(leaf, plain_text(value));
+  }
+}
+
+std::string layout_of_weights(const Value& state_dict) {
+  std::int64_t values = 0;
+  std::uint64_t hash = 0;
+  for (const auto& [name, weight] : flatten(state_dict)) {
+    if (!weight.is<at::Tensor>()) continue;
+    values += weight.as_tensor().numel();
+    hash += hash_of(concat(name, weight.as_tensor().sizes()));
+  }
+  return concat(values, " values in the layout ", std::hex, hash >> 32U);
+}
+
+std::optional<std::string> first_difference(const Identity& now, const Identity& then,
+                                            std::string_view prefix) {
+  for (const auto& fact : now) {
+    const auto other = then.lower_bound({fact.first, ""});
+    if (!fact.first.starts_with(prefix) || other == then.end() || other->first != fact.first ||
+        then.contains(fact))
+      continue;
+    return printable(concat(fact.first, " was ", other->second, ", and is now ", fact.second));
+  }
+  return std::nullopt;
+}
+
+WantedRun::Fit WantedRun::fit_of(const Identity& run) const {
+  if (!first_difference(identity, run)) return Fit::same_run;
+  return accepts_same_model && !first_difference(identity, run, "model.") ? Fit::same_model : Fit::none;
+}
+
+}  // namespace fulmen::detail

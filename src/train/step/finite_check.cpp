@@ -1,0 +1,93 @@
+#include "train/step/finite_check.h"
+
+#include <iomanip>
+
+#include <ATen/ATen.h>
+
+#include "base/core/binary.h"
+#include "base/core/text.h"
+
+namespace fulmen::detail {
+namespace {
+
+constexpr std::size_t most_unread = 100;
+constexpr const char* finite_remedy =
+    "; look for a NaN or an infinity in the data, or lower the learning rate";
+
+NameSet not_finite(const StateDict& weights) {
+  std::vector<std::pair<std::string, at::Tensor>> sums;
+  for (const auto& weight : weights) {
+    // LibTorch cannot add up the types of one byte.
+    if (!is_fractional(*weight) || weight->element_size() == 1 || weight->layout() != at::kStrided ||
+        weight->is_meta())
+      continue;
+    sums.emplace_back(weight.key(), real_view(weight->detach()).sum());
+  }
+  NameSet names;
+  for (const auto& [name, sum] : sums) {
+    // A sum needs no memory, but it may overflow.
+    if (!std::isfinite(sum.item<double>()) && !weights[name].detach().isfinite().all().item<bool>())
+      names.insert(name);
+  }
+  return names;
+}
+
+}  // namespace
+
+std::string FiniteCheck::Loss::fault(double read) const {
+  return concat("the loss is ", number_text(read), " in step ", step, ", at batch ", batch, " of epoch ",
+                epoch, finite_remedy);
+}
+
+void FiniteCheck::begin(const StateDict& weights) {
+  if (!options_.check_finite) return;
+  exempt_ = not_finite(weights);
+  for (const std::string& name : *exempt_) {
+    if (!weights[name].requires_grad() || !weights[name].detach().isnan().any().item<bool>()) continue;
+    throw Error("the weight ", std::quoted(name), " has a NaN before step ", progress_.global_step + 1,
+                "; start from other weights");
+  }
+}
+
+std::optional<std::string> FiniteCheck::fault_of(const at::Tensor& loss) {
+  // With float16, the scaler skips such a step.
+  if (!exempt_ || options_.precision == Precision::fp16_mixed || !loss.defined() || loss.numel() != 1 ||
+      loss.is_complex())
+    return std::nullopt;
+  Loss now{.value = {},
+           .step = progress_.global_step + 1,
+           .batch = progress_.position.batches,
+           .epoch = progress_.epoch};
+  if (loss.is_cpu()) {
+    const auto read = loss.item<double>();
+    return std::isfinite(read) ? std::nullopt : std::optional(now.fault(read));
+  }
+  if (unread_.size() == most_unread) read_losses();
+  now.value = loss.detach().reshape({}).to(at::kFloat, false, /*copy=*/true);
+  unread_.push_back(std::move(now));
+  return std::nullopt;
+}
+
+void FiniteCheck::read_losses() {
+  if (unread_.empty()) return;
+  std::vector<at::Tensor> values;
+  std::ranges::transform(unread_, std::back_inserter(values), &Loss::value);
+  const at::Tensor read = at::stack(values).cpu();
+  for (const float* value = read.const_data_ptr<float>(); const Loss& loss : unread_) {
+    if (!std::isfinite(*value)) throw Error(loss.fault(*value));
+    ++value;
+  }
+  unread_.clear();
+}
+
+void FiniteCheck::expect_finite(const StateDict& weights) {
+  if (!exempt_) return;
+  read_losses();
+  for (const std::string& name : not_finite(weights)) {
+    if (exempt_->contains(name)) continue;
+    throw Error("the weight ", std::quoted(name), " is not finite after step ", progress_.global_step,
+                finite_remedy);
+  }
+}
+
+}  // namespace fulmen::detail
