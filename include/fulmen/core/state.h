@@ -11,7 +11,7 @@
 namespace fulmen {
 
 struct StateOptions {
-  /// Whether each rank's copy is kept, as for a replay buffer or a simulator. Otherwise rank 0's counts.
+  /// Whether ranks are meant to differ in it, as in a replay buffer. Otherwise each save compares them.
   bool per_rank = false;
 };
 

@@ -208,6 +208,8 @@ class Context final : public Collectives {
   /// On rank 0 of a resumed fit: the checkpoints that the run had on the disk when the fit began, oldest
   /// first.
   const std::vector<SavedFile>& saved_files() const;
+  /// Whether a resumed fit validates on other data, or by another loss, so that earlier scores do not count.
+  bool has_new_validation() const;
   /// In `on_exception`.
   std::exception_ptr exception() const;
 

@@ -1,5 +1,7 @@
 #include "base/core/fingerprint.h"
 
+#include <bit>
+#include <cstring>
 #include <map>
 
 #include <ATen/ATen.h>
@@ -10,14 +12,35 @@
 #include "base/core/files.h"
 
 namespace fulmen::detail {
+namespace {
+
+/// Several times as fast as a CRC, which counts as training waits for it.
+std::uint64_t quick_hash(std::string_view bytes, std::uint64_t hash) {
+  const auto take = [&](std::size_t count) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, bytes.data(), count);
+    bytes.remove_prefix(count);
+    hash = (std::rotl(hash, 29) ^ word) * 0x9e3779b97f4a7c15U;
+  };
+  while (bytes.size() >= sizeof(hash)) take(sizeof(hash));
+  if (!bytes.empty()) take(bytes.size());
+  return hash;
+}
+
+}  // namespace
 
 std::int64_t fingerprint_of_tensors(Value value) {
   constexpr std::int64_t most_converted = 1 << 20;
   std::map<std::string, std::vector<at::Tensor>> moments;  // By device and type, so that each is read once.
+  std::uint64_t hash = 1;
   value.for_each_tensor([&](const at::Tensor& tensor) {
     if (tensor.layout() != at::kStrided || tensor.is_meta() || tensor.is_quantized() ||
         is_packed(tensor.scalar_type()))
       return;
+    if (tensor.is_cpu()) {
+      hash = quick_hash(bytes_of(tensor.detach().resolve_conj().resolve_neg().contiguous()), hash);
+      return;
+    }
     const auto add = [&](const at::Tensor& values) {
       auto& alike = moments[concat(values.device(), values.scalar_type())];
       alike.insert(alike.end(), {values.sum(), values.norm()});
@@ -32,7 +55,7 @@ std::int64_t fingerprint_of_tensors(Value value) {
         add(room.narrow(0, 0, part.numel()).copy_(part));
     }
   });
-  std::uint32_t checksum = 0;
+  auto checksum = static_cast<std::uint32_t>(hash >> 32U);
   for (const auto& alike : moments) checksum = crc32(bytes_of(at::stack(alike.second).cpu()), checksum);
   return checksum;
 }

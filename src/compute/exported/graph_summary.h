@@ -8,4 +8,7 @@ namespace fulmen::detail {
 /// the sizes or the types of an export.
 std::string summarize_graph(const ExportedProgram& program);
 
+/// Those of its dropouts, which the summary leaves out.
+std::vector<double> dropout_rates(const ExportedProgram& program);
+
 }  // namespace fulmen::detail

@@ -75,6 +75,7 @@ ProgramModule::ProgramModule(const std::filesystem::path& path, const ExportedOp
   with_program(path, options, [&](ExportedProgram program) {
     const std::shared_ptr<ExportedProgram> evaluation = std::move(program.evaluation);
     graph_summary_ = summarize_graph(evaluation ? *evaluation : program);
+    dropouts_ = dropout_rates(program);
     is_checked_ = evaluation != nullptr;
     if (!is_checked_) pitfalls_ = find_pitfalls(program, path);
     add_training(std::move(program), options, counts_losses);

@@ -19,6 +19,7 @@ class ProgramModule final : public ExportedModule, public BufferRules {
   std::vector<Input> exact_inputs() const { return runner_->inputs(/*exact=*/true); }
 
   std::string graph_summary() const override { return graph_summary_; }
+  const std::vector<double>& dropouts() const { return dropouts_; }
   const Pitfalls& pitfalls() const { return pitfalls_; }
 
   /// `ExportedOptions::derive_evaluation`.
@@ -39,6 +40,7 @@ class ProgramModule final : public ExportedModule, public BufferRules {
 
   std::string file_;
   std::string graph_summary_;
+  std::vector<double> dropouts_;
   /// Whether `fulmen_export` wrote the file.
   bool is_checked_ = false;
   Pitfalls pitfalls_;

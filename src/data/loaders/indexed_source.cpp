@@ -32,7 +32,14 @@ std::vector<std::int64_t> each_of(std::int64_t size, const IndexMap& map) {
 
 struct IndexedSource final : Source {
   SourceTraits traits() const override { return sampler.traits; }
-  std::int64_t fingerprint() const override { return dataset.fingerprint ? dataset.fingerprint() : 0; }
+  std::int64_t fingerprint() const override {
+    auto checksum = static_cast<std::uint64_t>(dataset.fingerprint ? dataset.fingerprint() : 0);
+    if (const IndexMap member = members(false)) {  // The parts of a split are told apart by some of theirs.
+      for (std::int64_t place = 0; place < size; place += 1 + (size / 64))
+        checksum = mix({checksum, static_cast<std::uint64_t>(member(place))}) >> 32U;
+    }
+    return static_cast<std::int64_t>(checksum);
+  }
 
   std::optional<std::int64_t> length(const Pass& pass) const override {
     const std::int64_t left = sampler.batches_left(pass);

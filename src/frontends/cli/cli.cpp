@@ -113,6 +113,8 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     const Arguments arguments = parse_arguments(argc, argv, options.description, help_footer(config));
     if (arguments.help) {
       std::cout << *arguments.help;
+      status = 1;
+      expect_output_written();
       return 0;
     }
     if (std::ranges::count(arguments.settings | std::views::keys, "sweep.as_trial") > 0)
@@ -143,6 +145,7 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     Trainer trainer = config.make_trainer();
     status = 1;
     run_commands(trainer, config, commands, program, own_options);
+    if (commands.back() != Stage::fit) expect_output_written();
     return 0;
   } catch (...) {
     report_once(std::current_exception());

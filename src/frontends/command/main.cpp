@@ -97,6 +97,7 @@ int main(int argc, char** argv) try {
   if (command == "inspect") return fulmen::detail::inspect({argv + 2, argv + argc});
   if (command == "--version") {
     std::cout << "fulmen " << fulmen::version() << " (LibTorch " TORCH_VERSION ")\n";
+    fulmen::detail::expect_output_written();
     return 0;
   }
   return fulmen::detail::run_command(argc, argv);

@@ -93,13 +93,19 @@ void Config::read(const std::string& file) {
   const std::filesystem::path folder = normal_path(parse_path(file)).parent_path();
   if (!Manifest::exists(folder)) return;
   run_of_file_ = folder;
+  branched_from_ = run.ckpt_path;
   if (normal_path(trainer.default_root_dir) != folder.parent_path())
     trainer.default_root_dir = folder.parent_path();
   trainer.run_name = folder.filename();
 }
 
 void Config::leave_run_of_file() {
-  const bool resumes = !run.ckpt_path.empty() && run.ckpt_path != "none";
+  const std::filesystem::path& from = run.ckpt_path;
+  const bool resumes = from == "last" || from == "best" ||
+                       (!from.empty() && !run_of_file_.empty() &&
+                        std::ranges::count(Manifest(run_of_file_).newest_first(/*with_weights_only=*/true),
+                                           normal_path(from)) > 0 &&
+                        from != branched_from_);
   if (!resumes && !run_of_file_.empty() &&
       normal_path(trainer.default_root_dir / trainer.run_name) == run_of_file_)
     trainer.run_name.clear();

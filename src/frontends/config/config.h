@@ -36,6 +36,8 @@ class Config {
  private:
   std::vector<Binding> members_;
   std::filesystem::path run_of_file_;
+  /// The `ckpt_path` in that file.
+  std::filesystem::path branched_from_;
 };
 
 }  // namespace fulmen::detail

@@ -74,15 +74,22 @@ std::string sweep_table(const SweepPlan& plan, const Standings& results) {
   return table_text(rows) + (errors.empty() ? "" : '\n' + errors);
 }
 
-/// Whether trials differ in that setting alone, and all such end with the very same metrics.
+/// Whether all trials, or all that differ in that setting alone, end with the very same metrics.
 bool changes_nothing(const std::string& setting, const SweepPlan& plan, const Standings& results) {
   std::map<std::string, std::size_t> first_with_others;
   bool is_compared = false;
-  for (const std::size_t trial : ranked(all_trials(plan), results, *plan.monitor)) {
+  const auto scored = ranked(all_trials(plan), results, *plan.monitor);
+  const bool all_alike = std::ranges::all_of(scored, [&](std::size_t trial) {
+    return to_value(results[trial].metrics) == to_value(results[scored.front()].metrics);
+  });
+  for (const std::size_t trial : scored) {
     const Value own = plan.trials()[trial];
     const std::size_t first =
-        first_with_others.try_emplace(setting_text(without(own, {setting})), trial).first->second;
-    if (own == plan.trials()[first] || results[trial].step != results[first].step) continue;
+        first_with_others.try_emplace(all_alike ? "" : setting_text(without(own, {setting})), trial)
+            .first->second;
+    if (lookup(own, setting) == lookup(plan.trials()[first], setting) ||
+        results[trial].step != results[first].step)
+      continue;
     if (results[trial].metrics.empty() ||
         to_value(results[trial].metrics) != to_value(results[first].metrics))
       return false;
@@ -95,14 +102,19 @@ bool changes_nothing(const std::string& setting, const SweepPlan& plan, const St
 void expect_comparable(const SweepPlan& plan, const Value& config) {
   std::map<std::string, std::set<std::string>> values;
   for (const Value::Dict& settings : plan.trials()) {
-    for (const auto& [name, value] : settings)
-      values[lower_case(name.as_string())].insert(lower_case(setting_text(value)));
+    for (const auto& [name, value] : flatten(settings))
+      values[lower_case(name)].insert(lower_case(setting_text(value)));
   }
   const auto varies = [&](const char* name) { return values.contains(name) && values.at(name).size() > 1; };
   if (config.find("optimizer") == nullptr) return;  // The program gives its settings their meaning.
   if (varies("model.loss") && plan.monitor->name().ends_with("_loss")) {
     throw Error("the sweep varies model.loss, so each trial means something else by ", plan.monitor->name(),
                 "; monitor a metric that they share, or make a sweep for each loss");
+  }
+  for (const char* name : {"data.target", "data.val", "data.val_fraction"}) {
+    if (!varies(name)) continue;
+    throw Error("the sweep varies ", name, ", so each trial means something else by ", plan.monitor->name(),
+                "; make a sweep for each value");
   }
   const Value& scheduler = config.at("scheduler");
   if (scheduler.at("name") != "OneCycleLR" || varies("scheduler.name")) return;

@@ -134,7 +134,8 @@ cli::Options as_trial(const SweepPlan& plan, const SweepFolder& folder, Config& 
                   "; log it, and let a validation come within the first rung and the config's limits");
     }
     if (!std::isfinite(fit.best->score))
-      throw Error("the trial has no finite value of ", name, "; lower its learning rate");
+      throw Error("the trial has no finite value of ", name,
+                  "; look for a NaN in the validation data, or lower the learning rate");
     folder.record(number, length,
                   {.checkpoint = fit.best->path.lexically_proximate(folder.path()),
                    .paused = fit.stop_message == pause_reason,

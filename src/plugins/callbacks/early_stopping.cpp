@@ -45,6 +45,10 @@ void EarlyStopping::on_load_checkpoint(Context& ctx) {
 }
 
 void EarlyStopping::on_train_start(Context& ctx) {
+  if (ctx.has_new_validation()) {
+    state_ = {.best_score = monitor_.worst()};
+    ctx.withdraw_stop();
+  }
   // A run that had stopped stays so when it is resumed, unless it has been given more patience.
   if (state_.stopping_reason == Reason::patience_exhausted && state_.wait_count < options_.patience) {
     state_.stopping_reason = Reason::not_stopped;

@@ -151,6 +151,7 @@ void ModelCheckpoint::on_train_start(Context& ctx) {
       options_.monitor || every_n_epochs() != 1 ? std::nullopt : ctx.score_monitor();
   state_.ranked_by = others ? others->name() : "";
   state_.maximizes = others && others->maximizes();
+  if (ctx.has_new_validation()) kept_.clear();
   if (ctx.is_global_zero()) recall_files(ctx.saved_files());
   state_ = ctx.broadcast(state_);
   kept_ = ctx.broadcast(kept_);
@@ -173,7 +174,12 @@ void ModelCheckpoint::recall_files(const std::vector<SavedFile>& listed) {
   std::erase_if(kept_, [&](CheckpointInfo& known) { return !locate(known); });
   if (!locate(state_.last)) state_.last = {};
   for (const SavedFile& file : listed) {
-    if (file.owner == owner()) kept_.push_back(file.info);
+    if (file.owner == owner()) {  // A branch has its own copy of the best file.
+      std::erase_if(kept_, [&](const CheckpointInfo& known) {
+        return known.step == file.info.step && known.path.filename() == file.info.path.filename();
+      });
+      kept_.push_back(file.info);
+    }
     if (file.owner.starts_with(owner() + '/')) state_.last = file.info;
   }
   for (CheckpointInfo& file : kept_) {  // The run may have been ranked by another metric before.
@@ -234,6 +240,9 @@ void ModelCheckpoint::on_fit_end(Context& ctx) {
   if (ctx.stop_reason() == StopReason::interrupted || ctx.global_step() == 0 ||
       (options_.save_top_k == 0 && !options_.save_last))
     return;
+  if (every_n_epochs() == 1 && !ctx.is_saved(options_.save_weights_only) && !kept_.empty() &&
+      retention().is_better(present(ctx).score, retention().best_of(kept_).score))
+    save_if_good(ctx);
   const bool is_outdated = !state_.last.path.empty() && state_.last.step != ctx.global_step();
   if (!ctx.is_saved(options_.save_weights_only) || is_outdated) save_last(ctx);
   if (options_.save_top_k == 0 || !kept_.empty() || (!options_.monitor && !state_.save_due)) return;

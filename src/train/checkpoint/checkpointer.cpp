@@ -81,6 +81,7 @@ void Checkpointer::read_manifest() {
   for (SavedFile& file : saved_files_) {
     if (branches && file.info.step > choice_.checkpoint.global_step) file.owner.clear();
   }
+  if (branches) inherited_best_ = (earlier / choice_.checkpoint.best).lexically_normal();
   // In a copy of a run's folder, the files that the original lists too stay the original's.
   if (const fs::path& original = choice_.checkpoint.folder;
       original != earlier && Manifest::exists(original)) {
@@ -88,6 +89,13 @@ void Checkpointer::read_manifest() {
       return theirs.is_disposable(file.info.path);
     });
   }
+}
+
+void Checkpointer::release_files() {
+  has_released_files_ = true;
+  const auto is_ranked = [](const SavedFile& file) { return !file.owner.ends_with("/last"); };
+  manifest_.forget_if(is_ranked);
+  std::erase_if(saved_files_, is_ranked);
 }
 
 void Checkpointer::reopen(const fs::path& log_dir, bool listed) {
@@ -106,6 +114,11 @@ void Checkpointer::record_start(const Identity& identity, const LoadedCheckpoint
   const auto is_copied = [&, uploaded = read_uploaded(folder)](const fs::path& file) {
     return uploaded.contains(name_in_copy(folder, file));
   };
+  const auto best =
+      std::ranges::find(saved_files_, inherited_best_, [](const SavedFile& file) { return file.info.path; });
+  if (best != saved_files_.end() && !best->owner.empty() && !std::isnan(best->info.score)) {
+    *best = manifest_.take_copy_of(*best);
+  }
   saved
       ? manifest_.resume(identity, {.info = {.path = saved.path, .step = saved.global_step}}, pins, is_copied)
       : manifest_.begin(identity);

@@ -30,6 +30,9 @@ class Checkpointer {
   bool scores_its_run() const { return choice_.scores_its_run; }
   /// `Context::saved_files`.
   const std::vector<SavedFile>& saved_files() const { return saved_files_; }
+  /// Before `record_start`: leaves the run's files to the user, as their scores can no longer be compared.
+  void release_files();
+  bool has_released_files() const { return has_released_files_; }
   /// Enters a fit in its folder. It `pins` a checkpoint that was given by its path.
   void record_start(const Identity& identity, const LoadedCheckpoint& saved, bool pins);
   /// Notes that a stop request has ended the fit.
@@ -88,6 +91,9 @@ class Checkpointer {
   RunChoice choice_;
   Manifest manifest_;
   std::vector<SavedFile> saved_files_;
+  bool has_released_files_ = false;
+  /// What a branch takes over from its run, which may delete it.
+  std::filesystem::path inherited_best_;
   Request request_;
   /// The step and the fingerprint of the latest file, and of the latest one to resume from.
   std::pair<std::int64_t, std::int64_t> latest_{-1, 0}, latest_resumable_{-1, 0};

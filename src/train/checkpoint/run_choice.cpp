@@ -84,15 +84,16 @@ FoundRun find_run(const TrainerOptions& options, const WantedRun& wanted) {
   if (!options.run_name.empty()) return {options.default_root_dir / options.run_name};
   FoundRun found;
   for (const fs::path& folder : RunFolder::newest_first(options.default_root_dir)) {
+    if (wanted.same_model && Manifest(folder).files().empty()) continue;  // It has nothing to evaluate.
     const Identity theirs = identity_of(folder);
     const WantedRun::Fit fit = wanted.fit_of(theirs);
     if (fit == WantedRun::Fit::same_run) return {folder};
     if (found.folder || (fit == WantedRun::Fit::none && !found.difference.empty())) continue;
     if (fit == WantedRun::Fit::same_model) found.folder = folder;
-    const bool is_the_model = fit == WantedRun::Fit::none && wanted.accepts_same_model;
+    const bool is_the_model = fit == WantedRun::Fit::none && wanted.same_model;
     found.difference =
         concat("; in ", folder, ", ",
-               first_difference(wanted.identity, theirs, is_the_model ? "model." : "").value_or(""));
+               first_difference(is_the_model ? *wanted.same_model : wanted.identity, theirs).value_or(""));
   }
   return found;
 }

@@ -60,7 +60,7 @@ Checkpoint from_version_1(Value file) {
   // The command saved its optimizer's options as it had given them.
   if (const Value& given = lookup(old.hyperparameters, "optimizer");
       given.find("name") != nullptr && old.hyperparameters.find("file") != nullptr) {
-    resume.configured_groups = Value::List{Value(Value::List{Value(Value::Dict{{"lr", given.at("lr")}})})};
+    resume.configured_groups = Value::List{Value(Value::List{given})};
   }
   const auto keep_warmup_as_it_was = [](Value& scheduler) {
     if (scheduler.find("then") != nullptr)

@@ -111,6 +111,9 @@ const Value& find_weights(const Value& contents, const Fits& fits, std::vector<s
   };
   const bool is_known = prefer(fits);
   prefer(has_arrays);
+  Value::Dict beside = contents.as_dict();
+  std::erase_if(beside, [](const auto& entry) { return !entry.second.template is<at::Tensor>(); });
+  if (is_known && !beside.empty() && fits(beside)) models.emplace_back("the tensors beside it");
   if (models.size() > 1) {
     throw Error("each of ", detail::printable(detail::join(models)),
                 " could be the model; give one as the key, or \".\" for all its tensors");

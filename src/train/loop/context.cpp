@@ -349,6 +349,10 @@ const std::vector<SavedFile>& Context::saved_files() const {
   return run_.checkpointer.saved_files();
 }
 
+bool Context::has_new_validation() const {
+  return run_.checkpointer.has_released_files();
+}
+
 std::exception_ptr Context::exception() const {
   return run_.phase.exception;
 }

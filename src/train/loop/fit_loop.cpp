@@ -2,6 +2,7 @@
 
 #include <fulmen/core/messages.h>
 
+#include "distributed/comm/values.h"
 #include "train/loop/eval_loop.h"
 #include "train/loop/train_step.h"
 
@@ -98,6 +99,14 @@ void FitLoop::begin_fit(const LoadedCheckpoint& saved) {
   run_.on_rank_zero("the comparison of runs", [&] {
     run_.identity.settle(run_.optimizers.identity(), saved, run_.checkpointer.was_picked());
   });
+  if (const Value change =
+          from_rank_zero(run_.group, "the comparison of validations",
+                         [&] { return to_value(run_.identity.change_of_validation(saved)); });
+      !change.is_none()) {
+    rank_zero_info("the run's earlier scores no longer count, and their files are kept, as " +
+                   change.as_string());
+    run_.checkpointer.release_files();
+  }
 
   // This comes after the checks, so that a call that was bound to fail leaves the folder as it was.
   const auto open_records = [&] {

@@ -113,7 +113,9 @@ void Run::open_loaders() {
   const auto evaluation = data.evaluation ? data.evaluation(context) : std::vector<SourcePtr>();
   progress.epoch = epoch;
   loaders.open(training, evaluation);
-  if (data.module != nullptr && group.rank() == 0) identity.note_data(training.get());
+  if (group.rank() != 0 || stage != Stage::fit) return;
+  if (data.module != nullptr) identity.note_data(training.get());
+  if (every == 0) identity.note_validation(evaluation);
 }
 
 FitResult Run::close() {

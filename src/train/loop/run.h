@@ -85,7 +85,7 @@ struct Run : Call {
   FiniteCheck finite{options, progress};
   StopRule stop{options, progress, accumulation};
   Checkpointer checkpointer{options, stage, group};
-  RunIdentity identity{participants};
+  RunIdentity identity{participants, options};
   RunRecord record;
   /// What `Trainer::save_checkpoint` needs, once a fit has closed.
   FinalState final_state;

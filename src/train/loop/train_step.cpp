@@ -63,6 +63,10 @@ void check_loss(Run& run, const at::Tensor& loss) {
   const bool is_automatic = run.participants.model().automatic_optimization;
   const bool may_go_on = run.loaders.training() == nullptr &&
                          (is_automatic || (run.group.size() == 1 && !run.learner.has_run_backward()));
+  if (!fault && may_go_on && run.options.check_finite && run.buffer_copies &&
+      run.buffer_copies->has_spoilt_one())
+    fault = concat("a buffer overflows in step ", run.progress.global_step + 1,
+                   "; look for a huge value in the data");
   if (may_go_on && run.options.check_finite
           ? !on_any_rank(run.group, "the check of the loss", fault.has_value())
           : !fault)

@@ -52,6 +52,16 @@ void restore_unowned(const std::vector<at::Tensor>& unowned, const LoadedCheckpo
   }
 }
 
+void warn_of_kept_options(const Value& saved, const Value& configured) {
+  for (const auto& [name, now] : configured.as_dict()) {
+    const Value* then = saved.find(name.as_string());
+    if (then == nullptr || *then == now) continue;
+    rank_zero_warn(concat(
+        "the resume goes on with the checkpoint's ", name.as_string(), " of ", *then, ", and not with ", now,
+        ", as the file does not say whether a hook has set that; to change it, set it in on_train_start"));
+  }
+}
+
 /// PyTorch and release 0.1 keep a tied parameter at each of its places in the optimizer.
 void load_with_repeats(torch::optim::Optimizer& optimizer, const std::vector<std::vector<at::Tensor>>& given,
                        const Value& saved, const ConvertState& place) {
@@ -143,20 +153,21 @@ Value::List OptimizerSet::configured_then(std::size_t index, const Value& state,
                                           const LoadedCheckpoint& saved) const {
   if (!saved.resume.configured_groups.is_none())
     return saved.resume.configured_groups.as_list().at(index).as_list();
-  // An earlier release or Lightning has written it. A scheduler keeps the first rate there.
+  // Lightning or an earlier release has written it, so it shows only the options that were last in use.
+  const bool is_scheduled = !std::next(all_.begin(), static_cast<std::ptrdiff_t>(index))->schedules.empty();
   Value::List groups;
   for (const Value& now : configured_[index].as_list()) {
     if (groups.size() == state.at("param_groups").as_list().size()) break;
     const Value& group = state.at("param_groups").as_list()[groups.size()];
-    Value& then = groups.emplace_back();
-    if (group.find("initial_lr") != nullptr) {
-      if (group.find("max_lr") == nullptr) then["lr"] = group.at("initial_lr").as_double();
-    } else if (group.find("lr") != nullptr && now.find("lr") != nullptr &&
-               group.at("lr").as_double() != now.at("lr").as_double()) {
-      rank_zero_warn(concat(
-          "the resume goes on at the checkpoint's rate of ", group.at("lr"), ", and not at ", now.at("lr"),
-          ", as the file does not say whether a hook has set that; to change it, set it in on_train_start"));
+    Value then = group.find("max_lr") != nullptr ? without(group, {"betas", "momentum"}) : group;
+    if (is_scheduled) then = without(then, {"lr"});
+    if (saved.resumes_exactly()) {  // A stored run must go on as it was, and a hook may have set them.
+      warn_of_kept_options(then, now);
+      then = Value::Dict();
     }
+    if (group.find("initial_lr") != nullptr && group.find("max_lr") == nullptr)
+      then["lr"] = group.at("initial_lr").as_double();
+    groups.push_back(std::move(then));
   }
   return groups;
 }

@@ -137,6 +137,28 @@ std::unique_ptr<optim::OptimizerParamState> load_state(Value saved, const at::Te
   return state;
 }
 
+/// A resume may turn on an option whose state LibTorch makes only in a parameter's first step.
+template <class Kind>
+void add_missing_state(optim::Optimizer& optimizer) {
+  for (auto& group : optimizer.param_groups()) {
+    const auto& options = static_cast<const typename Kind::Options&>(group.options());
+    for (const at::Tensor& parameter : group.params()) {
+      const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      if (found == optimizer.state().end()) continue;
+      auto& state = static_cast<typename Kind::State&>(*found->second);
+      if constexpr (std::same_as<Kind, RmsProp>) {
+        if (options.momentum() > 0 && !state.momentum_buffer().defined())
+          state.momentum_buffer(torch::zeros_like(state.square_avg()));
+        if (options.centered() && !state.grad_avg().defined())
+          state.grad_avg(torch::zeros_like(state.square_avg()));
+      } else if constexpr (requires { options.amsgrad(); }) {
+        if (options.amsgrad() && !state.max_exp_avg_sq().defined())
+          state.max_exp_avg_sq(torch::zeros_like(state.exp_avg_sq()));
+      }
+    }
+  }
+}
+
 Error no_place_for(const optim::Optimizer& optimizer, const std::string& state) {
   return Error(
       "its optimizer has state for which ", class_name(typeid(optimizer)),
@@ -168,6 +190,7 @@ void load_known(optim::Optimizer& optimizer, const Value& saved, const ConvertSt
     optimizer.state()[parameters[index].unsafeGetTensorImpl()] =
         load_state<Kind>(state, parameters[index], place);
   }
+  add_missing_state<Kind>(optimizer);
 }
 
 std::vector<std::size_t> group_sizes(const optim::Optimizer& optimizer) {

@@ -66,12 +66,12 @@ void download(RemoteStore& store, const fs::path& folder, const std::string& his
   write_file(folder / history_name, concat(history, fetched_line));
   if (!listing.contains(index_name)) return;
   const auto indexed = listing.at(index_name).modified;
-  Manifest::adopt_fetched(locked.path(), remote_text(store, folder.filename() / index_name).value_or(""),
-                          [&](const fs::path& path) {
-                            const auto there = listing.find(path.lexically_relative(locked.path()));
-                            return there != listing.end() && is_copied(there->first) &&
-                                   there->second.modified <= indexed;
-                          });
+  Manifest::adopt_fetched(
+      locked.path(), remote_text(store, folder.filename() / index_name).value_or(""),
+      remote_text(store, folder.filename() / announced_name).value_or(""), [&](const fs::path& path) {
+        const auto there = listing.find(path.lexically_relative(locked.path()));
+        return there != listing.end() && is_copied(there->first) && there->second.modified <= indexed;
+      });
   fs::last_write_time(folder / index_name, file_time(indexed));
 }
 
@@ -93,7 +93,7 @@ void download_lost_files(RemoteStore& store, const std::string& url, const fs::p
     rank_zero_info(concat("fetching the missing ", folder / name, " from ", url));
     download_file(store, folder, name, listed);
     if (name.starts_with("outside/"))
-      Manifest::adopt_fetched(locked.path(), contents_of(folder / index_name),
+      Manifest::adopt_fetched(locked.path(), contents_of(folder / index_name), "",
                               [](const fs::path&) { return false; });
   }
 }
@@ -141,6 +141,7 @@ std::optional<std::string> wanted_remote(RemoteStore& store, const RemoteStore::
                  folder.filename(), false);
   }
   std::optional<std::string> chosen;
+  std::string nearest;
   for (const auto& [time, length, run, is_remote] : runs) {
     const std::string index = is_remote ? remote_text(store, run + '/' + index_name).value_or("")
                                         : contents_of(root / run / index_name);
@@ -151,7 +152,10 @@ std::optional<std::string> wanted_remote(RemoteStore& store, const RemoteStore::
     const WantedRun::Fit fit = wanted.fit_of(theirs);
     if (fit == WantedRun::Fit::same_run) return run;
     if (fit == WantedRun::Fit::same_model && !chosen) chosen = run;
+    if (is_remote && nearest.empty())
+      nearest = concat("in ", printable(run), ", ", first_difference(wanted.identity, theirs).value_or(""));
   }
+  if (!chosen && !nearest.empty()) rank_zero_info("no run under remote_dir is this one; " + nearest);
   return chosen;
 }
 

@@ -25,10 +25,14 @@ std::string layout_of_weights(const Value& state_dict) {
 
 std::optional<std::string> first_difference(const Identity& now, const Identity& then,
                                             std::string_view prefix) {
+  const auto is_shared = [&](const std::string& name) {
+    return std::ranges::any_of(now,
+                               [&](const auto& fact) { return fact.first == name && then.contains(fact); });
+  };
   for (const auto& fact : now) {
     const auto other = then.lower_bound({fact.first, ""});
     if (!fact.first.starts_with(prefix) || other == then.end() || other->first != fact.first ||
-        then.contains(fact))
+        then.contains(fact) || is_shared(fact.first))
       continue;
     return printable(concat(fact.first, " was ", other->second, ", and is now ", fact.second));
   }
@@ -37,7 +41,7 @@ std::optional<std::string> first_difference(const Identity& now, const Identity&
 
 WantedRun::Fit WantedRun::fit_of(const Identity& run) const {
   if (!first_difference(identity, run)) return Fit::same_run;
-  return accepts_same_model && !first_difference(identity, run, "model.") ? Fit::same_model : Fit::none;
+  return same_model && !first_difference(*same_model, run) ? Fit::same_model : Fit::none;
 }
 
 }  // namespace fulmen::detail

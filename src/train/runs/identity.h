@@ -11,7 +11,7 @@ void add_facts(Identity& identity, const std::string& name, const Value& facts);
 std::string layout_of_weights(const Value& state_dict);
 
 /// The first fact in which `now` differs from `then`, in words, among those whose names start with `prefix`.
-/// One that either lacks is no difference.
+/// One that either lacks is no difference, and of several values one has to match.
 std::optional<std::string> first_difference(const Identity& now, const Identity& then,
                                             std::string_view prefix = {});
 
@@ -20,8 +20,8 @@ struct WantedRun {
   enum class Fit : std::uint8_t { same_run, same_model, none };
 
   Identity identity;
-  /// An evaluation need not repeat the options of training.
-  bool accepts_same_model = false;
+  /// An evaluation need not repeat the options of training, so a run with these facts will do.
+  std::optional<Identity> same_model = std::nullopt;
 
   Fit fit_of(const Identity& run) const;
 };

@@ -65,7 +65,7 @@ void Manifest::recover(const fs::path& folder) {
   write_file(folder / index_name, index_text(folder, entries));
 }
 
-void Manifest::adopt_fetched(const fs::path& folder, const std::string& index,
+void Manifest::adopt_fetched(const fs::path& folder, const std::string& index, const std::string& announced,
                              const std::function<bool(const fs::path&)>& stale) {
   Manifest fetched;
   fetched.folder_ = folder;
@@ -74,6 +74,12 @@ void Manifest::adopt_fetched(const fs::path& folder, const std::string& index,
     if (entry.kind == Kind::done) of_this_commit.clear();
     if (entry.kind <= Kind::weights) of_this_commit.insert(entry.file.info.path);
     if (entry.kind != Kind::replaced || !of_this_commit.contains(entry.file.info.path)) fetched.apply(entry);
+  }
+  for (const IndexEntry& entry : parse_index(folder, announced, /*fetched=*/true)) {
+    const fs::path& path = entry.file.info.path;
+    if (entry.kind <= Kind::weights && fs::exists(path) && *path.lexically_relative(folder).begin() != ".." &&
+        !fetched.replaced_.contains(path) && std::ranges::count(fetched.files_, path.native(), path_of) == 0)
+      fetched.apply(entry);
   }
   for (const fs::path& path : fetched.replaced_) {
     if (stale(path)) fs::remove(path);
@@ -121,6 +127,18 @@ void Manifest::resume(Identity identity, SavedFile file, bool pins,
   apply(entry_of(std::move(file)));
   std::erase_if(replaced_, std::not_fn(still_copied));
   rewrite();
+}
+
+SavedFile Manifest::take_copy_of(SavedFile file) {
+  const fs::path own = folder_ / "checkpoints" / file.info.path.filename();
+  if (fs::exists(own)) return file;
+  create_folder(own.parent_path());
+  std::error_code cannot_link;
+  fs::create_hard_link(file.info.path, own, cannot_link);
+  if (cannot_link) fs::copy_file(file.info.path, own);
+  best_ = file.info.path = own;
+  apply(entry_of(file));
+  return file;
 }
 
 void Manifest::note_stop(std::int64_t step) {

@@ -20,8 +20,10 @@ class Manifest {
   /// Finishes the commit that a kill has cut off, if there is one.
   static void recover(const std::filesystem::path& folder);
   /// Makes `index` that of a folder into which files have been fetched. A kill may have come before the copy
-  /// was rid of those that had been replaced, so it deletes them if they are `stale`.
+  /// was rid of those that had been replaced, so it deletes them if they are `stale`. It may also have come
+  /// before a later index, which was only `announced`, so it adds the files of that one that have arrived.
   static void adopt_fetched(const std::filesystem::path& folder, const std::string& index,
+                            const std::string& announced,
                             const std::function<bool(const std::filesystem::path&)>& stale);
 
   const std::filesystem::path& folder() const { return folder_; }
@@ -48,6 +50,8 @@ class Manifest {
   void forget_if(const std::function<bool(const SavedFile&)>& holds) { std::erase_if(files_, holds); }
   /// Lists nothing, as for a run that branches off into this folder.
   void clear();
+  /// Before `resume`: lists a link to another run's file, or a copy of it, as the best.
+  SavedFile take_copy_of(SavedFile file);
   void note_stop(std::int64_t step);
 
   /// The files of one save, each written and synced under a temporary name.

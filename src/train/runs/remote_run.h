@@ -18,6 +18,10 @@ inline constexpr const char* history_name = ".history";
 /// Ends the history of a folder that has been fetched, and in which no fit has run since.
 inline constexpr std::string_view fetched_line = "fetched\n";
 
+/// In the copy: the index as it was before the files that it lists were sent. It tells those that have
+/// arrived ahead of the index from files that someone has put there.
+inline constexpr const char* announced_name = ".announced";
+
 /// Adds the fit that is starting in a locked folder.
 void enter_history(const std::filesystem::path& folder);
 std::optional<std::string> remote_text(RemoteStore& store, const std::string& name);

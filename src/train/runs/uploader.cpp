@@ -1,6 +1,7 @@
 #include "train/runs/uploader.h"
 
 #include <algorithm>
+#include <ctime>
 
 #include "base/core/messages.h"
 #include "base/core/text.h"
@@ -143,10 +144,27 @@ Uploader::Round Uploader::plan_round() {
   return round;
 }
 
+void Uploader::keep_foreign(const std::string& name) {
+  Descriptor contents = unnamed_file(folder_);
+  const bool is_there = store_->read(run_ + '/' + name, [&](std::string_view part) {
+    if (!write_all(contents, part)) throw_errno("keep a copy of " + name);
+  });
+  if (!is_there) return;
+  const std::string kept = concat(run_, "/earlier/", std::time(nullptr), '/', name);
+  store_->write(kept, InputFile(std::move(contents)));
+  report(MessageLevel::warning,
+         concat("the run needs the name ", name, " under ", url_, ", so the file that had it is now ", kept));
+}
+
 bool Uploader::send(const Round& round) {
+  for (const Change& change : round.changes) {
+    if (change.name.ends_with(".ckpt") && !uploaded_.contains(change.name)) keep_foreign(change.name);
+  }
   // Noted before they go, so that a kill leaves no file there that the run would take for someone else's.
   for (const Change& change : round.changes) uploaded_[change.name] = "?";
   write_uploaded(folder_, uploaded_);
+  if (!round.changes.empty() && round.changes.back().name == index_name)
+    store_->write(run_ + '/' + announced_name, round.changes.back().contents);
   for (const Change& change : round.changes) {
     store_->write(run_ + '/' + change.name, change.contents);
     uploaded_[change.name] = change.version;

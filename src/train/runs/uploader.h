@@ -45,6 +45,8 @@ class Uploader {
   Round plan_round();
   /// Returns whether all is there.
   bool send(const Round& round);
+  /// Saves a file that someone has put into the copy, if there is one, under a name that the run now needs.
+  void keep_foreign(const std::string& name);
 
   const std::string url_;
   const Manifest& manifest_;

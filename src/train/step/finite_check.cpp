@@ -50,22 +50,25 @@ void FiniteCheck::begin(const StateDict& weights) {
 }
 
 std::optional<std::string> FiniteCheck::fault_of(const at::Tensor& loss) {
-  // With float16, the scaler skips such a step.
-  if (!exempt_ || options_.precision == Precision::fp16_mixed || !loss.defined() || loss.numel() != 1 ||
-      loss.is_complex())
-    return std::nullopt;
+  if (!exempt_ || !loss.defined() || loss.numel() != 1 || loss.is_complex()) return std::nullopt;
   Loss now{.value = {},
            .step = progress_.global_step + 1,
            .batch = progress_.position.batches,
            .epoch = progress_.epoch};
   if (loss.is_cpu()) {
     const auto read = loss.item<double>();
-    return std::isfinite(read) ? std::nullopt : std::optional(now.fault(read));
+    return is_fault(read) ? std::optional(now.fault(read)) : std::nullopt;
   }
   if (unread_.size() == most_unread) read_losses();
   now.value = loss.detach().reshape({}).to(at::kFloat, false, /*copy=*/true);
   unread_.push_back(std::move(now));
   return std::nullopt;
+}
+
+bool FiniteCheck::is_fault(double loss) {
+  faults_in_a_row_ = std::isfinite(loss) ? 0 : faults_in_a_row_ + 1;
+  // With float16, the scaler skips a step that overflows.
+  return faults_in_a_row_ >= (options_.precision == Precision::fp16_mixed ? 10 : 1);
 }
 
 void FiniteCheck::read_losses() {
@@ -74,7 +77,7 @@ void FiniteCheck::read_losses() {
   std::ranges::transform(unread_, std::back_inserter(values), &Loss::value);
   const at::Tensor read = at::stack(values).cpu();
   for (const float* value = read.const_data_ptr<float>(); const Loss& loss : unread_) {
-    if (!std::isfinite(*value)) throw Error(loss.fault(*value));
+    if (is_fault(*value)) throw Error(loss.fault(*value));
     ++value;
   }
   unread_.clear();

@@ -30,6 +30,7 @@ class FiniteCheck {
     std::string fault(double read) const;
   };
 
+  bool is_fault(double loss);
   void read_losses();
 
   const TrainerOptions& options_;
@@ -37,6 +38,7 @@ class FiniteCheck {
   /// Empty before `begin`, and if the check is off.
   std::optional<NameSet> exempt_;
   std::vector<Loss> unread_;
+  int faults_in_a_row_ = 0;
 };
 
 }  // namespace fulmen::detail

@@ -220,9 +220,14 @@ def test_an_evaluation_takes_the_best_of_its_run():
 
 @pytest.mark.parametrize("name", ["", "mine"])
 def test_a_saved_config_trains_its_run_again(name):
-    unseeded = [word for word in FIT if word != "--seed=0"] + ["--ckpt_path=last", f"--trainer.run_name={name}"]
+    unseeded = [word for word in FIT if word != "--seed=0"] + [
+        "--ckpt_path=last",
+        f"--trainer.run_name={name}",
+    ]
     for epochs in (1, 2):
-        Job(FULMEN, "fit", *unseeded, f"--trainer.max_epochs={epochs}", "--trainer.log_every_n_steps=1").succeed()
+        Job(
+            FULMEN, "fit", *unseeded, f"--trainer.max_epochs={epochs}", "--trainer.log_every_n_steps=1"
+        ).succeed()
     (first,) = Path("runs").iterdir()
     logged = (first / "metrics.csv").read_text()
     Job(FULMEN, "fit", "--config", first / "config.yaml").succeed()

@@ -236,7 +236,10 @@ def test_neither_a_diverged_trial_nor_an_idle_setting_is_the_best():
 
 @pytest.mark.parametrize(
     ("grid", "remedy"),
-    [("optimizer.lr: [0.1, 0.2]", "vary scheduler.max_lr"), ("model.loss: [mse, l1]", "a sweep for each loss")],
+    [
+        ("optimizer.lr: [0.1, 0.2]", "vary scheduler.max_lr"),
+        ("model.loss: [mse, l1]", "a sweep for each loss"),
+    ],
 )
 def test_a_sweep_that_could_name_no_true_winner_is_refused(grid, remedy):
     Path("sweep.yaml").write_text(f"{MONITOR}grid: {{{grid}}}")

@@ -27,5 +27,6 @@ def logged(column):
 
 
 def saved():
-    (checkpoint,) = newest_run().glob("checkpoints/epoch*.ckpt")
-    return torch.load(checkpoint)
+    """The latest checkpoint. The best one may lie beside it."""
+    files = newest_run().glob("checkpoints/epoch*.ckpt")
+    return max(map(torch.load, files), key=lambda checkpoint: checkpoint["global_step"])

@@ -13,7 +13,9 @@ FIT = ["--model.loss=mse", "--data.train=data.npz", "--trainer.run_name=version_
 def network(activation=nn.ReLU, dropout=0.1):
     torch.manual_seed(0)
     numpy.savez("data.npz", x=torch.randn(8, 5), y=torch.randn(8, 1))
-    return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), activation(), nn.Dropout(dropout), nn.Linear(8, 1))
+    return nn.Sequential(
+        nn.Linear(5, 8), nn.BatchNorm1d(8), activation(), nn.Dropout(dropout), nn.Linear(8, 1)
+    )
 
 
 def export(model, rows=2):
@@ -46,3 +48,29 @@ def test_a_backbone_trains_as_the_latest_export_says(frozen_first):
         after = saved()["state_dict"]["0.weight"]
         assert torch.equal(after, before) == frozen
         before = after
+
+
+class Wired(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.a, self.b, self.run = nn.Linear(5, 5), nn.Linear(5, 5), forward
+
+    def forward(self, x):
+        return self.run(self.a, self.b, x).sum(1)
+
+
+def test_other_wiring_or_arguments_make_another_model():
+    leaky = nn.functional.leaky_relu
+    first, *others = (
+        lambda a, b, x: b(leaky(a(x), 0.1)) * 2 + x,
+        lambda a, b, x: a(leaky(b(x), 0.1)) * 2 + x,
+        lambda a, b, x: b(leaky(a(x), 0.3)) * 2 + x,
+        lambda a, b, x: b(leaky(a(x), 0.1)) * 100 + x,
+        lambda a, b, x: b(leaky(h := a(x), 0.1)) * 2 + h,
+    )
+    network()
+    export(Wired(first))
+    fulmen("fit", *FIT, "--trainer.max_epochs=1").succeed()
+    for other in others:
+        export(Wired(other))
+        assert "from another model" in failure("fit", *FIT, "--trainer.max_epochs=2")

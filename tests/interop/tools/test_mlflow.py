@@ -58,7 +58,7 @@ def test_mlflow_gets_one_whole_run_through_an_outage_and_a_resume():
     assert "cannot deliver" in job.err
     start_mlflow(port)
     assert "not delivered" not in job.succeed().err
-    scenario(**logger, **LOGGED).succeed()
+    scenario(trainer__run_name="version_0", **logger, **LOGGED).succeed()
 
     (run,) = client.search_runs(["1"])
     assert run.info.status == "FINISHED" and run.data.params["width"] == "8"
@@ -173,7 +173,7 @@ def test_a_workspace_has_its_own_runs(server, monkeypatch):
 def test_a_deleted_run_goes_on_in_a_new_one(server):
     fit(server.uri, "deleted", trainer__max_epochs=1).succeed()
     server.client.delete_run(server.runs("deleted")[0].info.run_id)
-    job = fit(server.uri, "deleted", ckpt_path="last", model__pause=0.3)
+    job = fit(server.uri, "deleted", ckpt_path="last", trainer__run_name="version_0", model__pause=0.3)
     wait_until(lambda: any(run.data.metrics for run in server.runs("deleted")))
     assert "the run was deleted" in job.err
     server.client.delete_run(server.runs("deleted")[0].info.run_id)

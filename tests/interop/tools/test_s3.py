@@ -147,7 +147,7 @@ def test_a_run_that_loses_its_disk_again_and_again_ends_with_the_same_bits(store
         wait_until(store.indexed)
         time.sleep(dice.uniform(0.5, 1.5))
         kill(job)
-    last = store.run("last", **settings).succeed()
+    last = store.run("last", trainer__run_name="version_0", **settings).succeed()
     assert (
         starts == sorted(starts)
         and starts[1] > 0
@@ -219,7 +219,8 @@ def test_the_end_of_a_fit_names_what_has_not_arrived_and_a_resume_sends_it(store
     store.is_away = True
     refused = store.run("disk", "fit")
     assert refused.finish() == 1 and "it may have the run to go on from" in refused.err
-    job = store.run("disk", "fit", ckpt_path="").succeed()
+    job = store.run("disk", "fit", ckpt_path="")
+    assert job.finish() == 1
     assert "have not arrived" in job.err and "checkpoints/epoch=2-step=36.ckpt" in job.err.splitlines()[-1]
     assert SECRET not in job.err + refused.err and not store.listing()
     store.is_away = False
@@ -266,7 +267,7 @@ def test_checkpoints_that_the_disk_has_lost_stay_in_the_copy_and_come_back(store
     assert store.checkpoints() == ["epoch=0-step=12.ckpt", "epoch=1-step=24.ckpt"]
     shutil.rmtree("disk/runs/version_0/checkpoints")
     Path("disk/runs/version_0/metrics.csv").unlink()
-    resumed = store.run("disk", "fit", **every).succeed()
+    resumed = store.run("disk", "fit", trainer__run_name="version_0", **every).succeed()
     assert resumed.lines("TRAINING") == [["0", "24"]] and len(store.checkpoints()) == 3
     assert resumed.weights() == scenario("fit", **every).succeed().weights()
     assert store.read("version_0/metrics.csv") == Path("runs/version_0/metrics.csv").read_bytes()
@@ -277,6 +278,17 @@ def test_a_misspelt_bucket_does_not_pass_for_an_empty_one(store):
     assert job.finish() == 1 and 'there is no bucket "misspelt"' in job.err
 
 
-def test_checkpoints_outside_the_runs_folder_are_named(store):
-    job = store.run("disk", "fit", callbacks__ModelCheckpoint__dirpath="elsewhere").succeed()
-    assert "remote_dir does not get it" in job.err
+def test_checkpoints_outside_the_runs_folder_are_copied(store):
+    elsewhere = {"callbacks__ModelCheckpoint__dirpath": "elsewhere"}
+    store.run("a", "fit", trainer__max_epochs=2, **elsewhere).succeed()
+    assert store.checkpoints() == ["epoch=1-step=24.ckpt"]
+    shutil.rmtree("a")
+    assert store.run("b", "fit", **elsewhere).succeed().lines("TRAINING") == [["0", "24"]]
+    assert store.checkpoints() == ["epoch=2-step=36.ckpt"]
+
+
+def test_another_experiment_leaves_the_run_in_the_store_alone(store):
+    store.run("a", "fit", trainer__max_epochs=1).succeed()
+    other = store.run("b", "fit", model__lr=0.02).succeed()
+    assert other.lines("TRAINING") == [["0", "0"]] and "lr was 0.01, and is now 0.02" in other.err
+    assert store.checkpoints() == ["epoch=0-step=12.ckpt", "epoch=2-step=36.ckpt"]

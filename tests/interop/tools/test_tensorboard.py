@@ -20,7 +20,7 @@ def test_tensorboard_shows_every_kind_once():
         ).finish()
         == -signal.SIGKILL
     )
-    assert "at step 12" in scenario(**LOGGED).succeed().err
+    assert "at step 12" in scenario(trainer__run_name="version_0", **LOGGED).succeed().err
     port = free_port()
     Job(sys.executable, "-m", "tensorboard.main", "--logdir=runs", "--host=127.0.0.1", f"--port={port}")
 

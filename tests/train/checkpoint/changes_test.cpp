@@ -53,6 +53,17 @@ TEST_F(Changes, ANewRateOrScheduleHoldsFromTheResumeOn) {
   }
 }
 
+TEST_F(Changes, AnOptionThatNeedsMoreStateStartsItAtZero) {
+  const auto rmsprop = [](double momentum) -> Configure {
+    return [=](const std::vector<torch::Tensor>& all) {
+      return Optimizers(
+          torch::optim::RMSprop(all, torch::optim::RMSpropOptions(1).alpha(0).eps(0).momentum(momentum)));
+    };
+  };
+  adder_at(2, "run", rmsprop(0));
+  EXPECT_EQ(adder_at(4, "run", rmsprop(0.5)), 2 + 1 + 1.5);
+}
+
 TEST_F(Changes, ARateThatAHookHasSetStays) {
   for (const int steps : {4, 8}) {
     Adder model;

@@ -79,6 +79,49 @@ TEST_F(Identity, WhatShowsOnlyAfterSetupIsRefusedUnlessTheRunIsNamed) {
   EXPECT_EQ(Experiment{.rate = 0.25}.fit(6).second, 6);
 }
 
+TEST_F(Identity, AnEvaluationGoesByTheSeedAndFoldsAreRunsOfTheirOwn) {
+  Experiment{.seed = 1}.fit(1);
+  Experiment{.seed = 2}.fit(2);
+  EXPECT_EQ(Experiment{.seed = 1}.best_weight(), 2);
+  for (const auto& half : random_split(tensor_loader(torch::arange(8.0)), {0.5, 0.5})) {
+    Adder model;
+    Trainer(logged({.max_epochs = 1})).fit(model, half, {.ckpt_path = "last"});
+  }
+  EXPECT_EQ(said("resuming from"), 0);
+}
+
+TEST_F(Identity, ScoresOnOtherValidationDataDoNotCompete) {
+  const auto best_step = [](int epochs, double offset) {
+    Adder model;
+    model.score = [&](Context&) { return model.value() + offset; };
+    Trainer trainer(logged({.max_epochs = epochs, .run_name = "run"}));
+    trainer.add<ModelCheckpoint>({.monitor = minimize("score")});
+    return trainer.fit(model, ones(2), tensor_loader(torch::full({1}, offset)), {.ckpt_path = "last"})
+        .best.value_or(CheckpointInfo())
+        .step;
+  };
+  EXPECT_EQ(best_step(2, 0), 2);
+  EXPECT_EQ(best_step(4, 100), 6);
+  EXPECT_EQ(best_step(5, 100), 6);
+  EXPECT_TRUE(fs::exists("runs/run/checkpoints/epoch=0-step=2.ckpt"));
+}
+
+TEST_F(Identity, ABranchKeepsItsBestFileWhenItsRunDeletesThat) {
+  const auto fit = [](const std::string& name, int epochs, double sign, const fs::path& from) {
+    Adder model;
+    model.score = [&](Context&) { return sign * model.value(); };
+    Trainer trainer(logged({.max_epochs = epochs, .run_name = name}));
+    trainer.add<ModelCheckpoint>({.monitor = maximize("score")});
+    trainer.fit(model, ones(2), ones(), {.ckpt_path = from});
+  };
+  fit("run", 1, 1, "");
+  fit("branch", 2, -1, "runs/run/checkpoints/epoch=0-step=2.ckpt");
+  fit("run", 2, 1, "last");
+  Adder model;
+  Trainer(quiet({.run_name = "branch"})).validate(model, ones(), {.ckpt_path = "best"});
+  EXPECT_EQ(model.value(), 2);
+}
+
 TEST_F(Identity, OtherWeightsScoresStayOutOfARunsRecord) {
   Adder trained;
   Trainer(logged({.max_epochs = 1, .run_name = "mine"})).fit(trained, ones(), ones());

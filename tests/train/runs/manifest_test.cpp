@@ -34,6 +34,15 @@ TEST_F(Files, WhatWasPutIntoTheCopyByHandStays) {
   EXPECT_EQ(read_text("remote/run/notes.txt"), "mine");
 }
 
+TEST_F(Files, SoDoesAFileWhoseNameTheRunComesToNeed) {
+  fit_copied(1, {});
+  write_text("remote/run/checkpoints/epoch=1-step=8.ckpt", "mine");
+  fit_copied(2, {});
+  EXPECT_EQ(
+      read_text(fs::directory_iterator("remote/run/earlier")->path() / "checkpoints/epoch=1-step=8.ckpt"),
+      "mine");
+}
+
 TEST_F(Files, AFetchReplacesNoCheckpointOfThisDisk) {
   fit_copied(1, {.save_last = true});
   Adder model;

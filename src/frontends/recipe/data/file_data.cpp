@@ -41,12 +41,12 @@ FileData::FileData(DataOptions options, ModelNeeds model)
 Value FileData::run_identity() const {
   if (options_.train.empty()) return {};
   Value facts = without(to_value(options_), {"batch_size", "num_workers", "predict", "test", "train", "val"});
-  for (const auto& [name, path] : {std::pair("train", options_.train), {"val", options_.val}}) {
-    // A machine that only predicts need not have them.
-    if (std::error_code ignored; std::filesystem::exists(path, ignored))
-      facts[name] = fingerprint_of_files(path);
-  }
-  return Value::Dict{{"data", facts}};
+  const auto contents = [](const std::filesystem::path& path) {
+    std::error_code ignored;  // A machine that only predicts need not have them.
+    return std::filesystem::exists(path, ignored) ? Value(fingerprint_of_files(path)) : Value(Value::Dict());
+  };
+  facts["train"] = contents(options_.train);
+  return Value::Dict{{"data", facts}, {"validation", Value::Dict{{"data", contents(options_.val)}}}};
 }
 
 MakeLoader FileData::read(const std::string& option, const std::filesystem::path& path) {

@@ -82,9 +82,14 @@ Value FileModel::optimization_options() const {
 }
 
 Value FileModel::run_identity() const {
-  return Value::Dict{{"hyperparameters", optimization_options()},
-                     {"model", Value::Dict{{"graph", net_->graph_summary()}}},
-                     {"initial_weights", fingerprint_of_files(options_.file)}};
+  Value facts = Value::Dict{{"hyperparameters", optimization_options()},
+                            {"initial_weights", fingerprint_of_tensors(to_value(net_->parameters()))},
+                            {"model", Value::Dict{{"graph", net_->graph_summary()}}},
+                            {"validation", Value::Dict{{"loss", show(options_.loss)}}}};
+  facts["hyperparameters"]["file"] =
+      to_value(normal_path(options_.file).lexically_proximate(normal_path(".")));
+  if (program_ != nullptr) facts["dropout"] = to_value(program_->dropouts());
+  return facts;
 }
 
 void FileModel::setup(Context& ctx) {
