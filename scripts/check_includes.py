@@ -35,13 +35,18 @@ EXCEPTIONS = {
     "frontends/c": ("frontends/",),
     "frontends/solver": ("frontends/",),
     "frontends/cli": ("frontends/",),
-    # A config within a run's folder names that run.
-    "frontends/config": ("train/runs/manifest.h",),
+    # A config within a run's folder names that run, and one without a seed takes its run's.
+    "frontends/config": ("train/checkpoint/run_choice.h", "train/runs/manifest.h"),
     # A sweep starts and watches processes.
     "frontends/sweep": ("frontends/", "distributed/launch/"),
     "frontends/recipe/data": ("frontends/", "data/loaders/tokens.h"),
     # The public API does not say what a model's loss is a mean of, and cannot run a model without a trace.
-    "frontends/recipe/model": ("frontends/", "compute/exported/", "compute/recompute/side_effects.h"),
+    "frontends/recipe/model": (
+        "frontends/",
+        "base/formats/json.h",
+        "compute/exported/",
+        "compute/recompute/side_effects.h",
+    ),
     # The Trainer declares its defaults, and cannot name them from below.
     "plugins": ("train/loop/trainer_state.h",),
     "plugins/object_store": ("data/tables/arrow_results.h", "train/runs/remote_store.h"),

@@ -55,7 +55,7 @@ if(FULMEN_BUILD_ARROW)
     message(FATAL_ERROR "fulmen::arrow needs Apache Arrow; install conda-forge's libarrow and libparquet, or pip's pyarrow")
   endif()
   add_part(fulmen_arrow arrow data/tables plugins/object_store)
-  target_link_libraries(fulmen_arrow PUBLIC fulmen PRIVATE fulmen::libarrow)
+  target_link_libraries(fulmen_arrow PUBLIC fulmen PRIVATE fulmen::libarrow $<BUILD_INTERFACE:fulmen_json>)
   target_link_options(fulmen_arrow INTERFACE LINKER:--undefined=offer_arrow_to_fulmen) # For remote_dir.
 endif()
 

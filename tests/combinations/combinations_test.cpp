@@ -139,8 +139,10 @@ void check_resume(const Choices& choices, Breaks& breaks) {
       continue;
     }
     ASSERT_EQ(leg.error, "") << "in leg " << i;
-    // A later leg may be over before its kill is due.
-    ASSERT_TRUE(i > 0 || leg.counts.signalled) << "the first leg was not killed";
+    // A later leg may be over before its kill is due, and the earlier steps may have been the whole run.
+    const bool has_nothing_left =
+        choices.earlier_steps > 0 && kill.call > whole.counts.hook_calls.at(kill.rank);
+    ASSERT_TRUE(i > 0 || has_nothing_left || leg.counts.signalled) << "the first leg was not killed";
     EXPECT_TRUE(afresh || leg.counts.resumed || leg.counts.signalled) << "leg " << i << " did not resume";
     breaks.kills += leg.counts.signalled ? 1 : 0;
     breaks.resumes += leg.counts.resumed ? 1 : 0;

@@ -56,8 +56,9 @@ torch::Tensor DrawnModel<Batch>::forward(const torch::Tensor& x) {
   torch::Tensor hidden = choices_.model.recompute ? recompute(encode, x) : encode(x);
   if (exported_) hidden = hidden + exported_->forward(x);
   if (filter_.defined()) {
-    const torch::Tensor modes = torch::fft::rfft(hidden.to(c10::toRealValueType(filter_.scalar_type())));
-    hidden = torch::fft::irfft(modes * filter_, 8).to(hidden.scalar_type());
+    const torch::Tensor padded = torch::constant_pad_nd(hidden, {0, 0, 1, 0});  // MKL takes no empty batch.
+    const torch::Tensor modes = torch::fft::rfft(padded.to(c10::toRealValueType(filter_.scalar_type())));
+    hidden = torch::fft::irfft(modes * filter_, 8).slice(0, 1).to(hidden.scalar_type());
   }
   torch::Tensor guess = head_(hidden);
   if (decoder_.defined()) guess = guess + hidden.matmul(decoder_).slice(1, 1);

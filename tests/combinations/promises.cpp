@@ -40,15 +40,15 @@ Choices splittable(Choices choices) {
   choices.model.dropout = choices.model.overflow = false;
   choices.sync_batchnorm = true;
   if (choices.precision != "fp32" || needs_fp64(choices)) choices.precision = "fp64";
-  // A stream's generator depends on the rank, and an epoch ends with the shortest stream.
+  // A stream's generator depends on the rank.
   if (choices.data.streams()) choices.data.noise = choices.data.replay = false;
-  if (choices.data.loader == "ragged stream") choices.data.loader = "finite stream";
   // These loaders shuffle and drop whole batches, and a budget of tokens cuts elsewhere when it is larger.
   if (choices.data.loader == "token buckets") choices.data.loader = "buckets";
   if (choices.data.loader == "buckets" || choices.data.loader == "listed")
     choices.data.drop_last = choices.data.shuffle = false;
   // Only a group that waits for more batches can find out that the stream has ended at the last step.
-  if (choices.data.loader == "finite stream" && choices.accumulate > 1) choices.max_steps = 0;
+  if (choices.data.streams() && choices.data.loader != "endless stream" && choices.accumulate > 1)
+    choices.max_steps = 0;
   // LBFGS magnifies rounding with each step, by 1e8 and more within a dozen.
   if (choices.optimizer.kind == "LBFGS") choices.max_steps = 3;
   // Under manual optimization, weighing the batches of a group is up to the model.

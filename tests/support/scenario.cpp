@@ -140,11 +140,15 @@ class Samples : public fulmen::DataModule<> {
   struct Options {
     std::int64_t batch_size = 4;
     std::int64_t count = 48;
+    /// If it is not 0, the data module says what it has drawn.
+    std::int64_t noise = 0;
     bool shuffle = true;
-    FULMEN_FIELDS(batch_size, count, shuffle)
+    FULMEN_FIELDS(batch_size, count, noise, shuffle)
   };
 
-  explicit Samples(const Options& options) : loader_(make(options)) {}
+  explicit Samples(const Options& options) : loader_(make(options)) {
+    if (options.noise != 0) say(concat("DATA ", torch::rand({}).item<double>()));
+  }
 
   fulmen::Loader<Example> train_dataloader(Context& /*ctx*/) override { return loader_; }
   fulmen::Loaders<Example> val_dataloader(Context& /*ctx*/) override { return loader_; }

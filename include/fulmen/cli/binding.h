@@ -23,6 +23,13 @@ struct Binding {
   std::vector<Binding> members = {};
 };
 
+/// An option that takes one name, or a list of them.
+struct NameList {
+  std::vector<std::string> names;
+  bool operator==(const NameList&) const = default;
+};
+
+NameList parse_names(const Value& given);
 bool parse_bool(const Value& given);
 std::int64_t parse_integer(const Value& given, std::int64_t least, std::int64_t most);
 double parse_real(const Value& given);
@@ -67,6 +74,8 @@ T parse(const Value& given) {
     return parse_path(given);
   } else if constexpr (std::same_as<T, std::string> || std::same_as<T, AcceleratorChoice>) {
     return parse_text(given);
+  } else if constexpr (std::same_as<T, NameList>) {
+    return parse_names(given);
   } else if constexpr (Duration<T>) {
     return std::chrono::duration_cast<T>(parse_duration(given));
   } else if constexpr (std::same_as<T, BatchAmount>) {
@@ -111,6 +120,8 @@ template <class T>
 Value show(const T& member) {
   if constexpr (NamedEnum<T>) {
     return std::string(option_names(member).at(static_cast<std::size_t>(member)));
+  } else if constexpr (std::same_as<T, NameList>) {
+    return member.names.size() == 1 ? Value(member.names.front()) : to_value(member.names);
   } else if constexpr (Duration<T>) {
     return std::chrono::duration<double>(member).count();
   } else if constexpr (std::same_as<T, BatchAmount>) {

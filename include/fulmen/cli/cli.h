@@ -44,6 +44,8 @@ struct Program {
   std::vector<Binding> more_sections = {};
   /// The sections that tell one run from another, unless the model and the data module say that themselves.
   std::vector<std::string> identifying_sections = {"model", "data"};
+  /// Whether its data may depend on the seed.
+  bool draws_data = true;
 };
 
 int run_cli(int argc, const char* const* argv, const Program& program, const cli::Options& options);

@@ -76,7 +76,9 @@ class AnyBatch {
     return *static_cast<Batch*>(get(typeid(Batch)));
   }
 
-  void for_each_tensor(const Visit& visit) const { visit_(batch_.get(), visit); }
+  void for_each_tensor(const Visit& visit) const {
+    if (batch_) visit_(batch_.get(), visit);
+  }
 
   /// The samples in it, if it is a stand-in, or if the loader can tell that they are not those that it asked
   /// its dataset for.

@@ -21,7 +21,7 @@ namespace fulmen {
 struct LoaderOptions {
   /// Samples in a batch, on each rank.
   Count batch_size = 1;
-  /// Whether to leave out a last batch that does not fill every rank.
+  /// Whether training leaves out a last batch that does not fill every rank.
   bool drop_last = false;
   /// Threads that prepare batches ahead. With 0, the training thread makes each batch when it is needed.
   Count num_workers = 0;
@@ -60,6 +60,8 @@ struct Dataset {
   std::function<AnyBatch(const at::Tensor& indices, std::uint64_t seed, const SampleTransform&)> fetch;
   /// `Source::fingerprint`. It may be empty.
   std::function<std::int64_t()> fingerprint = {};
+  /// For windows of a series: how many later samples have values of each one.
+  std::int64_t overlap = 0;
 };
 
 SourcePtr indexed_source(const char* name, Dataset dataset, const LoaderOptions& options);
@@ -72,6 +74,9 @@ SourcePtr bucket_source(const Source& source, const at::Tensor& lengths, const B
 SourcePtr listed_source(const Source& source, std::function<BatchIndices(std::int64_t)> batches);
 std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions,
                                     std::uint64_t seed);
+std::vector<SourcePtr> ranges_of_source(const Source& source, std::span<const double> fractions,
+                                        std::int64_t gap);
+SourcePtr overlapping_source(const Source& source, std::int64_t overlap);
 SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const SamplingOptions& options);
 at::Tensor gather_rows(const at::Tensor& all, const at::Tensor& indices);
 void seed_sample(at::Generator& generator, std::uint64_t seed, std::int64_t index);
@@ -79,6 +84,18 @@ void seed_sample(at::Generator& generator, std::uint64_t seed, std::int64_t inde
 [[noreturn]] void fail_samples(const char* what, std::span<const std::int64_t> indices);
 /// The rows of a batch whose `count` samples were batches themselves, and were joined instead of stacked.
 std::optional<std::int64_t> joined_rows(const AnyBatch& batch, std::int64_t count, std::int64_t sample_dims);
+
+template <class Batch>
+Loader<Batch> with_overlap(const Loader<Batch>& loader, std::int64_t overlap) {
+  return Loader<Batch>(overlapping_source(*loader.detail_source(), overlap));
+}
+
+template <class Batch, std::size_t Parts>
+std::array<Loader<Batch>, Parts> loaders_of(const std::vector<SourcePtr>& parts) {
+  return [&]<std::size_t... Index>(std::index_sequence<Index...>) {
+    return std::array<Loader<Batch>, Parts>{Loader<Batch>(parts[Index])...};
+  }(std::make_index_sequence<Parts>());
+}
 
 template <class Get>
 auto get_sample(const Get& get, std::int64_t index, at::Generator& generator, std::uint64_t seed) {
@@ -220,7 +237,8 @@ Loader<Batch> transform_loader(const Loader<Batch>& loader, Transform transform)
 }
 
 /// Deals the samples of a tensor or dataset loader into loaders with the same options. The split depends on
-/// `seed` alone, so every rank and every restart gets the same one.
+/// `seed` alone, so every rank and every restart gets the same one. Windows that overlap, from `token_loader`
+/// or from a tensor's `unfold`, are split as by `ordered_split`.
 ///
 ///     auto [train, val] = fulmen::random_split(all, {0.9, 0.1});
 template <class Batch, std::size_t Parts>
@@ -228,10 +246,17 @@ std::array<Loader<Batch>, Parts> random_split(
     const Loader<Batch>& loader,
     const double (&fractions)[Parts],  // NOLINT(*-c-arrays): deduces Parts
     std::uint64_t seed = 0) {
-  const std::vector<detail::SourcePtr> parts = detail::split_source(*loader.detail_source(), fractions, seed);
-  return [&]<std::size_t... Index>(std::index_sequence<Index...>) {
-    return std::array<Loader<Batch>, Parts>{Loader<Batch>(parts[Index])...};
-  }(std::make_index_sequence<Parts>());
+  return detail::loaders_of<Batch, Parts>(detail::split_source(*loader.detail_source(), fractions, seed));
+}
+
+/// Cuts the samples into ranges, in their order, as a series needs. Each part but the last leaves out its
+/// last `gap` samples, or as many as are known to overlap the next part.
+template <class Batch, std::size_t Parts>
+std::array<Loader<Batch>, Parts> ordered_split(
+    const Loader<Batch>& loader,
+    const double (&fractions)[Parts],  // NOLINT(*-c-arrays): deduces Parts
+    Count gap = 0) {
+  return detail::loaders_of<Batch, Parts>(detail::ranges_of_source(*loader.detail_source(), fractions, gap));
 }
 
 }  // namespace fulmen

@@ -26,11 +26,15 @@ struct DataPosition {
 
 /// One rank's way through the data, once.
 struct Pass {
+  /// For a range that several ranks take turns at: it gets a checksum of the first batch, and is collective.
+  std::function<void(std::int64_t)> compare_ranges = {};
   /// Whether a stream's batch has as many samples as its first tensor has rows, as up to release 0.2.
   bool counts_first_tensor = false;
   /// Worker threads make it their current one.
   at::Device device = at::kCPU;
   std::int64_t epoch = 0;
+  /// An evaluation has every sample, whatever `drop_last` says.
+  bool evaluates = false;
   DataPosition from = {};
   /// The pass ends when its position has this many batches.
   std::optional<std::int64_t> limit = std::nullopt;
@@ -73,6 +77,8 @@ struct RankBatch {
 /// order. Of two such numbers it takes the smaller, unless that is 0.
 RankBatch counted_batch(const AnyBatch& batch, bool counts_first_tensor);
 
+std::int64_t checksum_of(const AnyBatch& batch, std::int64_t so_far = 0);
+
 /// The position that follows `from` once `batch` has been used.
 DataPosition position_after(const DataPosition& from, const RankBatch& batch);
 
@@ -90,7 +96,9 @@ struct SourceTraits {
   /// Where batches are listed: a hash of the first epoch's.
   std::int64_t checksum = 0;
   bool endless = false;
-  /// Whether it can be neither sharded nor entered in the middle.
+  /// Whether each rank has batches of its own, and not a share of the same ones.
+  bool is_per_rank = false;
+  /// Whether it cannot be entered in the middle.
   bool opaque = false;
   std::optional<std::int64_t> samples = std::nullopt;
 };
@@ -105,6 +113,8 @@ class Source {
   virtual std::unique_ptr<Reader> open() const = 0;
   /// A checksum of some of its samples, if it can get at them without running the user's code. Otherwise 0.
   virtual std::int64_t fingerprint() const { return 0; }
+  /// A checksum of a few numbered samples, for which it does run that code.
+  virtual std::int64_t probe() const { return 0; }
 };
 
 using SourcePtr = std::shared_ptr<const Source>;

@@ -21,6 +21,12 @@ struct StreamOptions {
   Count prefetch = 0;
 };
 
+struct RangeOptions {
+  /// Whether each rank has been given a part of its own. Otherwise all have the same range, and take its
+  /// batches in turn.
+  bool per_rank = false;
+};
+
 /// Which batch a stream is asked for.
 struct StreamPosition {
   /// Counts from 0 in each epoch and each evaluation.
@@ -38,7 +44,8 @@ using Produce = std::function<std::optional<AnyBatch>(StreamPosition&)>;
 
 SourcePtr stream_source(Produce produce, const StreamOptions& options, bool endless);
 /// `restart` gives the function that yields one pass.
-SourcePtr range_source(std::function<Produce()> restart, std::optional<std::int64_t> length);
+SourcePtr range_source(std::function<Produce()> restart, std::optional<std::int64_t> length,
+                       const RangeOptions& options);
 
 template <class Next>
 auto call_stream(Next& next, StreamPosition& position) {
@@ -50,7 +57,7 @@ auto call_stream(Next& next, StreamPosition& position) {
 }
 
 template <class Range>
-auto shared_range_loader(const std::shared_ptr<Range>& range) {
+auto shared_range_loader(const std::shared_ptr<Range>& range, const RangeOptions& options) {
   using Batch = std::decay_t<decltype(*range->begin())>;
   std::optional<std::int64_t> length;
   if constexpr (requires { range->size(); }) length = static_cast<std::int64_t>(range->size());
@@ -62,7 +69,7 @@ auto shared_range_loader(const std::shared_ptr<Range>& range) {
       return AnyBatch::of<Batch>(**at);
     };
   };
-  return Loader<Batch>(range_source(restart, length));
+  return Loader<Batch>(range_source(restart, length, options));
 }
 
 }  // namespace detail
@@ -82,9 +89,9 @@ auto stream_loader(Next next, const StreamOptions& options = {}) {
 }
 
 /// Batches from a range, or from the pointer that `torch::data::make_data_loader` returns. A temporary is
-/// kept; anything else must outlive the loader. It can be neither sharded nor resumed exactly.
+/// kept; anything else must outlive the loader. It cannot be resumed exactly.
 template <class Range>
-auto range_loader(Range&& range) {
+auto range_loader(Range&& range, const RangeOptions& options = {}) {
   using Held = std::remove_reference_t<Range>;
   std::shared_ptr<Held> held;
   if constexpr (std::is_lvalue_reference_v<Range>) {
@@ -93,10 +100,10 @@ auto range_loader(Range&& range) {
     held = std::make_shared<Held>(std::forward<Range>(range));
   }
   if constexpr (requires { range.begin(); }) {
-    return detail::shared_range_loader(held);
+    return detail::shared_range_loader(held, options);
   } else {
     return detail::shared_range_loader(
-        std::shared_ptr<std::remove_reference_t<decltype(**held)>>(held, &**held));
+        std::shared_ptr<std::remove_reference_t<decltype(**held)>>(held, &**held), options);
   }
 }
 

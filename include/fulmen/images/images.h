@@ -13,19 +13,22 @@ namespace fulmen {
 enum class ImageMode : std::uint8_t { rgb, gray };
 
 struct ImageOptions {
+  /// Whether a file of 16 bits gives float32 from 0 to 1. If not, it gives the high bytes.
+  bool deep = false;
   /// An image with more pixels is refused before it is decoded.
   Count max_pixels = 100'000'000;
   /// `rgb` gives three channels and `gray` one, whatever the file has.
   ImageMode mode = ImageMode::rgb;
+  /// Whether it is turned as its EXIF orientation says, as a viewer shows it.
+  bool upright = true;
 };
 
-/// Bytes, by channel, row and column, as Pillow's `convert` gives them. Alpha is dropped, 16 bits give their
-/// high byte, and neither a colour profile nor an EXIF orientation is applied. The format is told by the
-/// contents.
+/// Bytes, by channel, row and column, as Pillow's `convert` gives them. Alpha is dropped, and no colour
+/// profile is applied. The format is told by the contents.
 at::Tensor read_image(const std::filesystem::path& path, const ImageOptions& options = {});
 
-/// The JPEG and PNG files in a folder and below it, in torchvision's order. Hidden files are left out, and a
-/// warning names images of other formats.
+/// The JPEG and PNG files in a folder and below it, in torchvision's order. Hidden files are left out, and an
+/// image of another format is an error.
 std::vector<std::filesystem::path> list_images(const std::filesystem::path& folder);
 
 /// A folder that has a folder of images for each class.

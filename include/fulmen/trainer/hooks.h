@@ -22,6 +22,12 @@ class Hooks : public Stateful {
   /// the registered state, so that the file has them as they were before the failed batch.
   virtual bool saves_on_exception() const { return false; }
 
+  /// What a fit has settled that its weights are of no use without, such as the classes or the scale of the
+  /// inputs. Every checkpoint has it, weights-only ones too.
+  virtual Value save_schema() const { return {}; }
+  /// Gets that before `setup`, if the call has a checkpoint. It is nothing if that file has none.
+  virtual void load_schema(const Value& /*schema*/) {}
+
   /// Runs on the first rank of each node only, while the others wait: the place for downloads.
   virtual void prepare_data(Context&) {}
   /// These two surround each `fit`, `validate`, `test` and `predict`. A checkpoint is restored after `setup`.

@@ -27,8 +27,10 @@ struct RankCheckpoint {
   Value group;
   Value epoch_metrics, metric_totals, step_metrics, loop_metrics;
   std::map<std::string, std::string> stop_requests, all_stop_requests;
-  FULMEN_FIELDS(state, differing_state, generators, prediction_generators, gradients, group, epoch_metrics,
-                metric_totals, step_metrics, loop_metrics, stop_requests, all_stop_requests)
+  /// Whether its stream has ended in the open epoch.
+  bool has_run_dry = false;
+  FULMEN_FIELDS(has_run_dry, state, differing_state, generators, prediction_generators, gradients, group,
+                epoch_metrics, metric_totals, step_metrics, loop_metrics, stop_requests, all_stop_requests)
 };
 
 /// What it needs of all ranks.
@@ -58,6 +60,10 @@ struct ResumeState {
   /// These stand in for the checkpoint's own, where they are there: see `ResumePoint`.
   Value weights, local_buffers, unowned, param_groups, lr_schedulers;
 
+  /// After a signal or an exception: the step and the fingerprint of the run's latest file before this one,
+  /// and of the latest to resume from.
+  std::vector<std::pair<std::int64_t, std::int64_t>> latest_saves;
+
   /// While a checkpoint is made, only this rank's.
   std::vector<RankCheckpoint> ranks;
   FULMEN_FIELDS(progress, accumulation, loggers, elapsed, world_size, batch_checksum, samples, metrics,
@@ -65,7 +71,7 @@ struct ResumeState {
                 unsaved_outputs, outputs_are_read_later, evaluation_steps, gradients, optimized_parameters,
                 observed_at, evaluating_modules, frozen_parameters, configured_groups, scheduled_rates,
                 given_evaluating, given_frozen, weights, local_buffers, unowned, param_groups, lr_schedulers,
-                ranks)
+                latest_saves, ranks)
 };
 
 /// One that is being saved shares the live tensors.
@@ -83,13 +89,15 @@ struct Checkpoint {
   /// The run's folder, and the path of its best checkpoint from there.
   std::filesystem::path folder, best;
   Value model_state, local_buffers, unowned;
+  /// `Hooks::save_schema`, by the listener's key.
+  Value schemas;
   /// The checksums of the tensors that the file lacks, under the keys where they would be.
   Value left_out;
   bool resized = false;
   /// Whether the run goes on under the defaults of release 0.2.
   bool older_defaults = false;
-  FULMEN_FIELDS(identity, fingerprint, folder, best, model_state, local_buffers, unowned, left_out, resized,
-                older_defaults)
+  FULMEN_FIELDS(identity, fingerprint, folder, best, model_state, local_buffers, unowned, schemas, left_out,
+                resized, older_defaults)
 
   ResumeState resume;
 

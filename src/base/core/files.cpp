@@ -144,23 +144,49 @@ std::vector<std::filesystem::path> files_under(const std::filesystem::path& fold
   return files;
 }
 
-void warn_if_splits_are_joined(const std::filesystem::path& folder,
-                               const std::vector<std::filesystem::path>& contents) {
+std::string split_named(const std::string& word) {
   static const std::map<std::string, std::string> splits = {
-      {"dev", "val"},        {"test", "test"}, {"testing", "test"}, {"train", "train"},
-      {"training", "train"}, {"val", "val"},   {"valid", "val"},    {"validation", "val"}};
+      {"dev", "val"},      {"eval", "val"},      {"holdout", "test"},   {"test", "test"},
+      {"testing", "test"}, {"train", "train"},   {"training", "train"}, {"val", "val"},
+      {"valid", "val"},    {"validation", "val"}};
+  std::string bare = lower_case(word);
+  for (const std::string_view ending : {"set", "data"}) {
+    if (bare.ends_with(ending)) bare.resize(bare.size() - ending.size());
+  }
+  const auto found = splits.find(bare);
+  return found != splits.end() ? found->second : "";
+}
+
+void expect_one_split(const std::filesystem::path& folder,
+                      const std::vector<std::filesystem::path>& contents) {
   std::map<std::string, std::filesystem::path> found;
+  bool has_held_out = false;
   for (const std::filesystem::path& entry : contents) {
-    std::string name = lower_case(entry.lexically_relative(folder));
+    const std::filesystem::path relative = entry.lexically_relative(folder);
+    const std::string own = split_named(relative.begin()->stem());
+    has_held_out = has_held_out || own == "test" || own == "val";
+    std::string name = lower_case(relative);
     std::ranges::replace_if(name, [](char c) { return c < 'a' || c > 'z'; }, ' ');
     std::istringstream words(name);
-    for (std::string word; words >> word;) {
-      if (splits.contains(word) && found.try_emplace(splits.at(word), entry).second) break;
-    }
+    std::string split;
+    for (std::string word; split.empty() && words >> word;) split = split_named(word);
+    found.try_emplace(split, entry);
   }
-  if (found.size() < 2 || found.begin()->second == found.rbegin()->second) return;
-  rank_zero_warn(concat("all of ", folder, " is read as one set of data, with both ", found.begin()->second,
-                        " and ", found.rbegin()->second, "; if those are splits, name one of them"));
+  if (!has_held_out) found.erase("");
+  if (found.size() < 2) return;
+  throw Error(
+      "the folder ", folder, " has both ", found.begin()->second, " and ", found.rbegin()->second,
+      ", which would be read as one set of data; name one of them, or rename them if they are no splits");
+}
+
+std::uint64_t most_unpacked(std::uint64_t size) {
+  return std::max<std::uint64_t>(256U << 20U, 64 * size);
+}
+
+void expect_moderate_unpacking(std::uint64_t size, std::uint64_t unpacked, std::string_view remedy) {
+  if (unpacked <= most_unpacked(size)) return;
+  throw Error("its ", size, " bytes unpack to more than the limit, which is 256 MiB or 64 times the size; ",
+              remedy);
 }
 
 std::string extension_of(const std::filesystem::path& path) {

@@ -80,10 +80,17 @@ std::vector<std::filesystem::path> visible_entries(const std::filesystem::path& 
 /// The files in a folder and below it, through links too. They are sorted by folder, and then by name.
 std::vector<std::filesystem::path> files_under(const std::filesystem::path& folder);
 
-/// Warns if the names of `contents` show that a folder which is read as one has, say, both training and test
+/// Throws if the names of `contents` show that a folder which is read as one has, say, both training and test
 /// data.
-void warn_if_splits_are_joined(const std::filesystem::path& folder,
-                               const std::vector<std::filesystem::path>& contents);
+void expect_one_split(const std::filesystem::path& folder,
+                      const std::vector<std::filesystem::path>& contents);
+/// "train", "val" or "test" if the word is a usual name for that part of the data, and else empty.
+std::string split_named(const std::string& word);
+
+/// What a compressed file of that size may unpack to.
+std::uint64_t most_unpacked(std::uint64_t size);
+/// Throws, with the `remedy`, if it unpacks to more.
+void expect_moderate_unpacking(std::uint64_t size, std::uint64_t unpacked, std::string_view remedy);
 
 /// In lower case, with its dot.
 std::string extension_of(const std::filesystem::path& path);

@@ -26,6 +26,18 @@ void set_global_seed(std::uint64_t seed);
 
 /// Gives that generator the seed for the next fit, and leaves what it draws next as it is.
 void advance_global_seed();
+
+/// While it lives, the global generator draws from `seed`. It then goes on where it was.
+class FixedSeed {
+ public:
+  explicit FixedSeed(std::uint64_t seed) { set_global_seed(seed); }
+  FixedSeed(const FixedSeed&) = delete;
+  FixedSeed& operator=(const FixedSeed&) = delete;
+  ~FixedSeed() { set_global_random_state(before_); }
+
+ private:
+  at::Tensor before_ = global_random_state();
+};
 /// The seed of the latest fit, unless the program has seeded the generator since.
 std::uint64_t evaluation_seed();
 

@@ -29,9 +29,6 @@ at::Tensor read_memory(const InputFile& file, std::uint64_t offset, std::uint64_
 
 /// The same, but the bytes are read as they are used. Changing them leaves the file as it is.
 at::Tensor map_memory(const InputFile& file, std::uint64_t offset, std::uint64_t length);
-inline at::Tensor map_file(const InputFile& file) {
-  return map_memory(file, 0, file.size());
-}
 
 /// Throws unless the view lies within `memory`.
 at::Tensor view_of(const at::Tensor& memory, const TensorView& view);

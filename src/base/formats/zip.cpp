@@ -162,6 +162,10 @@ at::Tensor ZipReader::read(const std::string& name) {
   const auto [record, offset] = locate(name);
   const std::uint64_t stored_size = record.method == deflate ? record.stored_size : record.size;
   count_as_read(stored_size);
+  if (record.method == deflate) {
+    unpacked_ += std::min(record.size, most_unpacked(file_.size()) + 1);
+    expect_moderate_unpacking(file_.size(), unpacked_, "save it without compression");
+  }
   at::Tensor memory = read_memory(file_, offset, stored_size);
   if (record.method == deflate) memory = inflate(memory, record.size);
   expect_checksum(name, [&] { return crc32(bytes_of(memory)); });

@@ -61,6 +61,7 @@ class ZipReader {
   std::vector<std::string> names_;
   std::map<std::string, Record> records_;
   std::uint64_t bytes_read_ = 0;
+  std::uint64_t unpacked_ = 0;
   bool checked_whole_ = false;
 };
 

@@ -10,9 +10,15 @@
 
 namespace fulmen::detail {
 
-/// These give bytes by row, column and channel, with red, green and blue as the channels.
-at::Tensor decode_jpeg(std::string_view bytes, std::int64_t max_pixels);
-at::Tensor decode_png(std::string_view bytes, std::int64_t max_pixels);
+struct DecodedImage {
+  /// By row, column and channel, with red, green and blue as the channels. They are bytes, or uint16.
+  at::Tensor pixels;
+  /// It is empty if the file has none.
+  std::string exif = {};
+};
+
+DecodedImage decode_jpeg(std::string_view bytes, std::int64_t max_pixels);
+DecodedImage decode_png(std::string_view bytes, std::int64_t max_pixels, bool deep);
 
 inline void expect_pixels(std::int64_t height, std::int64_t width, std::int64_t max_pixels) {
   if (height * width <= max_pixels) return;

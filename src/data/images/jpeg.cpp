@@ -35,7 +35,7 @@ at::Tensor rgb_of_inks(const at::Tensor& inks) {
 
 }  // namespace
 
-at::Tensor decode_jpeg(std::string_view bytes, std::int64_t max_pixels) {
+DecodedImage decode_jpeg(std::string_view bytes, std::int64_t max_pixels) {
   DecoderErrors errors;
   jpeg_error_mgr handlers{};
   jpeg_decompress_struct jpeg{};
@@ -47,11 +47,19 @@ at::Tensor decode_jpeg(std::string_view bytes, std::int64_t max_pixels) {
   errors.guard([&] {
     jpeg_create_decompress(&jpeg);
     jpeg_mem_src(&jpeg, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+    jpeg_save_markers(&jpeg, JPEG_APP0 + 1, UINT16_MAX);
     jpeg_read_header(&jpeg, TRUE);
   });
   expect_pixels(jpeg.image_height, jpeg.image_width, max_pixels);
   if (jpeg.data_precision != 8)
     throw Error("it has ", jpeg.data_precision, " bits a sample; save it with 8, or as PNG");
+
+  std::string exif;
+  for (jpeg_saved_marker_ptr marker = jpeg.marker_list; marker != nullptr && exif.empty();
+       marker = marker->next) {
+    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
+    if (data.starts_with(std::string_view("Exif\0\0", 6))) exif = data.substr(6);
+  }
 
   const bool has_inks = jpeg.num_components == 4;
   jpeg.out_color_space = has_inks ? JCS_CMYK : JCS_RGB;
@@ -63,7 +71,7 @@ at::Tensor decode_jpeg(std::string_view bytes, std::int64_t max_pixels) {
       jpeg_read_scanlines(&jpeg, &row, 1);
     }
   });
-  return has_inks ? rgb_of_inks(image) : image;
+  return {has_inks ? rgb_of_inks(image) : image, exif};
 }
 
 }  // namespace fulmen::detail

@@ -19,7 +19,7 @@ void take_png_bytes(png_structp png, png_bytep into, std::size_t count) {
 
 }  // namespace
 
-at::Tensor decode_png(std::string_view bytes, std::int64_t max_pixels) {
+DecodedImage decode_png(std::string_view bytes, std::int64_t max_pixels, bool deep) {
   DecoderErrors errors;
   png_structp png = nullptr;
   png_infop info = nullptr;
@@ -38,22 +38,29 @@ at::Tensor decode_png(std::string_view bytes, std::int64_t max_pixels) {
   const std::int64_t width = png_get_image_width(png, info);
   expect_pixels(height, width, max_pixels);
 
-  at::Tensor image = torch::empty({height, width, 3}, at::kByte);
-  errors.guard([&, pixels = image.data_ptr<std::uint8_t>()] {
+  deep = deep && png_get_bit_depth(png, info) == 16;
+  const at::Tensor image = torch::empty({height, width, 3}, deep ? at::kUInt16 : at::kByte);
+  const std::int64_t row_bytes = 3 * width * image.element_size();
+  errors.guard([&, pixels = static_cast<std::uint8_t*>(image.data_ptr())] {
     png_set_expand(png);
-    png_set_strip_16(png);
+    deep ? png_set_swap(png) : png_set_strip_16(png);
     png_set_strip_alpha(png);
     png_set_gray_to_rgb(png);
     const int passes = png_set_interlace_handling(png);
     png_read_update_info(png, info);
-    if (std::cmp_not_equal(png_get_rowbytes(png, info), 3 * width))
+    if (std::cmp_not_equal(png_get_rowbytes(png, info), row_bytes))
       png_error(png, "its rows have an unknown layout");
     for (int pass = 0; pass < passes; ++pass) {
-      for (std::int64_t row = 0; row < height; ++row) png_read_row(png, pixels + (3 * width * row), nullptr);
+      for (std::int64_t row = 0; row < height; ++row) png_read_row(png, pixels + (row_bytes * row), nullptr);
     }
-    png_read_end(png, nullptr);
   });
-  return image;
+  // Every pixel has passed its checksum by now, so a file may lack its last chunk.
+  if (bytes.find("IEND") != std::string_view::npos && bytes.size() - bytes.rfind("IEND") >= 8)
+    errors.guard([&] { png_read_end(png, info); });
+  png_uint_32 size = 0;
+  png_bytep exif = nullptr;
+  if (png_get_eXIf_1(png, info, &size, &exif) == 0) return {image};
+  return {image, std::string(reinterpret_cast<const char*>(exif), size)};
 }
 
 }  // namespace fulmen::detail

@@ -6,6 +6,7 @@
 #include <fulmen/data/arrays.h>
 
 #include "base/core/text.h"
+#include "base/formats/mapped_files.h"
 #include "base/formats/npy.h"
 #include "base/formats/tensors.h"
 #include "base/formats/zip.h"
@@ -21,7 +22,7 @@ at::Tensor read_npy(const std::filesystem::path& path) {
   return detail::reading(path, [&] {
     const detail::InputFile file(path);
     return detail::npy_array(file.size() < mapped_from ? detail::read_memory(file, 0, file.size())
-                                                       : detail::map_file(file));
+                                                       : detail::map_and_watch(file, path));
   });
 }
 

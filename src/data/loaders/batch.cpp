@@ -7,11 +7,14 @@
 #include <fulmen/data/collate.h>
 #include <fulmen/data/source.h>
 
+#include "base/core/binary.h"
 #include "base/core/text.h"
 
 namespace fulmen::detail {
 
 void* AnyBatch::get(const std::type_info& wanted) const {
+  if (!batch_)
+    throw Error("there is no batch, as this rank's stream has given none; give each rank at least one");
   if (*type_ != wanted) {
     throw Error("the batch is a ", c10::demangle(type_->name()), ", not a ", c10::demangle(wanted.name()));
   }
@@ -31,6 +34,15 @@ RankBatch counted_batch(const AnyBatch& batch, bool counts_first_tensor) {
   });
   std::erase(rows, 0);
   return {.batch = batch, .samples = samples, .rows = std::move(rows)};
+}
+
+std::int64_t checksum_of(const AnyBatch& batch, std::int64_t so_far) {
+  auto checksum = static_cast<std::uint32_t>(so_far);
+  batch.for_each_tensor([&](const at::Tensor& tensor) {
+    if (tensor.layout() == at::kStrided)
+      checksum = crc32(bytes_of(tensor.detach().cpu().resolve_conj().contiguous()), checksum);
+  });
+  return checksum;
 }
 
 DataPosition position_after(const DataPosition& from, const RankBatch& batch) {

@@ -21,6 +21,12 @@ struct CombinedSource final : Source {
     return all;
   }
 
+  std::int64_t probe() const override {
+    std::int64_t all = 0;
+    for (const SourcePtr& part : parts) all += part->probe();
+    return all;
+  }
+
   SourceTraits traits() const override {
     SourceTraits all{.endless = true};
     std::uint64_t checksum = 0;

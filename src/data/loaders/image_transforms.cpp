@@ -82,6 +82,12 @@ at::Tensor resize(const at::Tensor& image, std::int64_t shorter_side, Interpolat
   const Size old = size_of("resize", image);
   const Size least(shorter_side);
   const std::int64_t shorter = std::min(old.height, old.width);
+  constexpr double most_pixels = 1e8;
+  const double scale = static_cast<double>(shorter_side) / static_cast<double>(shorter);
+  if (scale > 1 && scale * scale * static_cast<double>(old.height * old.width) > most_pixels) {
+    throw Error("resize: a shorter side of ", shorter_side, " would take ", tensor_text(image),
+                " past the limit of 100 million pixels; crop it first");
+  }
   return resize(image, {least.height * old.height / shorter, least.width * old.width / shorter},
                 interpolation);
 }

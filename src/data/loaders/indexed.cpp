@@ -48,6 +48,21 @@ std::int64_t checksum_of_some_rows(const AnyBatch& data) {
   return checksum;
 }
 
+/// How many later rows share memory with a row, as the windows that `unfold` makes of a series do.
+std::int64_t overlap_of_rows(const AnyBatch& data) {
+  std::int64_t overlap = 0;
+  data.for_each_tensor([&](const at::Tensor& all) {
+    if (all.layout() != at::kStrided || all.size(0) < 2 || all.stride(0) == 0) return;
+    for (std::int64_t dim = 1; dim < all.dim(); ++dim) {
+      if (all.stride(dim) == 0 || all.stride(0) % all.stride(dim) != 0) continue;
+      // This counts a target that follows its window too.
+      if (const std::int64_t step = all.stride(0) / all.stride(dim); step < all.size(dim))
+        overlap += all.size(dim) / step;
+    }
+  });
+  return overlap;
+}
+
 /// Takes each row as a sample of its own, transforms it, and stacks the results.
 AnyBatch transformed_rows(const std::function<AnyBatch(const at::Tensor&)>& gather, const at::Tensor& indices,
                           std::uint64_t seed, const SampleTransform& transform) {
@@ -80,10 +95,10 @@ SourcePtr rows_source(const AnyBatch& data, const std::type_info& type,
                                             const SampleTransform& transform) {
     return transform ? transformed_rows(gather, indices, seed, transform) : gather(indices);
   };
-  return indexed_source(
-      "tensor_loader",
-      {common_length(data), &type, std::move(fetch), [data] { return checksum_of_some_rows(data); }},
-      options);
+  return indexed_source("tensor_loader",
+                        {common_length(data), &type, std::move(fetch),
+                         [data] { return checksum_of_some_rows(data); }, overlap_of_rows(data)},
+                        options);
 }
 
 at::Tensor gather_rows(const at::Tensor& all, const at::Tensor& indices) {

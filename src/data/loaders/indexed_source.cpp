@@ -41,9 +41,18 @@ struct IndexedSource final : Source {
     return static_cast<std::int64_t>(checksum);
   }
 
+  std::int64_t probe() const override {
+    const IndexMap member = members(false);
+    std::int64_t checksum = 0;
+    for (std::int64_t place = 0; place < size; place += 1 + (size / 16))
+      checksum = checksum_of(dataset.fetch(torch::tensor({member ? member(place) : place}), 0, {}), checksum);
+    return checksum;
+  }
+
   std::optional<std::int64_t> length(const Pass& pass) const override {
     const std::int64_t left = sampler.batches_left(pass);
-    return pass.from.batches + ((options.drop_last ? left : left + pass.world_size - 1) / pass.world_size);
+    return pass.from.batches +
+           ((options.drop_last && !pass.evaluates ? left : left + pass.world_size - 1) / pass.world_size);
   }
 
   std::unique_ptr<Reader> open() const override;
@@ -165,6 +174,24 @@ const IndexedSource& as_plain(const char* caller, const Source& source) {
   return *indexed;
 }
 
+/// Where each part begins and ends.
+std::vector<std::pair<std::int64_t, std::int64_t>> bounds_of_parts(const char* caller, std::int64_t size,
+                                                                   std::span<const double> fractions) {
+  const OptionCheck check(caller);
+  const double sum = std::accumulate(fractions.begin(), fractions.end(), 0.0);
+  check.that(std::abs(sum - 1) < 1e-6, "the sum of the fractions", sum, "1");
+  std::vector<std::pair<std::int64_t, std::int64_t>> bounds;
+  double reached = 0;
+  std::int64_t first = 0;
+  for (const double part : fractions) {
+    reached += part;
+    const std::int64_t end = std::llround(reached / sum * static_cast<double>(size));
+    check.that(end > first, "a fraction", part, concat("enough for one of the ", size, " samples"));
+    bounds.emplace_back(std::exchange(first, end), end);
+  }
+  return bounds;
+}
+
 SourcePtr part_of(const IndexedSource& whole, std::uint64_t seed, std::int64_t first, std::int64_t end) {
   auto part = std::make_shared<IndexedSource>(whole);
   part->size = end - first;
@@ -203,21 +230,38 @@ SourcePtr indexed_source(const char* name, Dataset dataset, const LoaderOptions&
 std::vector<SourcePtr> split_source(const Source& source, std::span<const double> fractions,
                                     std::uint64_t seed) {
   const IndexedSource& whole = as_plain("random_split", source);
-  const OptionCheck check("random_split");
-  const double sum = std::accumulate(fractions.begin(), fractions.end(), 0.0);
-  check.that(std::abs(sum - 1) < 1e-6, "the sum of the fractions", sum, "1");
-
+  if (whole.dataset.overlap > 0) return ranges_of_source(source, fractions, 0);
   std::vector<SourcePtr> parts;
-  double reached = 0;
-  std::int64_t first = 0;
-  for (const double part : fractions) {
-    reached += part;
-    const std::int64_t end = std::llround(reached / sum * static_cast<double>(whole.size));
-    check.that(end > first, "a fraction", part, concat("enough for one of the ", whole.size, " samples"));
+  for (const auto& [first, end] : bounds_of_parts("random_split", whole.size, fractions))
     parts.push_back(part_of(whole, seed, first, end));
-    first = end;
+  return parts;
+}
+
+std::vector<SourcePtr> ranges_of_source(const Source& source, std::span<const double> fractions,
+                                        std::int64_t gap) {
+  const IndexedSource& whole = as_plain("ordered_split", source);
+  const OptionCheck check("ordered_split");
+  check.at_least(0, "gap", gap);
+  gap = std::max(gap, whole.dataset.overlap);
+  std::vector<SourcePtr> parts;
+  for (const auto& [first, end] : bounds_of_parts("ordered_split", whole.size, fractions)) {
+    auto part = std::make_shared<IndexedSource>(whole);
+    part->size = end - first - (end < whole.size ? gap : 0);
+    check.that(part->size > 0, "a part's size", end - first,
+               concat("more than the ", gap, " samples that lie between parts"));
+    part->sampler = plain_sampler(part->size, whole.options);
+    part->members = [outer = whole.members, offset = first](bool in_memory) {
+      return then([offset](std::int64_t place) { return offset + place; }, outer(in_memory));
+    };
+    parts.push_back(part);
   }
   return parts;
+}
+
+SourcePtr overlapping_source(const Source& source, std::int64_t overlap) {
+  auto marked = std::make_shared<IndexedSource>(as_plain("token_loader", source));
+  marked->dataset.overlap = overlap;
+  return marked;
 }
 
 SourcePtr weighted_source(const Source& source, const at::Tensor& weights, const SamplingOptions& options) {

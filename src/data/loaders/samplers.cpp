@@ -4,6 +4,7 @@
 #include <cmath>
 #include <mutex>
 #include <numeric>
+#include <ranges>
 
 #include <ATen/CPUGeneratorImpl.h>
 
@@ -21,7 +22,7 @@ Sampler fixed_batches(std::int64_t size, const LoaderOptions& options,
           .batches_left =
               [=](const Pass& pass) {
                 const std::int64_t left = std::max<std::int64_t>(size - pass.from.samples, 0);
-                return (left / each) + (!options.drop_last && left % each > 0 ? 1 : 0);
+                return (left / each) + ((!options.drop_last || pass.evaluates) && left % each > 0 ? 1 : 0);
               },
           .plan =
               [size, each, order = std::move(order)](const Pass& pass, std::uint64_t seed) {
@@ -70,7 +71,7 @@ class Buckets {
       : lengths_(std::move(lengths)), max_tokens_(max_tokens), options_(options) {
     std::vector<std::int64_t> all(lengths_.size());
     std::iota(all.begin(), all.end(), 0);
-    in_order_ = std::make_shared<BatchList>(group(kept(all)));
+    in_order_ = std::make_shared<BatchList>(group(all));
     by_length_ = std::make_shared<BatchList>(group(sorted(kept(all))));
   }
 
@@ -104,7 +105,12 @@ class Buckets {
   }
 
   std::vector<std::int64_t> sorted(std::vector<std::int64_t> samples) const {
-    std::ranges::stable_sort(samples, {}, [this](std::int64_t sample) { return lengths_[sample]; });
+    // Looking the lengths up within the sort would miss the cache at each comparison.
+    std::vector<std::pair<std::int64_t, std::int64_t>> keyed;
+    keyed.reserve(samples.size());
+    for (const std::int64_t sample : samples) keyed.emplace_back(lengths_[sample], sample);
+    std::ranges::stable_sort(keyed, {}, &decltype(keyed)::value_type::first);
+    std::ranges::copy(keyed | std::views::values, samples.begin());
     return samples;
   }
 

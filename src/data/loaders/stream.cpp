@@ -1,4 +1,5 @@
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/arange.h>
 
 #include <fulmen/data/stream.h>
 
@@ -12,7 +13,9 @@ constexpr std::int64_t most_prefetch = 65536;
 
 struct StreamSource final : Source {
   SourceTraits traits() const override { return kind; }
-  std::optional<std::int64_t> length(const Pass&) const override { return batches; }
+  std::optional<std::int64_t> length(const Pass& pass) const override {
+    return batches && !kind.is_per_rank ? (*batches + pass.world_size - 1) / pass.world_size : batches;
+  }
   std::unique_ptr<Reader> open() const override;
 
   std::function<Produce()> restart;
@@ -64,8 +67,63 @@ class StreamReader final : public Reader {
   Prefetcher batches_;
 };
 
+/// Every rank reads the whole range, and keeps one batch of each step.
+class SharedRangeReader final : public Reader {
+ public:
+  explicit SharedRangeReader(const StreamSource& source) : source_(source), alone_(source) {}
+
+  void start(const Pass& pass) override {
+    pass_ = pass;
+    if (pass.world_size == 1) {
+      alone_.start(pass);
+      return;
+    }
+    {
+      const FixedSeed alike(mix({pass.seed, static_cast<std::uint64_t>(pass.epoch)}));  // For its sampler.
+      produce_ = source_.restart();
+      first_ = produce_(unused_);
+    }
+    has_ended_ = !first_;
+    if (pass.compare_ranges) pass.compare_ranges(first_ ? checksum_of(*first_) : 0);
+    samples_ = 0;
+    for (step_ = 0; step_ < pass.from.batches && next();) {
+    }
+  }
+
+  std::optional<RankBatch> next() override {
+    if (pass_.world_size == 1) return alone_.next();
+    if (step_++ >= pass_.limit.value_or(INT64_MAX)) return std::nullopt;
+    std::optional<RankBatch> own;
+    for (int rank = 0; rank < pass_.world_size && !has_ended_; ++rank) {
+      const std::optional<AnyBatch> batch = first_ ? std::exchange(first_, {}) : produce_(unused_);
+      has_ended_ = !batch;
+      if (!batch) break;
+      RankBatch counted = counted_batch(*batch, pass_.counts_first_tensor);
+      const std::int64_t first = std::exchange(samples_, samples_ + counted.samples);
+      if (rank != 0 && rank != pass_.rank) continue;
+      // The range may reuse its memory for the batches that follow.
+      counted.batch.for_each_tensor([](at::Tensor& tensor) { tensor = tensor.clone(); });
+      counted.indices = at::arange(first, samples_, at::kLong);
+      own = rank == pass_.rank ? std::move(counted) : RankBatch{.batch = counted.batch};
+    }
+    return own;
+  }
+
+ private:
+  const StreamSource& source_;
+  StreamReader alone_;
+  Pass pass_;
+  Produce produce_;
+  StreamPosition unused_;
+  std::optional<AnyBatch> first_;
+  bool has_ended_ = false;
+  std::int64_t step_ = 0;
+  std::int64_t samples_ = 0;
+};
+
 std::unique_ptr<Reader> StreamSource::open() const {
-  return std::make_unique<StreamReader>(*this);
+  if (kind.is_per_rank) return std::make_unique<StreamReader>(*this);
+  return std::make_unique<SharedRangeReader>(*this);
 }
 
 }  // namespace
@@ -77,13 +135,16 @@ SourcePtr stream_source(Produce produce, const StreamOptions& options, bool endl
   auto source = std::make_shared<StreamSource>();
   source->restart = [produce = std::move(produce)] { return produce; };
   source->kind.endless = endless;
+  source->kind.is_per_rank = true;
   source->prefetch = options.prefetch;
   return source;
 }
 
-SourcePtr range_source(std::function<Produce()> restart, std::optional<std::int64_t> length) {
+SourcePtr range_source(std::function<Produce()> restart, std::optional<std::int64_t> length,
+                       const RangeOptions& options) {
   auto source = std::make_shared<StreamSource>();
   source->restart = std::move(restart);
+  source->kind.is_per_rank = options.per_rank;
   source->kind.opaque = true;
   source->batches = length;
   return source;

@@ -6,8 +6,8 @@
 
 #include "base/core/files.h"
 #include "base/core/text.h"
+#include "base/formats/mapped_files.h"
 #include "base/formats/npy.h"
-#include "base/formats/tensors.h"
 
 namespace fulmen {
 namespace detail {
@@ -40,7 +40,8 @@ at::Tensor map_tokens(const std::filesystem::path& path, const TokenOptions& opt
     throw Error("it starts with the header of llm.c's files; set header_bytes to 1024");
   }
   const bool is_npy = start.starts_with("\x93NUMPY") || extension_of(path) == ".npy";
-  at::Tensor tokens = is_npy ? npy_array(map_file(file)) : flat_tokens(map_file(file), options);
+  const at::Tensor bytes = map_and_watch(file, path);
+  at::Tensor tokens = is_npy ? npy_array(bytes) : flat_tokens(bytes, options);
   if (tokens.dim() != 1 || !at::isIntegralType(tokens.scalar_type(), /*includeBool=*/false)) {
     throw Error("it holds ", tensor_text(tokens), "; tokens must be whole numbers in one dimension");
   }
@@ -60,7 +61,7 @@ std::vector<std::filesystem::path> token_files(const std::vector<std::filesystem
     });
     if (found.empty())
       throw Error("token_loader: ", path, " has no .bin or .npy file; name the files themselves");
-    warn_if_splits_are_joined(path, found);
+    expect_one_split(path, found);
     std::ranges::move(found, std::back_inserter(files));
   }
   return files;
@@ -114,7 +115,7 @@ torch::data::Example<> TokenWindows::operator()(std::int64_t index) const {
 Loader<torch::data::Example<>> token_loader(const std::vector<std::filesystem::path>& files,
                                             const TokenOptions& tokens, const LoaderOptions& options) {
   const detail::TokenWindows windows(files, tokens);
-  return dataset_loader(windows.size(), windows, options);
+  return detail::with_overlap(dataset_loader(windows.size(), windows, options), windows.overlap());
 }
 
 }  // namespace fulmen

@@ -10,6 +10,10 @@ class TokenWindows {
   TokenWindows(const std::vector<std::filesystem::path>& paths, const TokenOptions& options);
 
   std::int64_t size() const { return size_; }
+  /// How many later windows have some of a window's inputs too.
+  std::int64_t overlap() const { return stride_ < options_.length ? reach() : 0; }
+  /// The same, with its last target.
+  std::int64_t reach() const { return options_.length / stride_; }
   torch::data::Example<> operator()(std::int64_t index) const;
 
  private:

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
+#include <cmath>
+
+#include <arrow/util/value_parsing.h>
 
 #include "base/core/text.h"
 
@@ -28,16 +30,13 @@ std::string_view unpadded(std::string_view text) {
 }
 
 std::optional<double> number_in(std::string_view text, char decimal_point) {
-  if (decimal_point != '.') {
-    std::string pointed(text);
-    std::ranges::replace(pointed, decimal_point, '.');
-    return text.find('.') == std::string_view::npos ? number_in(pointed) : std::nullopt;
-  }
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   double number = 0;
-  const auto [end, error] =
-      std::from_chars(std::to_address(text.begin()), std::to_address(text.end()), number);
-  return error == std::errc() && end == std::to_address(text.end()) ? std::optional(number) : std::nullopt;
+  if (text.empty() ||
+      !arrow::internal::StringToFloat(std::to_address(text.begin()), text.size(), decimal_point, &number))
+    return std::nullopt;
+  const bool has_overflowed = std::isinf(number) && text.find_first_of("iI") == std::string_view::npos;
+  return has_overflowed ? std::nullopt : std::optional(number);
 }
 
 std::optional<bool> truth_in(std::string_view text) {
@@ -58,6 +57,35 @@ bool may_have_thousands_point(std::string_view text) {
   if (text.starts_with('-')) text.remove_prefix(1);
   const std::size_t point = text.find('.');
   return point >= 1 && point <= 3 && text.size() == point + 4 && !text.starts_with('0');
+}
+
+std::optional<double> number_with_thousands_points(std::string_view text) {
+  const std::size_t end = std::min(text.find(','), text.size());
+  const std::size_t first = text.find('.');
+  if (first >= end || (end - first) % 4 != 0 || !may_have_thousands_point(text.substr(0, first + 4)))
+    return std::nullopt;
+  std::string plain;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const bool divides = i >= first && i < end && (i - first) % 4 == 0;
+    if (divides != (text[i] == '.')) return std::nullopt;
+    if (!divides) plain += text[i];
+  }
+  return number_in(plain, ',');
+}
+
+bool is_written_as_number(std::string_view text) {
+  if (number_in(text)) return true;
+  std::string bare(text);
+  std::erase_if(bare, [](char c) { return c == '$' || c == '%'; });
+  std::string swapped = bare;
+  for (char& c : swapped) c = c == '.' || c == ',' ? static_cast<char>('.' + ',' - c) : c;
+  return number_in(trimmed(bare)) || has_decimal_comma(trimmed(bare)) || number_with_thousands_points(bare) ||
+         number_with_thousands_points(swapped);
+}
+
+bool has_letters(std::string_view text) {
+  return std::ranges::any_of(
+      text, [](unsigned char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c > 127; });
 }
 
 std::string name_in(std::string_view text) {

@@ -22,6 +22,15 @@ bool has_decimal_comma(std::string_view text);
 /// Whether it is a whole number if the point separates thousands, as 1.234 is.
 bool may_have_thousands_point(std::string_view text);
 
+/// As in 1.234.567,8.
+std::optional<double> number_with_thousands_points(std::string_view text);
+
+/// In any way that people write one, as in 12%, $1,250.50 or 1.250,5.
+bool is_written_as_number(std::string_view text);
+
+/// Anything beyond ASCII counts as one.
+bool has_letters(std::string_view text);
+
 /// A header's or a class's name: without blanks around it, and with "\n" for each line break.
 std::string name_in(std::string_view text);
 

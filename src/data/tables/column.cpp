@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <unordered_map>
 
 #include <ATen/Parallel.h>
@@ -9,9 +10,8 @@
 #include <arrow/compute/cast.h>
 #include <arrow/extension_type.h>
 #include <arrow/scalar.h>
+#include <arrow/util/parallel.h>
 #include <torch/types.h>
-
-#include <fulmen/core/messages.h>
 
 #include "data/tables/arrow_results.h"
 #include "data/tables/cell_text.h"
@@ -37,11 +37,11 @@ std::string hint_at_later_header(const TableFile& file, const std::string& name)
 std::size_t find_column(const TableFile& file, const std::string& given) {
   const std::string name = name_in(given);
   const std::string lowered = lower_case(name);
-  const bool has_exact = std::ranges::find(file.names, name) != file.names.end();
   std::vector<std::size_t> found;
-  for (std::size_t i = 0; i < file.names.size(); ++i) {
-    if (has_exact ? file.names[i] == name : lower_case(file.names[i]) == lowered) found.push_back(i);
-  }
+  for (auto [entry, end] = file.places.equal_range(lowered); entry != end; ++entry)
+    found.push_back(entry->second);
+  const auto is_exact = [&](std::size_t place) { return file.names[place] == name; };
+  if (std::ranges::any_of(found, is_exact)) std::erase_if(found, std::not_fn(is_exact));
   if (found.size() == 1) return found.front();
   if (!found.empty())
     throw Error("the table ", file.path, " has ", found.size(), " columns called ", shown_cell(name),
@@ -109,16 +109,17 @@ void Column::for_each_cell(const std::shared_ptr<arrow::DataType>& type, Threads
       }
     }
   };
-  const std::int64_t chunks = cells_->num_chunks();
   std::vector<std::exception_ptr> errors(cells_->chunks().size());
-  at::parallel_for(0, chunks, threads == Threads::all ? 1 : chunks,
-                   [&](std::int64_t chunk, std::int64_t end) {
-                     try {
-                       for (; chunk < end; ++chunk) visit_chunk(chunk);
-                     } catch (...) {
-                       errors[chunk] = std::current_exception();
-                     }
-                   });
+  const bool is_worth_threads =
+      threads == Threads::all && cells_->length() > 10'000 && at::get_num_threads() > 1;
+  expect_ok(arrow::internal::OptionalParallelFor(is_worth_threads, cells_->num_chunks(), [&](int chunk) {
+    try {
+      visit_chunk(chunk);
+    } catch (...) {
+      errors[chunk] = std::current_exception();
+    }
+    return arrow::Status::OK();
+  }));
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
   }
@@ -160,7 +161,7 @@ void Column::write(at::TensorAccessor<Number, 2> into, const NumberOptions& opti
           if (!plain) text = text_at(cells, place.in_chunk);
           put(place, 0, plain ? *plain : parsed(text, place.row), text);
         });
-    warn_of_thousands_points();
+    expect_no_thousands_points();
   } else if (holds_lists_of_numbers(cells_->type())) {
     for_each_cell<arrow::LargeListArray>(
         arrow::large_list(arrow::float64()), Threads::all, [&](const auto& cells, const Place& place) {
@@ -184,29 +185,82 @@ void Column::write(at::TensorAccessor<Number, 2> into, const NumberOptions& opti
 void Column::write_numbers(const at::Tensor& into, const NumberOptions& options) const {
   if (into.size(1) != 1 && !holds_lists_of_numbers(cells_->type()))
     refuse_type("lists, as in the first file");
-  if (into.scalar_type() == at::kFloat) {
+  if (into.scalar_type() == at::kLong) {
+    write_whole_numbers(into);
+  } else if (into.scalar_type() == at::kFloat) {
     write(into.accessor<float, 2>(), options);
   } else {
     write(into.accessor<double, 2>(), options);
   }
 }
 
-/// Spreadsheets save with semicolons where the point is for thousands.
-void Column::warn_of_thousands_points() const {
-  if (file_.delimiter != ';' || !file_.options.decimal_point.empty()) return;
-  bool all_may_be = true;
-  std::string example;
-  for_each_cell<arrow::StringArray>(arrow::utf8(), Threads::one, [&](const auto& cells, const Place& place) {
-    const std::string_view text = all_may_be ? text_at(cells, place.in_chunk) : "";
-    if (text.find('.') == std::string_view::npos) return;
-    all_may_be = may_have_thousands_point(text);
-    example = text;
+void Column::write_whole_numbers(const at::Tensor& into) const {
+  constexpr double most_exact = 9007199254740992.0;
+  const at::Tensor rounded = torch::empty(into.sizes(), at::kDouble);
+  write(rounded.accessor<double, 2>(), {.dtype = at::kDouble});
+  const bool is_list = holds_lists_of_numbers(cells_->type());
+  if (is_list && (rounded.ne(rounded.round()) | rounded.abs().ge(most_exact)).any().item<bool>())
+    refuse_type("whole numbers below 2^53, or to one column for each");
+  into.copy_(rounded);
+  if (is_list) return;
+  const auto reals = rounded.accessor<double, 2>();
+  auto wholes = into.accessor<std::int64_t, 2>();
+  for_each_cell<arrow::StringArray>(arrow::utf8(), Threads::all, [&](const auto& cells, const Place& place) {
+    const double real = reals[place.sample][0];
+    if (real == std::round(real) && std::abs(real) < most_exact) return;
+    const std::string text(text_at(cells, place.in_chunk));
+    const std::optional<std::int64_t> exact = parse_number<std::int64_t>(text);
+    if (!exact) refuse(place.row, shown_cell(text) + " is no whole number that int64 holds exactly; mend it");
+    wholes[place.sample][0] = exact.value_or(0);
   });
-  if (!all_may_be || example.empty()) return;
-  rank_zero_warn(concat("in ", file_.path, ", column ", shown_cell(file_.names[index_]), ", the point in ",
-                        shown_cell(example),
-                        " is read as a decimal point; remove it if it is between thousands, or else set "
-                        "decimal_point to \".\""));
+}
+
+void Column::expect_no_thousands_points() const {
+  if (!file_.may_group_thousands) return;
+  std::optional<std::pair<std::int64_t, std::string>> pointed;
+  bool has_bare = false;
+  for_each_cell<arrow::StringArray>(arrow::utf8(), Threads::one, [&](const auto& cells, const Place& place) {
+    const std::string_view text = text_at(cells, place.in_chunk);
+    const bool has_point = text.find('.') != std::string_view::npos;
+    has_bare = has_bare || (!has_point && number_in(text));
+    if (has_point && (!pointed || (text.ends_with('0') && !pointed->second.ends_with('0'))))
+      pointed.emplace(place.row, text);
+  });
+  // Programs write tabs too, but none writes both 950 and 1.250.
+  if (!pointed || (file_.delimiter == '\t' && (!has_bare || !pointed->second.ends_with('0')))) return;
+  refuse(
+      pointed->first,
+      shown_cell(pointed->second) +
+          R"( may have a point between its thousands; if so, set decimal_point to ",", and otherwise to ".")");
+}
+
+bool Column::has_numbers() const {
+  if (!holds_text(cells_->type()))
+    return holds_numbers(cells_->type()) || holds_lists_of_numbers(cells_->type());
+  constexpr std::size_t enough = 1000;
+  std::set<std::string, std::less<>> numbers;
+  std::set<std::string, std::less<>> words;
+  for_each_cell<arrow::StringArray>(arrow::utf8(), Threads::one, [&](const auto& cells, const Place& place) {
+    if (numbers.size() + words.size() >= enough) return;
+    const std::string_view text = text_at(cells, place.in_chunk);
+    if (numbers.contains(text) || words.contains(text) || is_declared_missing(text) || spells_missing(text))
+      return;
+    (is_written_as_number(text) || truth_in(text) ? numbers : words).emplace(text);
+  });
+  if (words.empty() || numbers.empty()) return words.empty();
+  const auto is_sign = [](const std::string& word) {
+    return !has_letters(word) && word.find_first_of("0123456789") == std::string::npos;
+  };
+  return std::ranges::all_of(words, is_sign) || numbers.size() > 10 * words.size();
+}
+
+std::vector<std::string> Column::text() const {
+  if (arrow::is_nested(plain_type(cells_->type())->id())) refuse_type("text or numbers");
+  std::vector<std::string> all(static_cast<std::size_t>(file_.num_rows()));
+  for_each_cell<arrow::StringArray>(arrow::utf8(), Threads::all, [&](const auto& cells, const Place& place) {
+    if (cells.IsValid(place.in_chunk)) all[place.sample] = cells.GetView(place.in_chunk);
+  });
+  return all;
 }
 
 double Column::parsed(std::string_view text, std::int64_t row) const {
@@ -220,6 +274,8 @@ double Column::parsed(std::string_view text, std::int64_t row) const {
     }
     return *number;
   }
+  if (const std::optional<double> grouped = point == "," ? number_with_thousands_points(text) : std::nullopt)
+    return *grouped;
   if (const std::optional<bool> truth = truth_in(text)) return *truth ? 1 : 0;
   if (spells_missing(text)) return missing;
   if (point.empty() && has_decimal_comma(text)) {
@@ -247,7 +303,7 @@ inline double Column::checked(double number, std::string_view text, std::int64_t
 }
 
 at::Tensor Column::classes(const std::function<std::int64_t(std::string_view)>& number_of,
-                           const std::string& unknown) const {
+                           const std::string& unknown, bool allow_missing) const {
   const arrow::Type::type id = plain_type(cells_->type())->id();
   if (arrow::is_nested(id)) refuse_type("text or numbers");
   at::Tensor numbers = torch::empty({file_.num_rows()}, at::kLong);
@@ -256,11 +312,13 @@ at::Tensor Column::classes(const std::function<std::int64_t(std::string_view)>& 
   for_each_cell<arrow::StringArray>(arrow::utf8(), Threads::one, [&](const auto& cells, const Place& place) {
     const auto [entry, is_new] = seen.try_emplace(std::string(text_at(cells, place.in_chunk)));
     auto& [text, number] = *entry;
-    if (is_new && (is_declared_missing(text) || (arrow::is_floating(id) && text == "nan"))) {
+    const bool is_missing =
+        is_new && (is_declared_missing(text) || (arrow::is_floating(id) && text == "nan"));
+    if (is_missing && !allow_missing) {
       refuse(place.row, concat(text.empty() ? "the class" : shown_cell(text),
                                " is missing; fill it in, or remove the row"));
     }
-    if (is_new) number = number_of(text);
+    if (is_new) number = number_of(is_missing ? "" : text);
     if (number < 0) refuse(place.row, shown_cell(text) + unknown);
     classes[place.sample] = number;
   });

@@ -12,6 +12,11 @@ class Column {
   /// Throws unless the file has exactly one column of that name.
   Column(const TableFile& file, const std::string& name);
 
+  const std::string& name() const { return file_.names[index_]; }
+  /// These two are as in `Table`.
+  bool has_numbers() const;
+  std::vector<std::string> text() const;
+
   /// The numbers in a row: those of the first list, or else 1.
   std::int64_t width() const;
   /// `into` has that width, and a row for each row that is not blank.
@@ -20,7 +25,7 @@ class Column {
   /// Gives the text of each such row to `number_of`, which says its class. If that is -1, it throws
   /// `unknown`.
   at::Tensor classes(const std::function<std::int64_t(std::string_view)>& number_of,
-                     const std::string& unknown) const;
+                     const std::string& unknown, bool allow_missing = false) const;
 
  private:
   /// A cell's place in its chunk, its row in the file, and that among the rows that are not blank.
@@ -36,7 +41,8 @@ class Column {
 
   template <class Number>
   void write(at::TensorAccessor<Number, 2> into, const NumberOptions& options) const;
-  void warn_of_thousands_points() const;
+  void write_whole_numbers(const at::Tensor& into) const;
+  void expect_no_thousands_points() const;
   /// It is NaN for a missing value.
   double parsed(std::string_view text, std::int64_t row) const;
   double checked(double number, std::string_view text, std::int64_t row, const NumberOptions& options) const;

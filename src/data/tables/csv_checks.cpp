@@ -63,18 +63,18 @@ void check_quotes(const TableFile& file) {
   }
   if (file.options.quoting) return;
   any_cell_with('\n', file, [&](std::string_view text, std::int64_t row) {
-    const std::int64_t delimiters = std::ranges::count(text, file.delimiter);
-    // Text has few tabs, but a comma on each line is usual in an address.
-    const bool has_tabs = file.delimiter == '\t';
-    if (delimiters < (has_tabs ? 1 : 4) ||
-        delimiters != std::ranges::count(text, '\n') * (std::ssize(file.names) - 1))
+    const std::int64_t all = std::ranges::count(text, file.delimiter);
+    const std::int64_t of_rows = std::ranges::count(text, '\n') * (std::ssize(file.names) - 1);
+    // A comma on each line is usual in an address, but a blank follows it there.
+    std::int64_t tight = 0;
+    for (std::size_t i = 0; i + 1 < text.size(); ++i) {
+      tight +=
+          text[i] == file.delimiter && (text[i] == '\t' || !trimmed(text.substr(i + 1, 1)).empty()) ? 1 : 0;
+    }
+    if (of_rows == 0 || file.delimiter == ' ' || (tight < of_rows && (all != of_rows || all < 4)))
       return false;
-    const std::string fault =
-        concat("a quote in row ", file.row_number(row), " seems to take in the rows below it", remedy,
-               ", and otherwise to true");
-    if (has_tabs) throw Error(fault);
-    rank_zero_warn(concat("in ", file.path, ", ", fault));
-    return true;
+    throw Error("a quote in row ", file.row_number(row), " seems to take in the rows below it", remedy,
+                ", and otherwise to true");
   });
 }
 
@@ -88,21 +88,8 @@ void warn_of_empty_rows(const TableFile& file, std::string_view body) {
   if (!is_first && data.find(row + '\n') == std::string_view::npos &&
       data.find(row + '\r') == std::string_view::npos)
     return;
-  rank_zero_warn(
-      concat("in ", file.path, ", rows of empty cells are left out; write NA in them to keep them"));
-}
-
-/// pandas numbers the columns of a frame that has no names.
-void warn_if_no_header(const std::vector<std::string>& names, const std::filesystem::path& path) {
-  std::vector<double> numbers;
-  for (const std::string& name : names) {
-    if (const std::optional<double> number = number_in(name)) numbers.push_back(*number);
-  }
-  const bool counts_up =
-      std::ranges::adjacent_find(numbers, [](double a, double b) { return b != a + 1; }) == numbers.end();
-  if (2 * numbers.size() < names.size() || (counts_up && numbers.size() > 1)) return;
-  rank_zero_warn(concat("the header of ", path, " is mostly numbers (", join(names),
-                        "); if it is a row of data, set column_names"));
+  rank_zero_warn(concat("in ", file.path,
+                        ", rows of empty cells are left out; set keep_empty_rows if they are samples"));
 }
 
 void expect_no_totals(const TableFile& file) {
@@ -120,31 +107,66 @@ void expect_no_totals(const TableFile& file) {
   }
 }
 
-}  // namespace
+/// Whether each line of the body is one that holds nothing at all, and not even delimiters.
+std::vector<bool> find_empty_lines(std::string_view body, bool quoting) {
+  std::vector<bool> is_empty = {true};
+  bool is_quoted = false;
+  for (std::size_t i = 0; i < body.size(); ++i) {
+    if (quoting && body[i] == '"') is_quoted = !is_quoted;
+    if (is_quoted || (body[i] != '\n' && body[i] != '\r')) {
+      is_empty.back() = false;
+    } else if (body.substr(i, 2) != "\r\n") {
+      is_empty.push_back(true);
+    }
+  }
+  return is_empty;
+}
 
-std::vector<std::int64_t> find_blank_rows(const TableFile& file) {
-  std::vector<std::int64_t> blank;
+void find_blank_rows(TableFile& file, std::string_view body) {
+  std::vector<std::int64_t> empty;
   std::int64_t first = 0;
   for (const auto& batch : value_of(arrow::TableBatchReader(*file.cells).ToRecordBatches())) {
     const arrow::ArrayVector& columns = batch->columns();
     for (std::int64_t row = 0; row < batch->num_rows(); ++row) {
-      if (is_blank(columns, row) || repeats_header(columns, row, file.names)) blank.push_back(first + row);
+      if (is_blank(columns, row)) {
+        file.blank_rows.push_back(empty.emplace_back(first + row));
+      } else if (repeats_header(columns, row, file.names)) {
+        file.blank_rows.push_back(first + row);
+      }
     }
     first += batch->num_rows();
   }
-  return blank;
+  std::int64_t end_of_data = first;
+  while (std::ranges::binary_search(file.blank_rows, end_of_data - 1)) --end_of_data;
+  if (!file.options.keep_empty_rows || empty.empty() || empty.front() >= end_of_data) return;
+  // Arrow gives an empty line the same cells as a row of delimiters.
+  const std::vector<bool> is_empty_line = find_empty_lines(body, file.options.quoting.value_or(true));
+  std::erase_if(file.blank_rows, [&](std::int64_t row) {
+    const auto line = static_cast<std::size_t>(file.row_number(row) - file.first_row);
+    return row < end_of_data && std::ranges::binary_search(empty, row) &&
+           (file.names.size() == 1 || (line < is_empty_line.size() && !is_empty_line[line]));
+  });
 }
 
-bool has_decimal_commas(const TableFile& file) {
-  return any_cell_with(',', file,
-                       [](std::string_view text, std::int64_t) { return has_decimal_comma(trimmed(text)); });
+void note_style_of_numbers(TableFile& file) {
+  file.has_decimal_commas = any_cell_with(
+      ',', file, [](std::string_view text, std::int64_t) { return has_decimal_comma(trimmed(text)); });
+  // A spreadsheet saves with semicolons or tabs where the point is for thousands.
+  file.may_group_thousands = (file.delimiter == ';' || file.delimiter == '\t') &&
+                             file.options.decimal_point.empty() &&
+                             !any_cell_with('.', file, [](std::string_view text, std::int64_t) {
+                               return number_in(trimmed(text)) && !may_have_thousands_point(trimmed(text));
+                             });
 }
 
-void check_csv(const TableFile& file, std::string_view body) {
+}  // namespace
+
+void check_csv(TableFile& file, std::string_view body) {
+  find_blank_rows(file, body);
   check_quotes(file);
+  note_style_of_numbers(file);
   if (!file.options.skip_footer) expect_no_totals(file);
-  if (file.options.column_names.empty()) warn_if_no_header(file.names, file.path);
-  warn_of_empty_rows(file, body);
+  if (!file.options.keep_empty_rows) warn_of_empty_rows(file, body);
 }
 
 }  // namespace fulmen::detail

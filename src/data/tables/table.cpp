@@ -19,7 +19,13 @@ namespace fs = std::filesystem;
 using detail::concat;
 
 std::vector<fs::path> tables_under(const fs::path& folder) {
-  static const std::set<std::string> extensions = {".arrow", ".csv", ".feather", ".parquet", ".pq", ".tsv"};
+  static const std::set<std::string> extensions = {".arrow",  ".csv",     ".feather", ".jsonl",
+                                                   ".ndjson", ".parquet", ".pq",      ".tsv"};
+  for (const auto& [record, kind] : {std::pair("_delta_log", "Delta Lake"), {".hoodie", "Hudi"}}) {
+    if (!fs::exists(folder / record)) continue;
+    throw Error("the folder ", folder, " is a ", kind,
+                " table, which keeps files whose rows have been removed; export its present rows as Parquet");
+  }
   std::vector<fs::path> tables;
   std::vector<fs::path> others;
   for (const fs::path& file : detail::files_under(folder)) {
@@ -27,6 +33,10 @@ std::vector<fs::path> tables_under(const fs::path& folder) {
     if (std::ranges::any_of(file.lexically_relative(folder),
                             [](const fs::path& name) { return name.native().starts_with('_'); }))
       continue;
+    if (file.native().ends_with(".metadata.json"))
+      throw Error("the folder ", folder,
+                  " is an Iceberg table, which keeps files whose rows have been removed; export its present "
+                  "rows as Parquet");
     const bool is_table =
         extensions.contains(detail::extension_of(detail::extension_of(file) == ".gz" ? file.stem() : file));
     (is_table ? tables : others).push_back(file);
@@ -35,7 +45,7 @@ std::vector<fs::path> tables_under(const fs::path& folder) {
     throw Error("the folder ", folder, " has no table; their names end in ", detail::join(extensions));
   if (!others.empty())
     rank_zero_warn("files are left out, as their names are not those of tables: " + detail::join(others, 3));
-  detail::warn_if_splits_are_joined(folder, tables);
+  detail::expect_one_split(folder, tables);
   const auto partition = std::ranges::find_if(tables, [&](const fs::path& file) {
     return file.lexically_relative(folder).parent_path().native().find('=') != std::string::npos;
   });
@@ -92,6 +102,27 @@ void warn_of_odd_classes(const std::string& column, const std::vector<std::strin
                         ", classes differ in letter case alone: ", detail::join(twins, 3)));
 }
 
+Classes distinct_values(const std::vector<std::shared_ptr<const detail::TableFile>>& files,
+                        const std::string& column, bool allow_missing) {
+  std::map<std::string, std::int64_t> numbers;
+  const auto number_of = [&](std::string_view text) {
+    return numbers.try_emplace(class_in(text), std::ssize(numbers)).first->second;
+  };
+  std::vector<at::Tensor> parts;
+  parts.reserve(files.size());
+  for (const auto& file : files)
+    parts.push_back(detail::Column(*file, column).classes(number_of, "", allow_missing));
+
+  // So far, the classes are numbered in the order in which they came.
+  std::vector<std::string> names;
+  names.reserve(numbers.size());
+  for (const auto& entry : numbers) names.push_back(entry.first);
+  sort_classes(names);
+  std::vector<std::int64_t> sorted_place(names.size());
+  for (std::int64_t place = 0; const std::string& name : names) sorted_place[numbers.at(name)] = place++;
+  return {torch::tensor(sorted_place, at::kLong).index_select(0, torch::cat(parts)), names};
+}
+
 }  // namespace
 
 std::int64_t Table::num_rows() const {
@@ -104,11 +135,37 @@ const std::vector<std::string>& Table::column_names() const {
   return files_.front()->names;
 }
 
+std::vector<std::string> Table::data_columns() const {
+  std::vector<std::string> columns = column_names();
+  std::erase_if(columns, [&](const std::string& name) {
+    return name.empty() || name.starts_with("__index_level_") || name.starts_with("Unnamed: ") ||
+           std::ranges::count(files_.front()->index_names, name) > 0;
+  });
+  return columns;
+}
+
+const std::string& Table::spelling_of(const std::string& column) const {
+  return detail::Column(*files_.front(), column).name();
+}
+
+bool Table::has_numbers(const std::string& column) const {
+  return std::ranges::all_of(files_,
+                             [&](const auto& file) { return detail::Column(*file, column).has_numbers(); });
+}
+
+std::vector<std::string> Table::text(const std::string& column) const {
+  std::vector<std::string> all;
+  for (const auto& file : files_)
+    std::ranges::move(detail::Column(*file, column).text(), std::back_inserter(all));
+  return all;
+}
+
 at::Tensor Table::numbers(const std::vector<std::string>& columns, const NumberOptions& options) const {
   if (columns.empty())
     throw Error("numbers: no column is named; the table has ", detail::join(column_names()));
-  detail::OptionCheck("numbers").that(options.dtype == at::kFloat || options.dtype == at::kDouble, "dtype",
-                                      options.dtype, "torch::kFloat or torch::kDouble");
+  detail::OptionCheck("numbers").that(
+      options.dtype == at::kFloat || options.dtype == at::kDouble || options.dtype == at::kLong, "dtype",
+      options.dtype, "torch::kFloat, torch::kDouble or torch::kLong");
   std::vector<std::int64_t> widths;
   widths.reserve(columns.size());
   for (const std::string& column : columns) widths.push_back(detail::Column(*files_.front(), column).width());
@@ -123,13 +180,17 @@ at::Tensor Table::numbers(const std::vector<std::string>& columns, const NumberO
 }
 
 Classes Table::classes(const std::string& column, const std::vector<std::string>& known) const {
+  if (known.empty()) {
+    Classes found = distinct_values(files_, column, /*allow_missing=*/false);
+    warn_of_odd_classes(column, found.names);
+    return found;
+  }
   std::map<std::string, std::int64_t> numbers;
   for (const std::string& name : known) {
     if (numbers.emplace(class_in(name), std::ssize(numbers)).second) continue;
     throw Error("classes: the known names have ", detail::shown_cell(name), " twice; list each once");
   }
   const auto number_of = [&](std::string_view text) -> std::int64_t {
-    if (known.empty()) return numbers.try_emplace(class_in(text), std::ssize(numbers)).first->second;
     const auto found = numbers.find(class_in(text));
     return found != numbers.end() ? found->second : -1;
   };
@@ -138,17 +199,11 @@ Classes Table::classes(const std::string& column, const std::vector<std::string>
   std::vector<at::Tensor> parts;
   parts.reserve(files_.size());
   for (const auto& file : files_) parts.push_back(detail::Column(*file, column).classes(number_of, unknown));
-  if (!known.empty()) return {torch::cat(parts), known};
+  return {torch::cat(parts), known};
+}
 
-  // So far, the classes are numbered in the order in which they came.
-  std::vector<std::string> names;
-  names.reserve(numbers.size());
-  for (const auto& entry : numbers) names.push_back(entry.first);
-  sort_classes(names);
-  warn_of_odd_classes(column, names);
-  std::vector<std::int64_t> sorted_place(names.size());
-  for (std::int64_t place = 0; const std::string& name : names) sorted_place[numbers.at(name)] = place++;
-  return {torch::tensor(sorted_place, at::kLong).index_select(0, torch::cat(parts)), names};
+Classes Table::categories(const std::string& column) const {
+  return distinct_values(files_, column, /*allow_missing=*/true);
 }
 
 Table read_table(const fs::path& path, const TableOptions& options) {

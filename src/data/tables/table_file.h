@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include <arrow/table.h>
 
 #include <fulmen/arrow/table.h>
@@ -9,9 +11,15 @@ namespace fulmen::detail {
 /// One file's cells. Those of a CSV file stay text until they are asked for as numbers or as classes.
 struct TableFile {
   std::filesystem::path path;
-  std::shared_ptr<arrow::Table> cells;
-  std::vector<std::string> names;
   TableOptions options;
+  /// What the cells of a compressed file were allocated from. It has to outlive them.
+  std::shared_ptr<arrow::MemoryPool> pool = nullptr;
+  std::shared_ptr<arrow::Table> cells = nullptr;
+  std::vector<std::string> names = {};
+  /// The place of each name, by its lower case.
+  std::unordered_multimap<std::string, std::size_t> places = {};
+  /// Those that pandas has noted as its frame's index.
+  std::vector<std::string> index_names = {};
 
   /// These are for a CSV file. Blank rows and repeats of the header are still among the cells, and are listed
   /// in order.
@@ -21,6 +29,8 @@ struct TableFile {
   std::vector<std::int64_t> skipped_rows = {};
   char delimiter = 0;
   bool has_decimal_commas = false;
+  /// Whether it may have points between thousands, as no number shows that its point is a decimal one.
+  bool may_group_thousands = false;
 
   std::int64_t num_rows() const { return cells->num_rows() - std::ssize(blank_rows); }
 

@@ -34,7 +34,7 @@ class FileSolverModel final : public SolverModel {
     return {bind_option("model", options_), optimization_.bind_optimizer(), optimization_.bind_scheduler()};
   }
 
-  void build() override { model_.emplace(options_, optimization_); }
+  void build() override { model_.emplace(options_, optimization_, FileModel::Use::solver); }
   void load_weights(Trainer& trainer, const RunOptions& options) override {
     trainer.predict(*model_, stream_loader([] { return c::Batch(); }), options);
   }

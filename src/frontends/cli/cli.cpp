@@ -3,6 +3,7 @@
 
 #include <fulmen/cli/cli.h>
 
+#include "base/core/random.h"
 #include "base/core/text.h"
 #include "frontends/cli/arguments.h"
 #include "frontends/config/config.h"
@@ -81,13 +82,17 @@ std::vector<Stage> commands_of(const Arguments& arguments, const cli::Options& o
 
 void run_commands(Trainer& trainer, Config& config, const std::vector<Stage>& commands,
                   const Program& program, const cli::Options& options) {
-  const std::uint64_t seed = config.settle_seed(trainer, /*draws_data=*/true, program.identifying_sections);
+  const std::uint64_t seed =
+      config.settle_seed(trainer, program.identifying_sections,
+                         program.draws_data ? std::optional(commands.front()) : std::nullopt);
   trainer.options().strategy == Strategy::ddp_spawn ? seed_cpu(seed) : seed_everything(seed);
   program.build();
   if (options.configure) options.configure(trainer);
 
+  const at::Tensor generator = global_random_state();
   cli::Results results;
   for (const Stage stage : commands) {
+    set_global_random_state(generator);  // A data module's `setup` draws the same split for each.
     RunOptions from = config.run;
     if (results.fit) {
       from.ckpt_path = results.fit->best ? "best" : "";

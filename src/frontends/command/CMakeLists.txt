@@ -20,6 +20,9 @@ foreach(part arrow images)
     target_sources(fulmen_command PRIVATE ../recipe/data/${part}_absent.cpp)
   endif()
 endforeach()
+if(TARGET fulmen::arrow)
+  target_sources(fulmen_command PRIVATE ../recipe/data/preparation_present.cpp)
+endif()
 install(TARGETS fulmen_command)
 
 # The report's page goes into the program.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/core/files.h"
 #include "base/formats/json.h"
 
 namespace fulmen::detail {
@@ -54,6 +55,24 @@ Json thinned(const LoggedCurve& curve, std::size_t points) {
   return numbers;
 }
 
+/// By the name of their metric. One of more classes than fit a page is left out.
+Json confusion_matrices(const std::filesystem::path& folder) {
+  constexpr std::size_t most_classes = 50;
+  Json matrices = Json::object();
+  for (const std::string name : {"val_confusion_matrix", "test_confusion_matrix"}) {
+    const Json matrix =
+        Json::parse(contents_of(folder / (name + ".json")), nullptr, /*allow_exceptions=*/false);
+    if (!matrix.contains("classes") || !matrix.contains("counts")) continue;
+    const Json& counts = matrix["counts"];
+    const bool is_square = matrix["classes"].is_array() && counts.is_array() &&
+                           std::ranges::all_of(counts, [&](const Json& row) {
+                             return row.is_array() && row.size() == counts.size();
+                           });
+    if (is_square && counts.size() <= most_classes) matrices[name] = matrix;
+  }
+  return matrices;
+}
+
 }  // namespace
 
 std::string report_page(const std::vector<ListedRun>& runs, const std::string& title) {
@@ -62,7 +81,9 @@ std::string report_page(const std::vector<ListedRun>& runs, const std::string& t
   for (const ListedRun& run : runs) {
     Json curves = Json::object();
     for (const auto& [name, curve] : read_curves(run.folder)) curves[name] = thinned(curve, points);
-    data["runs"].emplace_back(run.record)["curves"] = std::move(curves);
+    Json& shown = data["runs"].emplace_back(run.record);
+    shown["curves"] = std::move(curves);
+    shown["matrices"] = confusion_matrices(run.folder);
   }
   // Within a script element, only "<" can start markup.
   std::string text;

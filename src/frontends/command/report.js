@@ -194,6 +194,31 @@ function drawTable() {
   byId("table").replaceChildren(element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body));
 }
 
+// Confusion matrices
+
+function matrixCard(run, name, { classes, counts }) {
+  const rows = counts.map((row, i) => {
+    const total = Math.max(1, row.reduce((sum, count) => sum + count, 0));
+    const cells = row.map((count) => {
+      const cell = element("td", { className: "number" }, String(count));
+      cell.style.background = `color-mix(in srgb, var(--accent) ${(60 * count) / total}%, transparent)`;
+      return cell;
+    });
+    return element("tr", {}, element("td", {}, String(classes[i])), ...cells);
+  });
+  const heads = classes.map((label) => element("td", { className: "number" }, String(label)));
+  const table = element("table", {}, element("tr", {}, element("td", {}, "true \\ predicted"), ...heads), ...rows);
+  return element("div", { className: "card matrix" }, element("h3", {}, dot(run), `${run.name}: ${name}`), table);
+}
+
+function drawMatrices() {
+  const most = 12;
+  const all = shownRuns().flatMap((run) => Object.entries(run.matrices).map((entry) => [run, ...entry]));
+  const cut = all.length > most ? `: the first ${most}; hide runs to see others` : "";
+  byId("matrix-title").textContent = all.length ? `Confusion matrices${cut}` : "";
+  byId("matrices").replaceChildren(...all.slice(0, most).map((parts) => matrixCard(...parts)));
+}
+
 // The page
 
 const palette = ["#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#2bb8c4", "#ff8ab7", "#9c6b4e", "#97bbf5", "#9498a0"];
@@ -230,6 +255,7 @@ function drawAll() {
   byId("summary").textContent = `${shownRuns().length} of ${runs.length} runs shown`;
   byId("scatter-title").textContent = scatters.length ? `Score against each hyperparameter: ${score().name}` : "";
   drawTable();
+  drawMatrices();
   for (const chart of [...curves, ...scatters]) chart.draw();
 }
 

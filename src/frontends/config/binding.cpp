@@ -204,6 +204,12 @@ Value::List parse_list(const Value& given) {
   return list.is_none() ? Value::List() : list.as_list();
 }
 
+NameList parse_names(const Value& given) {
+  if (given.is<Value::List>() || given.is_none() || parse_text(given).starts_with('['))
+    return {parse<std::vector<std::string>>(given)};
+  return {{parse_text(given)}};
+}
+
 Value::Dict parse_map(const Value& given) {
   const Value map = structure(given);
   if (!map.is<Value::Dict>() && !map.is_none()) refuse(given, "a mapping, such as {name: value}");

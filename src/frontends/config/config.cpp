@@ -8,6 +8,7 @@
 #include "base/core/random.h"
 #include "base/core/text.h"
 #include "frontends/config/config_file.h"
+#include "train/checkpoint/run_choice.h"
 #include "train/runs/manifest.h"
 
 namespace fulmen::detail {
@@ -28,8 +29,12 @@ class SaveConfig : public Callback {
 
   void on_load_checkpoint(Context& ctx) override {
     const Value* seed = ctx.checkpoint().find("config_seed");
-    if (ctx.stage() != Stage::fit || seed == nullptr || *seed == config_.at("seed")) return;
-    if (has_seed_) {
+    if (seed == nullptr || *seed == config_.at("seed")) return;
+    if (draws_data_ && ctx.stage() != Stage::predict) {
+      throw Error("its seed is ", *seed, ", and with ", config_.at("seed"),
+                  " the program may split its data otherwise; give --seed=", *seed);
+    }
+    if (has_seed_ && ctx.stage() == Stage::fit) {
       throw Error("its seed is ", *seed, ", and a resume cannot change that to ", config_.at("seed"),
                   "; leave seed out, or start a new run");
     }
@@ -37,11 +42,6 @@ class SaveConfig : public Callback {
   }
 
   void on_train_start(Context& ctx) override {
-    if (!has_seed_ && draws_data_ && ctx.global_step() > 0) {
-      rank_zero_warn(
-          "this resume has no --seed, so data that the program draws at random differs from before; set one, "
-          "or pass the run's config.yaml");
-    }
     const bool has_folder = ctx.log_dir() != normal_path(ctx.options().default_root_dir);
     if (!ctx.is_global_zero() || !has_folder) return;
     // The file is to train the run again, from where it began.
@@ -119,15 +119,23 @@ Trainer Config::make_trainer() const {
   return made;
 }
 
-std::uint64_t Config::settle_seed(Trainer& made, bool draws_data,
-                                  const std::vector<std::string>& own_sections) {
-  const bool is_random = !seed;
-  if (is_random) seed = made.broadcast(static_cast<std::int64_t>(global_seed()));
-  const Value all = without_credentials(values());
+std::uint64_t Config::settle_seed(Trainer& made, const std::vector<std::string>& own_sections,
+                                  std::optional<Stage> draws_data_for) {
   Value identity;
-  for (const std::string& section : own_sections) identity["config"][section] = lookup(all, section);
-  made.add<SaveConfig>(all, identity, !is_random, draws_data);
-  return static_cast<std::uint64_t>(*seed);
+  for (const std::string& section : own_sections)
+    identity["config"][section] = lookup(without_credentials(values()), section);
+  const bool is_given = seed.has_value();
+  if (!is_given && draws_data_for && made.is_global_zero()) {
+    const bool fits = draws_data_for == Stage::fit;
+    RunRequest request{.from = run, .wanted = {}, .needs_folder = fits};
+    if (!fits && run.ckpt_path.empty()) request.from.ckpt_path = "best";
+    add_facts(request.wanted.identity, "", identity);
+    if (!fits) request.wanted.same_model.emplace();
+    seed = stored_seed(made.options(), request);
+  }
+  if (!is_given) seed = made.broadcast(seed.value_or(static_cast<std::int64_t>(global_seed())));
+  made.add<SaveConfig>(without_credentials(values()), identity, is_given, draws_data_for.has_value());
+  return static_cast<std::uint64_t>(seed.value_or(0));
 }
 
 }  // namespace fulmen::detail

@@ -23,9 +23,10 @@ class Config {
   /// A Trainer with the callbacks and the loggers.
   Trainer make_trainer() const;
   /// Collective. Returns the seed, which all ranks choose alike if there is none, and has a fit save the
-  /// config with it. `draws_data` says that the program's data may depend on it. The `own_sections` go into
-  /// the run's identity.
-  std::uint64_t settle_seed(Trainer& made, bool draws_data, const std::vector<std::string>& own_sections);
+  /// config with it. The `own_sections` go into the run's identity. If the program's data may depend on
+  /// the seed, `draws_data_for` is its first call, and the seed of that call's run comes back.
+  std::uint64_t settle_seed(Trainer& made, const std::vector<std::string>& own_sections,
+                            std::optional<Stage> draws_data_for);
 
   std::optional<std::int64_t> seed;
   RunOptions run;

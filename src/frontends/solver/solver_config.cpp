@@ -103,7 +103,7 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
 
   Trainer trainer = config.make_trainer();
   // Not `seed_everything`: `rand` is the solver's.
-  torch::manual_seed(config.settle_seed(trainer, /*draws_data=*/false, {"model"}));
+  torch::manual_seed(config.settle_seed(trainer, {"model"}, /*draws_data_for=*/std::nullopt));
   build_together(model, trainer);
   if (predict_only) model.load_weights(trainer, std::exchange(config.run, {}));
 

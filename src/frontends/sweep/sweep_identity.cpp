@@ -21,6 +21,18 @@ std::string halving_text(const SweepPlan& plan) {
                 epochs ? "epoch " : "step ", epochs.value_or(steps.value_or(0)));
 }
 
+/// Release 0.2 recorded these defaults, where a setting that is left out is now unset.
+bool was_left_out(const std::string& name, const std::string& then, const std::string& now) {
+  static const SweepIdentity defaults = {{"data.allow_missing", "False"},
+                                         {"data.images.crop_fraction", "0.875"},
+                                         {"data.images.gray", "False"},
+                                         {"data.images.mean", "[0.485, 0.456, 0.406]"},
+                                         {"data.images.size", "224"},
+                                         {"data.images.std", "[0.229, 0.224, 0.225]"},
+                                         {"data.target", "y"}};
+  return (now == "None" || now == "[]") && defaults.contains(name) && defaults.at(name) == then;
+}
+
 }  // namespace
 
 SweepIdentity identity_of(const SweepPlan& plan, const Value& config) {
@@ -50,7 +62,7 @@ void expect_same_sweep(const SweepIdentity& then, const SweepIdentity& now, cons
     const auto shown = [&](const SweepIdentity& one) {
       return one.contains(name) && !one.at(name).empty() ? one.at(name) : "unset";
     };
-    if (shown(then) == shown(now)) return;
+    if (shown(then) == shown(now) || was_left_out(name, shown(then), shown(now))) return;
     throw Error("the sweep in ", folder, " began with ", name, " as ", printable(shown(then)),
                 ", and now it is ", printable(shown(now)),
                 "; go back to that, or give this sweep another name with --sweep.name");

@@ -17,6 +17,12 @@ namespace {
 namespace fs = std::filesystem;
 using detail::concat;
 
+/// Metrics that are there must not be noted as due: a stop may have cut the epoch short, and a resume goes on
+/// from before they were logged.
+bool lacks_any(Context& ctx, const std::vector<std::string>& metrics) {
+  return std::ranges::any_of(metrics, [&](const std::string& name) { return !ctx.measurement(name); });
+}
+
 }  // namespace
 
 ModelCheckpoint::ModelCheckpoint(Options options) : options_(std::move(options)) {
@@ -217,13 +223,13 @@ void ModelCheckpoint::on_step_end(Context& ctx) {
 
 void ModelCheckpoint::on_validation_end(Context& ctx) {
   if (ctx.stage() != Stage::fit || ctx.sanity_checking()) return;
-  state_.metrics_due = state_.metrics_due || ctx.current_epoch() > 0;
+  if (ctx.current_epoch() > 0 && lacks_any(ctx, needed_metrics_)) state_.metrics_due = true;
   if (!saves_at_epoch_end(ctx)) save_for_epoch(ctx);
   save_if_due(ctx);
 }
 
 void ModelCheckpoint::on_train_epoch_end(Context& ctx) {
-  state_.metrics_due = state_.metrics_due || ctx.validates_once_per_epoch();
+  if (ctx.validates_once_per_epoch() && lacks_any(ctx, needed_metrics_)) state_.metrics_due = true;
   if (saves_at_epoch_end(ctx)) save_for_epoch(ctx);
   save_if_due(ctx);
 }

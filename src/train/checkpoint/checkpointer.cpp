@@ -63,6 +63,8 @@ LoadedCheckpoint Checkpointer::open(const std::function<RunRequest()>& request, 
   if (sharded) on_rank_zero.put_back(chosen["checkpoint"], for_each_shardable);
   Checkpoint checkpoint = Checkpoint::from_dict(chosen.at("checkpoint"));
   latest_ = latest_resumable_ = {checkpoint.global_step, checkpoint.fingerprint};
+  if (const auto& earlier = checkpoint.resume.latest_saves; earlier.size() == 2)
+    std::tie(latest_, latest_resumable_) = std::tie(earlier[0], earlier[1]);
   return {std::move(checkpoint), chosen.at("file").as_string(), chosen.at("stop_is_pending").as_bool(),
           group_.rank(), group_.size()};
 }
@@ -143,7 +145,7 @@ void Checkpointer::record_stop(std::int64_t step) {
   uploader_ ? uploader_->commit(note) : note();
 }
 
-fs::path Checkpointer::request(const fs::path& path, const SaveOptions& options) {
+fs::path Checkpointer::request(const fs::path& path, const SaveOptions& options, bool is_breaking_off) {
   const Value name = on_rank_zero([&] {
     if (path.empty()) throw Error("save_checkpoint: the path is empty");
     wait_alone();  // One copy of the state at a time.
@@ -165,6 +167,7 @@ fs::path Checkpointer::request(const fs::path& path, const SaveOptions& options)
   });
   request_.timing = std::min(request_.timing.value_or(options.timing), options.timing);
   request_.weights_only = request_.weights_only && options.weights_only;
+  request_.is_emergency = request_.is_emergency && is_breaking_off && options.owner.empty();
   saved_in_ = fs::path(name.as_string()).parent_path();
   return name.as_string();
 }
@@ -201,8 +204,12 @@ void Checkpointer::set_resume_point(Checkpoint state, const std::vector<std::str
 }
 
 void Checkpointer::write(Request request, Checkpoint checkpoint, const ShardedTensors& sharded) {
-  latest_ = {checkpoint.global_step, checkpoint.fingerprint};
-  if (!request.weights_only) latest_resumable_ = latest_;
+  if (!request.is_emergency) {
+    latest_ = {checkpoint.global_step, checkpoint.fingerprint};
+    if (!request.weights_only) latest_resumable_ = latest_;
+  } else {
+    checkpoint.resume.latest_saves = {latest_, latest_resumable_};
+  }
   if (request.timing != SaveTiming::background || !sharded.empty()) {
     const std::exception_ptr failure =
         sharded.gather_on_demand(checkpoint.to_dict(), [&](const Value& with_stand_ins, const auto& fetch) {

@@ -48,10 +48,13 @@ class Checkpointer {
     /// The most urgent of theirs. Empty if there is no save.
     std::optional<SaveTiming> timing;
     bool weights_only = true;
+    /// Whether it only lets a broken run go on, and so is none of the files that the run ends with.
+    bool is_emergency = true;
   };
 
   /// Adds a save to the request, and returns the name that it will have. Collective.
-  std::filesystem::path request(const std::filesystem::path& path, const SaveOptions& options);
+  std::filesystem::path request(const std::filesystem::path& path, const SaveOptions& options,
+                                bool is_breaking_off = false);
   bool has_request() const { return request_.timing.has_value(); }
   /// `Context::is_saved`, for the weights that have this `fingerprint`.
   bool has_saved(std::int64_t step, std::int64_t fingerprint, bool weights_only) const;

@@ -5,6 +5,7 @@
 
 #include <fulmen/core/messages.h>
 
+#include "base/core/text.h"
 #include "base/formats/any_format.h"
 #include "distributed/launch/launchers.h"
 #include "train/checkpoint/upgrade.h"
@@ -154,7 +155,33 @@ bool trace_file(RunChoice& choice, const TrainerOptions& options, const FoundRun
   return false;
 }
 
+/// The checkpoint that a call is likely to start from, or another of the same run. It may be empty.
+fs::path likely_checkpoint(const TrainerOptions& options, const RunRequest& request) {
+  const fs::path& given = request.from.ckpt_path;
+  const std::optional<Attempt> attempt = request.needs_folder ? detect_attempt() : std::nullopt;
+  consult_remote(options, request, /*needs_folder=*/attempt && attempt->requeues > 0);
+  std::optional<fs::path> run = attempt ? earlier_attempt(options, *attempt) : std::nullopt;
+  if (!run && given != "last" && given != "best") return given;
+  if (!run) run = find_run(options, request.wanted).folder;
+  const std::vector<fs::path> files =
+      run ? Manifest(*run).newest_first(/*with_weights_only=*/true) : std::vector<fs::path>();
+  return files.empty() ? fs::path() : files.front();
+}
+
 }  // namespace
+
+std::optional<std::int64_t> stored_seed(const TrainerOptions& options, const RunRequest& request) try {
+  const fs::path file = likely_checkpoint(options, request);
+  if (file.empty()) return std::nullopt;
+  const Checkpoint stored =
+      upgrade(read_any_format(file, [](const Unread&) { return Value(); }, for_each_shardable));
+  if (const Value seed = lookup(stored.other_entries, "config_seed"); !seed.is_none()) return seed.as_int();
+  const auto seed = stored.identity.lower_bound({"seed", ""});
+  return seed != stored.identity.end() && seed->first == "seed" ? parse_number<std::int64_t>(seed->second)
+                                                                : std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;  // The call reports it.
+}
 
 RunChoice choose_for_fit(const TrainerOptions& options, const RunRequest& request, bool sharded) {
   const fs::path& ckpt_path = request.from.ckpt_path;

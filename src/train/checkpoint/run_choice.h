@@ -36,6 +36,9 @@ struct RunRequest {
   bool needs_folder = false;
 };
 
+/// The seed of the run that a call is likely to start from, for a program that has yet to build its model.
+std::optional<std::int64_t> stored_seed(const TrainerOptions& options, const RunRequest& request);
+
 RunChoice choose_for_fit(const TrainerOptions& options, const RunRequest& request, bool sharded);
 
 /// `last_fit` is that of the same Trainer.

@@ -42,6 +42,12 @@ Checkpoint from_version_1(Value file) {
   add_facts(old.identity, "hyperparameters", old.hyperparameters);
   if (old.left_out.is_none() && !old.resized)
     old.identity.emplace("model.weights", layout_of_weights(old.state_dict));
+  if (const Value* state = old.callbacks.find("FileData")) {  // The command's data module.
+    Value& schema = old.schemas["FileData"] = state->at("schema");
+    schema["training_samples"] = to_value(old.resume.samples);
+    schema["is_from_version_1"] = true;
+    old.callbacks = without(old.callbacks, {"FileData"});
+  }
   if (!old.resumes_exactly()) return old;
 
   ResumeState& resume = old.resume;

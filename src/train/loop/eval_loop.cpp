@@ -117,7 +117,7 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
     }
     if (outcome == PassState::empty) {
       throw Error("Trainer: loader ", phase->dataloader_idx, " of ", hooks.step,
-                  " is empty; give it samples, turn its drop_last off, or leave it out");
+                  " is empty; give it samples, or leave it out");
     }
   }
   if (run.stage != Stage::predict) run.compare_ranks();

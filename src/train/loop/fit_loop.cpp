@@ -65,16 +65,33 @@ void FitLoop::run_batches() {
   wrap_up_step();
   if (at_.exhausted || run_.stop.reason()) return;
   OpenLoader& loader = *run_.loaders.training();
-  loader.start({.counts_first_tensor = at_.older_defaults,
-                .epoch = at_.epoch,
-                .from = at_.position,
-                .seed = at_.seed,
-                .shuffles_in_memory = at_.shuffles_in_memory});
+  Pass pass{.counts_first_tensor = at_.older_defaults,
+            .epoch = at_.epoch,
+            .seed = at_.seed,
+            .shuffles_in_memory = at_.shuffles_in_memory};
+  if (run_.loaders.has_run_dry()) {
+    fetch_stand_in(pass);
+  } else {
+    pass.from = at_.position;
+    loader.start(pass);
+  }
   while (!at_.exhausted && !run_.stop.reason()) {
-    std::optional<RankBatch> batch = run_.next_batch(loader);
+    std::optional<RankBatch> batch = run_.loaders.has_run_dry() ? std::nullopt : run_.next_batch(loader);
     at_.exhausted = run_.loaders.epoch_length() == at_.position.batches + 1;
     take_batch(std::move(batch));
   }
+}
+
+/// After a resume, a rank whose stream had ended has no batch to go through the others' steps with.
+void FitLoop::fetch_stand_in(Pass pass) {
+  const std::function<void()> undo = run_.participants.undo_point();
+  const Value generators = run_.placement.save_generators();
+  pass.limit = 1;
+  OpenLoader& loader = *run_.loaders.training();
+  loader.start(pass);
+  if (const std::optional<RankBatch> batch = run_.next_batch(loader)) run_.loaders.keep_stand_in(*batch);
+  run_.placement.load_generators(generators);
+  undo();
 }
 
 void FitLoop::take_batch(std::optional<RankBatch> batch) {
@@ -145,6 +162,7 @@ void FitLoop::begin_epoch() {
   }
   run_.checkpointer.drop_resume_point();  // A request that cut the previous epoch short has been withdrawn.
   at_.due = Due::batch;
+  run_.loaders.forget_pass();
   run_.accumulation.begin_epoch(at_.epoch);
   run_.run_hook(FULMEN_HOOK(on_train_epoch_start));
   run_.sync_step();

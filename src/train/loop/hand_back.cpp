@@ -50,6 +50,7 @@ void hand_back(Group& group, const Participants& participants, const Optimizers&
   Value::List own;
   for (const Listener& listener : participants.listeners()) own.push_back(RankState::save(*listener.hooks));
   const Value all = Value::Dict{{"weights", save_module(participants.model())},
+                                {"schemas", participants.save_schemas()},
                                 {"shared", shared},
                                 {"per_rank", own},
                                 {"generator", global_random_state()},
@@ -61,6 +62,7 @@ void hand_back(Group& group, const Participants& participants, const Optimizers&
 
 Outcome take_back(const Participants& participants, Descriptor file) {
   const Value all = read_torch_file(InputFile(std::move(file)));
+  participants.load_schemas(all.at("schemas"));  // A model may build its layers from that.
   try {
     restore_module(participants.model(), all.at("weights"));
   } catch (const Error& error) {

@@ -110,6 +110,7 @@ bool Participants::saves_on_exception() const {
 }
 
 void Participants::save(Checkpoint& state, Group& group) const {
+  state.schemas = save_schemas();
   Value& shared = state.callbacks = Value::Dict();
   Value& per_rank = state.own_rank().state = Value::Dict();
   const auto put = [](Value& states, const Listener& listener, Value own) {
@@ -126,6 +127,18 @@ void Participants::save(Checkpoint& state, Group& group) const {
       states[listener.key] = shared.at(listener.key);
   }
   state.own_rank().differing_state = differing_entries(group, states);
+}
+
+Value Participants::save_schemas() const {
+  Value schemas = Value::Dict();
+  for (const Listener& listener : listeners_) {
+    if (Value own = listener.hooks->save_schema(); !own.is_none()) schemas[listener.key] = std::move(own);
+  }
+  return schemas;
+}
+
+void Participants::load_schemas(const Value& schemas) const {
+  for (const Listener& listener : listeners_) listener.hooks->load_schema(lookup(schemas, listener.key));
 }
 
 void Participants::take_own_state(LoadedCheckpoint& saved) const {

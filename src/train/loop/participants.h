@@ -39,6 +39,8 @@ class Participants {
 
   /// The model's state must be there already. Collective, unless a rank has died.
   void save(Checkpoint& state, Group& group) const;
+  Value save_schemas() const;
+  void load_schemas(const Value& schemas) const;
   /// Gives this rank its own values of the entries in which the ranks differed.
   void take_own_state(LoadedCheckpoint& saved) const;
   void restore(const Listener& listener, const LoadedCheckpoint& saved) const;

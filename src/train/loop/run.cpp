@@ -9,6 +9,7 @@
 #include "base/formats/tensors.h"
 #include "distributed/comm/values.h"
 #include "distributed/launch/slurm.h"
+#include "train/loop/same_samples.h"
 #include "train/loop/same_weights.h"
 #include "train/optim/parameters.h"
 
@@ -79,8 +80,12 @@ LoadedCheckpoint Run::open(const FitResult& last_fit) {
       },
       last_fit);
   if (saved) on_rank_zero("the comparison of graphs", [&] { identity.expect_same_graph(saved); });
+  if (saved) restore_before_setup(saved);
   if (!fitting) progress = {.epoch = last_fit.current_epoch, .global_step = last_fit.global_step};
   from_value(from_rank_zero(group, "prepare_data", fitting ? global_seed : evaluation_seed), progress.seed);
+
+  ranks_drew_apart = group.size() > 1 &&
+                     !group.exchange("the comparison of seeds", {.claim = concat(global_seed())}).unanimous;
 
   if (group.place().local_rank == 0) {
     const PhaseGuard alone(phase, Scope::none);
@@ -109,10 +114,15 @@ void Run::open_loaders() {
   const std::int64_t every = options.reload_dataloaders_every_n_epochs;
   const std::int64_t epoch = progress.epoch;
   if (stage == Stage::fit) progress.epoch = every > 0 ? epoch / every * every : 0;
+  const std::uint64_t before = group.size() > 1 ? global_random_hash() : 0;
   const SourcePtr training = stage == Stage::fit && data.training ? data.training(context) : nullptr;
   const auto evaluation = data.evaluation ? data.evaluation(context) : std::vector<SourcePtr>();
   progress.epoch = epoch;
   loaders.open(training, evaluation);
+  if (group.size() > 1 &&
+      on_any_rank(group, "the comparison of draws", ranks_drew_apart || global_random_hash() != before)) {
+    expect_same_samples(group, training, evaluation);
+  }
   if (group.rank() != 0 || stage != Stage::fit) return;
   if (data.module != nullptr) identity.note_data(training.get());
   if (every == 0) identity.note_validation(evaluation);

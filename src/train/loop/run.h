@@ -85,6 +85,8 @@ struct Run : Call {
   FiniteCheck finite{options, progress};
   StopRule stop{options, progress, accumulation};
   Checkpointer checkpointer{options, stage, group};
+  /// Whether the ranks came to this call with different seeds.
+  bool ranks_drew_apart = false;
   RunIdentity identity{participants, options};
   RunRecord record;
   /// What `Trainer::save_checkpoint` needs, once a fit has closed.
@@ -156,6 +158,7 @@ struct Run : Call {
                                          const SaveOptions& how);
 
   // A resume has three parts, since hooks that run on every start lie between them.
+  void restore_before_setup(const LoadedCheckpoint& saved) const;
   void restore_after_setup(LoadedCheckpoint& saved);
   void restore_after_fit_start(const LoadedCheckpoint& saved);
   void restore_after_train_start(const LoadedCheckpoint& saved);

@@ -102,7 +102,12 @@ void RunIdentity::expect_same_graph(const LoadedCheckpoint& saved) const {
 }
 
 void RunIdentity::note_validation(const std::vector<SourcePtr>& sources) {
-  erase_facts(given_, "validation.checksum");
+  erase_facts(given_, "validation.");
+  Identity facts;  // A setting that was left out has come from the checkpoint by now.
+  for (const Listener& listener : participants_.listeners())
+    add_facts(facts, "", listener.hooks->run_identity());
+  std::ranges::copy_if(facts, std::inserter(given_, given_.end()),
+                       [](const auto& fact) { return fact.first.starts_with("validation."); });
   for (int number = 0; const SourcePtr& source : sources) {
     if (const std::int64_t checksum = source->fingerprint())
       given_.emplace(concat("validation.checksum.", number), concat(checksum));

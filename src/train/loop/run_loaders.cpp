@@ -5,6 +5,7 @@
 
 #include <fulmen/core/messages.h>
 
+#include "base/formats/mapped_files.h"
 #include "distributed/comm/values.h"
 
 namespace fulmen::detail {
@@ -20,7 +21,7 @@ std::string loader_text(const SourceTraits& traits) {
 }
 
 /// Ranges may differ in length, and schedules that follow from it must not.
-std::optional<std::int64_t> shortest_length(Group& group, std::optional<std::int64_t> own) {
+std::optional<std::int64_t> common_length(Group& group, std::optional<std::int64_t> own, bool is_longest) {
   if (group.exchange("the comparison of lengths", {.claim = concat(to_value(own))}).unanimous) return own;
   const auto all = from_value<std::vector<std::optional<std::int64_t>>>(
       gather_from_ranks(group, "the comparison of lengths", to_value(own)));
@@ -28,6 +29,7 @@ std::optional<std::int64_t> shortest_length(Group& group, std::optional<std::int
   if (shortest.has_value() != longest.has_value()) {
     throw Error("Trainer: the training loader has a length on some ranks only; use one kind on all");
   }
+  if (is_longest) return longest;
   if (shortest != longest) {
     rank_zero_warn(concat("the ranks have from ", shortest.value_or(0), " to ", longest.value_or(0),
                           " training batches, so each epoch ends with the shortest"));
@@ -65,11 +67,22 @@ void expect_proportional_parts(const std::vector<BatchReport>& ranks) {
 }  // namespace
 
 std::optional<std::int64_t> OpenLoader::length(std::int64_t epoch, const DataPosition& from) const {
-  return lower_limit(source_->length(own_part({.epoch = epoch, .from = from})), every_pass_.limit);
+  return lower_limit(
+      common_length_ ? common_length_ : source_->length(own_part({.epoch = epoch, .from = from})),
+      every_pass_.limit);
+}
+
+std::optional<RankBatch> OpenLoader::next() {
+  expect_mapped_files_unchanged(/*most=*/2);
+  std::optional<RankBatch> batch = reader_->next();
+  if (!batch) expect_mapped_files_unchanged();
+  return batch;
 }
 
 Pass OpenLoader::own_part(Pass pass) const {
+  pass.compare_ranges = every_pass_.compare_ranges;
   pass.device = every_pass_.device;
+  pass.evaluates = every_pass_.evaluates;
   pass.limit = lower_limit(pass.limit, every_pass_.limit);
   pass.rank = every_pass_.rank;
   pass.shuffle = every_pass_.shuffle;
@@ -116,19 +129,23 @@ OpenLoader RunLoaders::open_one(const SourcePtr& source, const Limit& limit) {
   const SourceTraits traits = source->traits();
   expect_agreement(group_, concat(limit.loader, " loaders"), {loader_text(traits)},
                    "give every rank the whole dataset, and Fulmen will shard it");
-  if (traits.opaque && group_.size() > 1) {
-    rank_zero_warn(concat("the ", limit.loader,
-                          " loader is a range_loader, which cannot be sharded: each rank goes through "
-                          "all of its own range; use dataset_loader, or give each rank its own part"));
-  }
-  Pass pass{.device = device_,
+  const auto compare_ranges = [&group = group_](std::int64_t checksum) {
+    if (group.exchange("the comparison of ranges", {.claim = concat(checksum)}).unanimous) return;
+    throw Error(
+        "range_loader: the ranks' ranges start with different batches; give all the same range, which they "
+        "then take turns at, or set per_rank if each has a part of its own");
+  };
+  Pass pass{.compare_ranges = compare_ranges,
+            .device = device_,
+            .evaluates = !limit.training,
             .rank = group_.rank(),
             .shuffle = limit.training && !options_.overfit_batches,
             .world_size = group_.size()};
   std::optional<std::int64_t> length = source->length(pass);
   std::optional<std::int64_t> batches = limit.amount.count();
   if (limit.training && !traits.samples) {
-    const std::optional<std::int64_t> own = std::exchange(length, shortest_length(group_, length));
+    const std::optional<std::int64_t> own =
+        std::exchange(length, common_length(group_, length, outlasts_streams(traits)));
     if (length < own) batches = lower_limit(batches, length);
   }
   if (const double share = limit.amount.share().value_or(1); share < 1) {
@@ -143,7 +160,27 @@ OpenLoader RunLoaders::open_one(const SourcePtr& source, const Limit& limit) {
     }
   }
   pass.limit = batches;
-  return {source, pass};
+  OpenLoader open(source, pass);
+  if (limit.training && outlasts_streams(traits)) open.set_common_length(length);
+  return open;
+}
+
+/// Whether an epoch goes on until every rank's stream has ended.
+bool RunLoaders::outlasts_streams(const SourceTraits& traits) const {
+  return traits.is_per_rank && group_.size() > 1 && !progress_.older_defaults;
+}
+
+void RunLoaders::keep_stand_in(const RankBatch& batch) {
+  if (stand_in_ || !training_ || training_->traits().endless || !outlasts_streams(training_->traits()))
+    return;
+  // The stream may reuse or free its memory.
+  batch.batch.for_each_tensor([](at::Tensor& tensor) { tensor = tensor.clone(); });
+  stand_in_ = batch.batch;
+}
+
+void RunLoaders::forget_pass() {
+  dry_since_.reset();
+  stand_in_.reset();
 }
 
 std::optional<std::int64_t> RunLoaders::epoch_length() const {
@@ -202,6 +239,18 @@ bool RunLoaders::agree_on_batch(std::optional<RankBatch>& batch, bool& last) {
   if (training_ && training_->traits().samples) return batch.has_value();
   const Profiler::Part part(profiler_, group_.size() > 1 ? "communication" : "trainer");
   constexpr const char* name = "the start of a step";
+  if (training_ && outlasts_streams(training_->traits())) {
+    if (!batch && !dry_since_) dry_since_ = progress_.position.batches;
+    const auto own = static_cast<double>(batch ? batch->samples : 0);
+    const std::vector<double> sums =
+        group_.exchange(name, {.numbers = {own, own == 0 ? 1. : 0., batch ? 1. : 0.}}).sums;
+    if (sums[2] == 0) return false;
+    if (batch) keep_stand_in(*batch);
+    if (!batch) batch = {.batch = stand_in_.value_or(AnyBatch())};
+    batch->total_samples = static_cast<std::int64_t>(sums[0]);
+    batch->some_rank_is_empty = sums[1] > 0;
+    return true;
+  }
   const std::int64_t samples = batch ? batch->samples : -1;
   const auto [sums, alike] = group_.exchange(
       name, {.claim = batch ? proportions(*batch) : "ended",
@@ -232,6 +281,12 @@ void RunLoaders::save(Checkpoint& state) const {
   if (!training_) return;
   state.resume.samples = training_->traits().samples;
   state.resume.batch_checksum = training_->traits().checksum;
+  state.own_rank().has_run_dry = has_run_dry();
+}
+
+void RunLoaders::restore(const LoadedCheckpoint& saved) {
+  if (saved.resume.world_size == group_.size() && saved.rank() != nullptr && saved.rank()->has_run_dry)
+    dry_since_ = progress_.position.batches;
 }
 
 DataPosition RunLoaders::resumed_position(const LoadedCheckpoint& saved) const {

@@ -23,7 +23,9 @@ class OpenLoader {
 
   /// Starts this rank's part of `pass`, within the lower of the two limits.
   void start(Pass pass) { reader_->start(own_part(std::move(pass))); }
-  std::optional<RankBatch> next() { return reader_->next(); }
+  std::optional<RankBatch> next();
+  /// For ranks whose own ranges differ in length: the length of their passes together.
+  void set_common_length(std::optional<std::int64_t> length) { common_length_ = length; }
 
  private:
   Pass own_part(Pass pass) const;
@@ -31,6 +33,7 @@ class OpenLoader {
   SourcePtr source_;
   Pass every_pass_;
   std::unique_ptr<Reader> reader_;
+  std::optional<std::int64_t> common_length_;
 };
 
 /// The loaders of a run, and the places in the training data at which it validates.
@@ -67,15 +70,24 @@ class RunLoaders {
   bool validation_is_overdue(double elapsed) const;
 
   /// Where the loader does not know it, asks the other ranks for the whole batch's size, and whether it is
-  /// the `last`. Returns false if any of them has no batch. Collective.
+  /// the `last`. Returns false at the end of the data. A rank whose own stream has ended gets a batch of no
+  /// samples while others go on. Collective.
   bool agree_on_batch(std::optional<RankBatch>& batch, bool& last);
 
+  /// Whether this rank's stream has ended in the present epoch, and must not be asked again.
+  bool has_run_dry() const { return dry_since_ && *dry_since_ <= progress_.position.batches; }
+  /// Keeps the first batch of a pass, for steps in which this rank has no samples.
+  void keep_stand_in(const RankBatch& batch);
+  void forget_pass();
+
   void save(Checkpoint& state) const;
+  void restore(const LoadedCheckpoint& saved);
   /// Where the saved run goes on with today's batches. Warns if samples may then be repeated or missed.
   DataPosition resumed_position(const LoadedCheckpoint& saved) const;
 
  private:
   struct Limit;
+  bool outlasts_streams(const SourceTraits& traits) const;
   OpenLoader open_one(const SourcePtr& source, const Limit& limit);
   void open_evaluation(const std::vector<SourcePtr>& sources);
   std::optional<std::int64_t> batches_between_validations() const;
@@ -88,6 +100,9 @@ class RunLoaders {
   Profiler& profiler_;
   std::optional<OpenLoader> training_;
   std::vector<OpenLoader> evaluation_;
+  /// A batch of the epoch. An exception may take the run back to before it.
+  std::optional<std::int64_t> dry_since_;
+  std::optional<AnyBatch> stand_in_;
   /// Empty if validations are at the end of the epoch.
   std::optional<std::int64_t> validation_interval_;
 };

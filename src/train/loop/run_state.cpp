@@ -1,6 +1,7 @@
 #include "base/core/fingerprint.h"
 #include "base/core/messages.h"
 #include "base/core/resources.h"
+#include "base/formats/mapped_files.h"
 #include "distributed/comm/values.h"
 #include "train/checkpoint/saved_progress.h"
 #include "train/loop/run.h"
@@ -42,8 +43,10 @@ std::filesystem::path Run::save_checkpoint(const std::filesystem::path& path, co
         "this checkpoint has what the failed batch did to buffers and registered state; return true from "
         "saves_on_exception()");
   }
+  expect_mapped_files_unchanged();
   finite.expect_finite(all_weights());
-  std::filesystem::path name = checkpointer.request(path, how);
+  std::filesystem::path name =
+      checkpointer.request(path, how, phase.exception || stop.outcome() == StopReason::interrupted);
   if (how.timing == SaveTiming::now) save_requested();
   return name;
 }
@@ -184,6 +187,10 @@ void Run::mark_resume_point() {
   checkpointer.set_resume_point(std::move(state), participants.savers());
 }
 
+void Run::restore_before_setup(const LoadedCheckpoint& saved) const {
+  restoring(saved, "the run", [&] { participants.load_schemas(saved.schemas); });
+}
+
 void Run::restore_after_setup(LoadedCheckpoint& saved) {
   const auto let_edit = [&](const Listener& listener) {
     let_hooks_edit(saved, [&] { hooks.call(FULMEN_HOOK(on_load_checkpoint), listener); });
@@ -223,6 +230,7 @@ void Run::restore_after_train_start(const LoadedCheckpoint& saved) {
       placement.restore(saved);
     }
     progress.position = loaders.resumed_position(saved);
+    loaders.restore(saved);
   });
 }
 

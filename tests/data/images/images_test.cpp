@@ -39,7 +39,11 @@ TEST_F(Images, AFileIsReadWholeOrNamed) {
   const std::string bytes = read_text("really-png.jpg");
   for (std::size_t length = 0; length < bytes.size(); ++length) {
     write_text("cut.png", bytes.substr(0, length));
-    EXPECT_ERROR("cannot read \"cut.png\"", read_image("cut.png"));
+    if (length + 12 >= bytes.size()) {  // Only the last chunk is missing, which holds nothing.
+      EXPECT_TRUE(read_image("cut.png").equal(image));
+    } else {
+      EXPECT_ERROR("cannot read \"cut.png\"", read_image("cut.png"));
+    }
   }
   write_text("bad.jpg", "\xff\xd8\xff\xe0 nothing");
   EXPECT_ERROR("cannot read \"bad.jpg\": it is damaged", read_image("bad.jpg"));
@@ -52,9 +56,10 @@ TEST_F(Images, AFolderHasAClassForEachOfItsFolders) {
   write_png("pets/.ipynb_checkpoints/x.png", gray_image(4));
   for (const char* stray : {".DS_Store", "cat/._b.PNG", "cat/Thumbs.db", "cat/old.bmp"})
     write_text(fs::path("pets") / stray, "?");
+  EXPECT_ERROR("neither JPEG nor PNG: \"pets/cat/old.bmp\"", ImageFolder("pets"));
+  fs::remove("pets/cat/old.bmp");
   const ImageFolder folder("pets");
   EXPECT_EQ(folder.classes, (std::vector<std::string>{"Dog", "cat"}));
-  EXPECT_EQ(said("old.bmp"), 1);
   const auto loader = image_folder_loader(folder, {.batch_size = 3}, {.mode = ImageMode::gray});
   EXPECT_ERROR("resize them with transform_loader", loader.epoch().begin());
   const Example batch =
@@ -72,6 +77,15 @@ TEST_F(Images, AFolderHasAClassForEachOfItsFolders) {
   EXPECT_ERROR("\"pets/eel\" has no JPEG or PNG file", ImageFolder("pets"));
   fs::create_directory_symlink("..", "pets/cat/a/loop");
   EXPECT_ERROR("leads back", ImageFolder("pets"));
+}
+
+TEST_F(Images, SplitsAreNoClasses) {
+  for (const char* file :
+       {"pets/train/cat/a.png", "pets/val/cat/a.png", "things/bus/a.png", "things/train/a.png"})
+    write_png(file, gray_image(1));
+  EXPECT_ERROR("which would be read as classes", ImageFolder("pets"));
+  EXPECT_EQ(ImageFolder("things").classes.back(), "train");
+  EXPECT_ERROR("past the limit of 100 million pixels", tf::resize(torch::zeros({3, 1, 30'000}), 256));
 }
 
 TEST_F(Images, TransformsCutFlipAndScale) {

@@ -112,8 +112,7 @@ TEST_F(Data, LibTorchsOwnLoaderWorksAndSaysWhatItCannotDo) {
   EXPECT_EQ(Trainer(logged({.max_epochs = 2})).fit(model, loader, loader, {.ckpt_path = "last"}).global_step,
             6);
   EXPECT_EQ(said("cannot resume exactly"), 1);
-  Trainer(quiet({.devices = 2, .max_epochs = 1})).fit(model, loader);
-  EXPECT_EQ(said("cannot be sharded"), 1);
+  EXPECT_EQ(Trainer(quiet({.devices = 2, .max_epochs = 1})).fit(model, loader).global_step, 2);
 }
 
 TEST_F(Data, SplitsWeightsAndCombinations) {

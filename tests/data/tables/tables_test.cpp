@@ -58,8 +58,11 @@ TEST_F(Tables, AnAmbiguousFileNamesTheOptionThatSettlesIt) {
   expect_houses(table_of(clean + "Total;5;\r\n;;\r\nA note\r\n", {.decimal_point = ",", .skip_footer = 2}));
   EXPECT_EQ(table_of(clean + "Total;5;\n", {.skip_footer = 0}).num_rows(), 3);
   EXPECT_EQ(table_of(clean + "\ufeff" + clean).num_rows(), 4);
-  table_of("5.1,3.5,setosa\n4.9,3.0,setosa\n");
-  EXPECT_EQ(said("set column_names"), 1);
+  for (const char* bare :
+       {"5.1,3.5,setosa\n4.9,3.0,setosa\n", "39,Clerk,Male\n50,Cook,Female\n", "p,x\ne,x\np,b\n"}) {
+    EXPECT_ERROR("looks like data; if it is, set column_names", table_of(bare));
+    EXPECT_EQ(table_of(bare, {.header = false}).num_rows(), table_of(bare, {.header = true}).num_rows() + 1);
+  }
 
   EXPECT_ERROR("line 2, \"N?rd\", is not UTF-8; set encoding", table_of("a\nN\xf6rd\n"));
   EXPECT_EQ(table_of("a\nN\xf6rd\n", {.encoding = "windows-1252"}).classes("a").names, Names{"Nörd"});
@@ -71,7 +74,12 @@ TEST_F(Tables, AnAmbiguousFileNamesTheOptionThatSettlesIt) {
   EXPECT_EQ(table_of("a|b\n1|2\n", {.delimiter = "|"}).numbers({"b"}).item<int>(), 2);
   EXPECT_ERROR("\"1.234\" may have a point between its thousands",
                table_of("a;b\n1.234;0,5\n").numbers({"a"}));
-  EXPECT_ERROR("\"1.234\" is not a number", table_of("a\n1.234\n", {.decimal_point = ","}).numbers({"a"}));
+  EXPECT_ERROR("\"1.23\" is not a number", table_of("a\n1.23\n", {.decimal_point = ","}).numbers({"a"}));
+  const std::string grouped = "a;b\n950;1\n1.250;2\n2.100;3\n";
+  EXPECT_ERROR("row 3, column \"a\": \"1.250\" may have a point between its thousands",
+               table_of(grouped).numbers({"a"}));
+  EXPECT_EQ(table_of(grouped, {.decimal_point = ","}).numbers({"a"}).sum().item<double>(), 4300);
+  EXPECT_EQ(table_of(grouped + "0.5;4\n").numbers({"a"})[1].item<double>(), 1.25);
 }
 
 TEST_F(Tables, WhatParsesAndMayBeWrongIsReported) {
@@ -84,11 +92,13 @@ TEST_F(Tables, WhatParsesAndMayBeWrongIsReported) {
   EXPECT_EQ(said("rows of empty cells"), 0);
   EXPECT_EQ(table_of("a,b\n1,2\n,\n3,4\n").num_rows(), 2);
   EXPECT_EQ(said("rows of empty cells"), 1);
+  EXPECT_EQ(table_of("a,b\n1,2\n,\n\n \n3,4\n,\n", {.keep_empty_rows = true}).text("a"),
+            (Names{"1", "", "3"}));
+  EXPECT_ERROR("seems to take in the rows", table_of("text,label\n\"Hello,0\n5 ft 3\",1\n"));
 
   std::string late_comma = "a;b\n";
   for (int row = 0; row < 100; ++row) late_comma += "1;1.234\n";
-  table_of(late_comma).numbers({"b"});
-  EXPECT_EQ(said("the point in \"1.234\" is read as a decimal point"), 1);
+  EXPECT_ERROR("between its thousands", table_of(late_comma).numbers({"b"}));
   EXPECT_ERROR("between its thousands", table_of(late_comma + "0,5;1\n").numbers({"b"}));
 
   EXPECT_ERROR("\"-999.0\" is missing", table_of("a\n-999.0\n", {.missing_values = {"-999"}}).numbers({"a"}));
@@ -98,9 +108,44 @@ TEST_F(Tables, WhatParsesAndMayBeWrongIsReported) {
   fs::create_directories("set/year=1");
   write_text("set/test-0.csv", "a\n1\n");
   write_text("set/year=1/train-0.csv", "a,b\n1,2\n");
+  EXPECT_ERROR("would be read as one set of data", read_table("set/"));
+  fs::rename("set/test-0.csv", "set/train-1.csv");
   read_table("set/");
-  for (const char* part : {"if those are splits", "is not read as a column", "the column \"b\" of"})
+  fs::create_directory("set/_delta_log");
+  EXPECT_ERROR("is a Delta Lake table", read_table("set"));
+  for (const char* part : {"is not read as a column", "the column \"b\" of"})
     EXPECT_EQ(said(part), 1) << part;
+}
+
+TEST_F(Tables, OrdinaryLayoutsGiveTheSame) {
+  for (const char* text : {
+           "a    b\n  1  2.5\n 3   4\n",
+           "a,b,\n1,2.5\n3,4\n",
+           "a,b\n1,2.5,\n3,4,\n",
+           "\"a\",\"b\"\n\"x\",1,2.5\n\"y\",3,4\n",
+           "\"a\" \"b\"\n\"1\" 1 2.5\n\"2\" 3 4\n",
+           "# made by \"me; today\n# units: m, s\na,b\n1,2.5\n#skipped\n3,4\n",
+           "# a note\n# a,b\n1,2.5\n3,4\n",
+           "sep=|\r\na|b\r\n1|2.5\r\n3|4\r\n",
+           "{\"a\": 1, \"b\": 2.5}\n{\"b\": 4, \"a\": 3}\n",
+       }) {
+    SCOPED_TRACE(text);
+    const Table table = table_of(text);
+    EXPECT_EQ(table.data_columns(), (Names{"a", "b"}));
+    EXPECT_TRUE(table.numbers({"a", "b"}).equal(torch::tensor({{1.0F, 2.5F}, {3.0F, 4.0F}})));
+  }
+  EXPECT_EQ(table_of("#,colour\n1,\"x\n# y\"\n#2,z\n").text("#"), (Names{"1", "#2"}));
+  EXPECT_EQ(table_of("full name\nAda King\n").column_names(), Names{"full name"});
+  EXPECT_ERROR("it is an HDF5 file", table_of("\x89HDF\r\n"));
+  EXPECT_ERROR("in none of the formats", table_of({"\xf3\1\0\2", 4}));
+}
+
+TEST_F(Tables, WholeNumbersStayExact) {
+  const Table table = table_of("id,part\n9007199254740995,1.5\n3.0,1\n");
+  EXPECT_TRUE(table.numbers({"id"}, {.dtype = torch::kLong})
+                  .flatten()
+                  .equal(torch::tensor(std::vector<std::int64_t>{(1LL << 53) + 3, 3})));
+  EXPECT_ERROR("\"1.5\" is no whole number", table.numbers({"part"}, {.dtype = torch::kLong}));
 }
 
 TEST_F(Tables, ABadCellIsNamedWithItsPlace) {

@@ -137,21 +137,6 @@ TEST_F(Ranks, StopTogetherOnOneRanksRequest) {
   EXPECT_EQ(said("fit stopped: rank 2 has had enough"), 1);
 }
 
-TEST_F(Ranks, EndTheEpochWithTheShortestStream) {
-  for (const int shortest : {3, 0}) {
-    Net model;
-    const auto stream = stream_loader([shortest](StreamPosition& at) {
-      return at.batch_idx < (at.rank == 1 ? shortest : 5) ? std::optional(samples(2 + at.rank))
-                                                          : std::nullopt;
-    });
-    const FitResult fit =
-        Trainer(quiet({.accumulate_grad_batches = 2, .devices = 2, .max_epochs = 1})).fit(model, stream);
-    EXPECT_EQ(fit.global_step, shortest == 0 ? 0 : 2);
-    EXPECT_EQ(fit.stop_reason, shortest == 0 ? StopReason::no_batches : StopReason::max_epochs);
-    EXPECT_EQ(said(detail::concat("that of rank 1 ran out after ", shortest)), 1);
-  }
-}
-
 TEST_F(Ranks, EvaluateInDatasetOrderWithFewerSamplesThanRanks) {
   for (const int count : {1, 2, 23}) {
     Net model;

@@ -70,9 +70,16 @@ def test_a_piped_config_is_refused_where_ranks_would_read_it_again():
     assert job.finish() == 2 and "is a pipe" in job.err
 
 
-def test_a_resume_without_a_seed_says_so():
-    assert "no --seed" not in scenario("--seed=null", trainer__max_epochs=1).succeed().err
-    assert "no --seed" in scenario("--seed=null", ckpt_path="last").succeed().err
+def test_a_runs_seed_comes_back_with_it():
+    drawn = {"data__noise": 1}
+    fitted = scenario("fit", "--seed=null", trainer__max_epochs=1, **drawn).succeed().lines("DATA")
+    assert (
+        scenario("fit", "--seed=null", trainer__max_epochs=1, data__noise=2).succeed().lines("DATA") != fitted
+    )
+    assert scenario("validate", "--seed=null", **drawn).succeed().lines("DATA") == fitted
+    assert scenario("fit", "--seed=null", ckpt_path="last", **drawn).succeed().lines("DATA") == fitted
+    other = scenario("validate", "--seed=5", trainer__run_name="version_0", **drawn)
+    assert other.finish() == 1 and "may split its data otherwise; give --seed=" in other.err
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(28))

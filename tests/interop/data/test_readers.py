@@ -1,6 +1,7 @@
 """Tables, images, tokens and transforms, against pandas, pyarrow, Pillow, NumPy and torchvision."""
 
 import decimal
+import gzip
 import random
 import struct
 import zlib
@@ -13,7 +14,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from jobs import BUILD, Job
-from PIL import Image
+from PIL import Image, ImageOps
 from vision import datasets, transforms, v2
 
 RANDOM = numpy.random.default_rng(0)
@@ -165,6 +166,26 @@ def test_deep_gray_is_scaled_and_damage_is_named():
     expect_equal(ours[0], (deep >> 8).astype("uint8"))
     assert 'cannot read "cut.jpg": it is damaged' in cut
     assert "60000 by 60000 pixels are past the limit" in huge
+
+
+def test_a_photo_stands_as_a_viewer_shows_it():
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x112] = orientation
+        for ending in ("jpg", "png"):
+            noise("RGB").save(f"{orientation}.{ending}", exif=exif)
+    files = sorted(map(str, Path().glob("*.*g")))
+    for file, ours in zip(files, fulmen(*({"kind": "rgb", "path": file} for file in files)), strict=True):
+        expect_equal(ours, numpy.array(ImageOps.exif_transpose(Image.open(file))).transpose(2, 0, 1))
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused():
+    Path("row.csv.gz").write_bytes(gzip.compress(b"1" * 2**25))
+    long_texts = pyarrow.DictionaryArray.from_arrays(numpy.zeros(10_000, "int32"), ["x" * 100_000])
+    pyarrow.parquet.write_table(pyarrow.table({"a": long_texts}), "texts.parquet", store_schema=False)
+    cases = ({"kind": "numbers", "path": path, "columns": ["a"]} for path in ("row.csv.gz", "texts.parquet"))
+    row, texts = fulmen(*cases)
+    assert "a row past the limit of 16 MiB" in row and "256 MiB or 64 times the size" in texts
 
 
 def test_a_folder_has_the_order_of_torchvision():

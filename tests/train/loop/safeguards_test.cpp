@@ -66,19 +66,18 @@ TEST_F(Safeguards, ABranchLeavesItsParentsFilesAlone) {
 TEST_F(Safeguards, RangesOfUnequalLengthGiveOneSchedule) {
   struct Uneven : DataModule<> {
     Loader<Example> train_dataloader(Context& ctx) override {
-      return range_loader(std::vector(ctx.rank() == 0 ? 10 : 8, samples(2)));
+      return range_loader(std::vector(ctx.rank() == 0 ? 10 : 8, samples(2)), {.per_rank = true});
     }
     Loaders<Example> val_dataloader(Context& /*ctx*/) override { return loader_of(4); }
   } data;
   Net model;
   model.in_training = [](Context& ctx) {
-    require(ctx.estimated_stepping_batches() == 8, "the shortest counts");
+    require(ctx.estimated_stepping_batches() == 10, "the longest counts");
   };
   EXPECT_EQ(Trainer(quiet({.devices = 2, .max_epochs = 1, .val_check_interval = fraction(0.5)}))
                 .fit(model, data)
                 .global_step,
-            8);
-  EXPECT_EQ(said("from 8 to 10 training batches"), 1);
+            10);
 }
 
 TEST_F(Safeguards, AFinishedStepperRunStaysFinished) {

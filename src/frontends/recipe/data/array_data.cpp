@@ -24,26 +24,31 @@ StateDict read_arrays(const std::filesystem::path& path, const std::vector<std::
 
 void expect_inputs(const std::vector<std::string>& given, const DataRequest& request) {
   std::vector<std::string> names = given;
-  if (request.target_is_input(given.size())) names.push_back(request.options.target);
-  const std::vector<std::string>& wanted = request.model.inputs;
+  if (request.target_is_input(given.size())) names.push_back(request.options.target.names.front());
+  const std::vector<std::string> wanted = request.model_inputs();
   if (names.size() < wanted.size()) {
     throw Error("the model takes ", join(wanted), ", and data.inputs names only ", join(names),
                 "; name an array for each, as in --data.inputs=[a,b]");
   }
   if (names != wanted && std::ranges::is_permutation(names, wanted)) {
-    rank_zero_warn(concat("the model takes ", join(wanted), " in that order, and gets ", join(names),
-                          "; change the order of data.inputs, unless you mean to swap them"));
+    throw Error("the model takes ", join(wanted), " in that order, and would get ", join(names),
+                "; change the order of data.inputs, or rename the arrays if you mean to swap them");
   }
 }
 
 }  // namespace
 
-MakeLoader read_array_data(const DataRequest& request) {
+Samples read_array_data(const DataRequest& request, DataSchema& schema) {
   std::vector<std::string> names = request.options.inputs;
   if (names.empty()) names = {"x"};
   expect_inputs(names, request);
   const std::size_t inputs = names.size();
-  if (request.needs_target(inputs)) names.push_back(request.options.target);
+  const std::vector<std::string>& targets = request.options.target.names;
+  request.expect_hidden_targets(names, targets);
+  if (request.training_rows) std::tie(schema.columns, schema.targets) = std::tie(names, targets);
+  if (request.needs_target(inputs)) std::ranges::copy(targets, std::back_inserter(names));
+  const std::size_t used = names.size();
+  if (request.predicts) std::ranges::copy(request.options.keep.names, std::back_inserter(names));
   const StateDict arrays = read_arrays(request.path, names);
   std::vector<at::Tensor> all;
   const at::Tensor& first = arrays[names.front()];
@@ -56,9 +61,15 @@ MakeLoader read_array_data(const DataRequest& request) {
     }
     all.push_back(array);
   }
-  const at::Tensor target = all.back();
-  all.resize(inputs);
-  return loader_of_rows(request.batch_of(all, target));
+  const auto part = [&](std::ptrdiff_t begin, std::ptrdiff_t end) {
+    return std::vector(all.begin() + begin, all.begin() + end);
+  };
+  const auto first_target = static_cast<std::ptrdiff_t>(inputs);
+  Samples samples =
+      samples_in({part(0, first_target), part(first_target, static_cast<std::ptrdiff_t>(used))});
+  for (std::size_t i = used; i < all.size(); ++i)
+    samples.labels.push_back({.name = names[i], .numbers = all[i]});
+  return samples;
 }
 
 }  // namespace fulmen::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/arrow/table.h>
+#include <fulmen/cli/binding.h>
 #include <fulmen/fulmen.h>
 
 namespace fulmen::detail {
@@ -15,15 +16,20 @@ inline std::vector<std::string> option_names(TokenType /*unused*/) {
   return {"uint8", "uint16", "uint32"};
 }
 
-/// The defaults are those of most models that were trained on ImageNet.
+enum class SplitOrder : std::uint8_t { random, ordered };
+inline std::vector<std::string> option_names(SplitOrder /*unused*/) {
+  return {"random", "ordered"};
+}
+
+/// What is left out comes from the checkpoint, or else is as for most models that were trained on ImageNet.
 struct ImageSection {
   bool augment = true;
-  double crop_fraction = 0.875;
-  bool gray = false;
+  std::optional<double> crop_fraction;
+  std::optional<bool> gray;
   std::int64_t max_pixels = 100'000'000;
-  std::vector<double> mean = {0.485, 0.456, 0.406};
-  std::int64_t size = 224;
-  std::vector<double> std = {0.229, 0.224, 0.225};
+  std::vector<double> mean;
+  std::optional<std::int64_t> size;
+  std::vector<double> std;
   FULMEN_FIELDS(augment, crop_fraction, gray, max_pixels, mean, size, std)
 };
 
@@ -38,25 +44,31 @@ struct TokenSection {
 
 /// The `data` section. docs/python-models.md describes it.
 struct DataOptions {
-  bool allow_missing = false;
+  std::optional<bool> allow_missing;
   std::int64_t batch_size = 32;
+  /// Columns that `prepare` takes for text, even if they hold numbers.
+  std::vector<std::string> categories;
   std::vector<std::string> classes;
   bool drop_last = false;
   std::optional<DataFormat> format;
   ImageSection images;
   std::vector<std::string> inputs;
+  NameList keep;
   std::int64_t num_workers = 0;
   std::filesystem::path predict;
+  std::optional<bool> prepare;
   bool shuffle = true;
+  std::optional<SplitOrder> split;
   TableOptions table;
-  std::string target = "y";
+  NameList target;
   std::filesystem::path test;
   TokenSection tokens;
   std::filesystem::path train;
   std::filesystem::path val;
   std::optional<double> val_fraction;
-  FULMEN_FIELDS(allow_missing, batch_size, classes, drop_last, format, images, inputs, num_workers, predict,
-                shuffle, table, target, test, tokens, train, val, val_fraction)
+  FULMEN_FIELDS(allow_missing, batch_size, categories, classes, drop_last, format, images, inputs, keep,
+                num_workers, predict, prepare, shuffle, split, table, target, test, tokens, train, val,
+                val_fraction)
 };
 
 }  // namespace fulmen::detail

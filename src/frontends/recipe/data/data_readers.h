@@ -1,62 +1,58 @@
 #pragma once
 
-#include <fulmen/c/model.h>
-
-#include "frontends/recipe/data/data_options.h"
+#include "frontends/recipe/data/data_schema.h"
+#include "frontends/recipe/model/file_model.h"
 
 // A reader for each format of the command's data.
 namespace fulmen::detail {
 
 using ArrayBatch = c::Batch;
 
-/// What the first data settles for all later data. Checkpoints hold it.
-struct DataSchema {
-  std::vector<std::string> classes;
-  std::vector<std::string> columns;
-  FULMEN_FIELDS(classes, columns)
-};
-
-/// What the model asks of all data.
-struct ModelNeeds {
-  /// The target may be the last of them.
-  std::vector<std::string> inputs;
-  bool returns_loss = false;
-  /// Whether a window of tokens is its own target.
-  bool shifts_labels = false;
-  bool target_is_class = false;
-};
-
 struct DataRequest {
+  /// With nothing left out that has a default.
   const DataOptions& options;
   std::filesystem::path path;
-  ModelNeeds model;
+  FileModel& model;
   bool predicts = false;
+  /// Only for the training data: of that many samples, the numbers of those that are trained on.
+  std::function<at::Tensor(std::int64_t)> training_rows = {};
 
+  bool has_loss(Loss loss) const { return model.options().loss == loss; }
+  std::vector<std::string> model_inputs() const;
   /// A model that returns its loss gets the target if it has one more input than the data gives.
   bool target_is_input(std::size_t given) const {
-    return model.returns_loss && model.inputs.size() == given + 1;
+    return has_loss(Loss::output) && model.inputs().size() == given + 1;
   }
   bool needs_target(std::size_t given) const {
-    return target_is_input(given) || (!model.returns_loss && !predicts);
+    return target_is_input(given) || (!has_loss(Loss::output) && !predicts);
   }
-
-  ArrayBatch batch_of(std::vector<at::Tensor> inputs, const at::Tensor& target) const {
-    if (!needs_target(inputs.size())) return {std::move(inputs), {}};
-    return {std::move(inputs), {target}};
-  }
+  /// Throws if a target is among the `inputs`, unless they are the same, as an autoencoder's are.
+  void expect_hidden_targets(const std::vector<std::string>& inputs,
+                             const std::vector<std::string>& targets) const;
+  /// Throws if the model has too few `logits` for those classes.
+  static void expect_logit_for_each(const std::vector<std::string>& classes,
+                                    std::optional<std::int64_t> logits);
 };
 
-/// Makes loaders of data that has been read once.
-using MakeLoader = std::function<Loader<ArrayBatch>(const LoaderOptions& options, bool training)>;
+/// Data that has been read once.
+struct Samples {
+  std::function<Loader<ArrayBatch>(const LoaderOptions& options, bool training)> loader;
+  /// What tells the rows of predictions apart.
+  std::vector<TableColumn> labels = {};
+};
 
-inline MakeLoader loader_of_rows(const ArrayBatch& all) {
-  return [all](const LoaderOptions& options, bool) { return tensor_loader(all, options); };
+inline Samples samples_in(const ArrayBatch& all) {
+  return {[all](const LoaderOptions& options, bool) { return tensor_loader(all, options); }};
 }
 
-MakeLoader read_array_data(const DataRequest& request);
-MakeLoader read_token_data(const DataRequest& request);
 /// These fill in what `schema` leaves open.
-MakeLoader read_image_data(const DataRequest& request, DataSchema& schema);
-MakeLoader read_table_data(const DataRequest& request, DataSchema& schema);
+Samples read_array_data(const DataRequest& request, DataSchema& schema);
+Samples read_image_data(const DataRequest& request, DataSchema& schema);
+Samples read_table_data(const DataRequest& request, DataSchema& schema);
+Samples read_token_data(const DataRequest& request, DataSchema& schema);
+
+/// These two need Arrow as well.
+std::vector<std::string> columns_of_table(const std::filesystem::path& path);
+void write_parquet_file(const std::vector<TableColumn>& columns, const std::filesystem::path& path);
 
 }  // namespace fulmen::detail

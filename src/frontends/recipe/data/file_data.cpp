@@ -4,6 +4,7 @@
 #include "base/core/files.h"
 #include "base/core/fingerprint.h"
 #include "base/core/text.h"
+#include "frontends/recipe/model/settings.h"
 
 namespace fulmen::detail {
 namespace {
@@ -21,17 +22,34 @@ DataFormat format_of(const std::filesystem::path& path, const DataOptions& optio
   // A folder of tables may have a plot, and one of classes may have a list.
   const bool is_flat = std::ranges::all_of(
       files, [&](const std::filesystem::path& file) { return file.parent_path() / "" == path / ""; });
-  if (has({".jpeg", ".jpg", ".png"}) &&
-      (!is_flat || !has({".arrow", ".csv", ".feather", ".gz", ".parquet", ".tsv"})))
+  if (has({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}) &&
+      (!is_flat || !has({".arrow", ".csv", ".feather", ".gz", ".jsonl", ".parquet", ".tsv"})))
     return DataFormat::images;
   return has({".bin"}) ? DataFormat::tokens : DataFormat::table;
 }
 
+/// It is an empty dictionary if there is none, as a machine that only predicts need not have the training
+/// data.
+Value contents_at(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored) ? Value(fingerprint_of_files(path)) : Value(Value::Dict());
+}
+
+std::filesystem::path proximate_path(const std::filesystem::path& path) {
+  return path.empty() ? path : normal_path(path).lexically_proximate(normal_path("."));
+}
+
+/// Whether the folder of the training data has the held-out data within it.
+bool lies_within(const std::filesystem::path& held_out, const std::filesystem::path& training) {
+  if (held_out.empty() || training.empty()) return false;
+  const std::filesystem::path relative = normal_path(held_out).lexically_relative(normal_path(training));
+  return relative != "." && *relative.begin() != "..";
+}
+
 }  // namespace
 
-FileData::FileData(DataOptions options, ModelNeeds model)
-    : options_(std::move(options)), model_(std::move(model)) {
-  register_state("schema", schema_);
+FileData::FileData(DataOptions options, FileModel& model, bool fits)
+    : options_(std::move(options)), model_(model), fits_(fits) {
   if (!options_.val_fraction) return;
   const double share = *options_.val_fraction;
   OptionCheck("data").that(share > 0 && share < 1, "val_fraction", share, "between 0 and 1");
@@ -40,40 +58,162 @@ FileData::FileData(DataOptions options, ModelNeeds model)
 
 Value FileData::run_identity() const {
   if (options_.train.empty()) return {};
-  Value facts = without(to_value(options_), {"batch_size", "num_workers", "predict", "test", "train", "val"});
-  const auto contents = [](const std::filesystem::path& path) {
-    std::error_code ignored;  // A machine that only predicts need not have them.
-    return std::filesystem::exists(path, ignored) ? Value(fingerprint_of_files(path)) : Value(Value::Dict());
-  };
-  facts["train"] = contents(options_.train);
-  return Value::Dict{{"data", facts}, {"validation", Value::Dict{{"data", contents(options_.val)}}}};
+  DataOptions options = options_;
+  if (fits_) add_defaults(options);
+  Value facts =
+      Value::Dict{{"data.train", contents_at(options.train)}, {"validation.data", contents_at(options.val)}};
+  const auto defaults = flatten(show(DataOptions()));
+  for (const auto& setting : flatten(without(
+           show(options), {"batch_size", "keep", "num_workers", "predict", "test", "train", "val"}))) {
+    if (fits_ || std::ranges::count(defaults, setting) == 0) facts["data." + setting.first] = setting.second;
+  }
+  return facts;
 }
 
-MakeLoader FileData::read(const std::string& option, const std::filesystem::path& path) {
-  if (path.empty()) throw Error("there is no data; set --data.", option, " to a file or a folder");
-  const DataRequest request{
-      .options = options_, .path = path, .model = model_, .predicts = option == "predict"};
-  const DataFormat format = format_of(path, options_);
-  if (format == DataFormat::arrays) return read_array_data(request);
-  if (format == DataFormat::tokens) return read_token_data(request);
+void FileData::load_schema(const Value& schema) {
+  if (schema.is_none()) return;
+  from_value(schema, schema_);
+  has_checkpoint_ = knows_data_ = true;
+  if (!model_.strict_loading && fits_ && !options_.classes.empty())
+    schema_.classes = options_.classes;  // For a new head.
+  schema_.rule(options_);
+}
 
-  if (!options_.classes.empty()) schema_.classes = options_.classes;
-  if (!options_.inputs.empty()) schema_.columns = options_.inputs;
-  const bool knew_classes = !schema_.classes.empty();
-  // Other data may lack some classes, or have its columns in another order.
-  const bool is_open = format == DataFormat::table && schema_.columns.empty();
-  const bool lacks_classes =
-      !knew_classes && !request.predicts && (format == DataFormat::images || request.model.target_is_class);
-  if ((is_open || lacks_classes) && option != "train" && !options_.train.empty() && !training_data_) {
-    training_data_ = read("train", options_.train);
-    return read(option, path);
+void FileData::inherit_schema() {
+  const Value theirs = model_.schema_of_weights(state_key());
+  if (theirs.is_none()) return;
+  from_value(theirs, schema_);
+  knows_data_ = schema_.source == proximate_path(options_.train) ||
+                Value(schema_.fingerprint) == contents_at(options_.train);
+  if (!model_.strict_loading) {  // A new head may have new targets.
+    fill_in(options_.target.names, std::exchange(schema_.targets, {}));
+    schema_.classes.clear();
   }
-  MakeLoader data =
+  schema_.rule(options_);
+}
+
+void FileData::keep_split() {
+  if (!knows_data_ || schema_.is_from_version_1 || !options_.val.empty()) return;
+  if (!schema_.split) {
+    if (!options_.val_fraction) return;
+    throw Error(
+        "data.val_fraction is set, but the checkpoint's weights were trained on all their data; validate on "
+        "other data, with data.val");
+  }
+  take_settled("data.val_fraction", options_.val_fraction, std::optional(schema_.split->fraction));
+  take_settled("data.split", options_.split, std::optional(schema_.split->order));
+}
+
+void FileData::setup(Context& ctx) {
+  const Stage stage = ctx.stage();
+  if (!has_checkpoint_) inherit_schema();
+  if (stage == Stage::fit || stage == Stage::validate) keep_split();
+  add_defaults(options_);
+  if (!options_.classes.empty()) schema_.classes = options_.classes;
+
+  // Other data may lack some classes, or have its columns in another order.
+  const auto needs_training_data = [&](const std::filesystem::path& path) {
+    if (path.empty() || options_.train.empty()) return false;
+    const DataFormat format = format_of(path, options_);
+    const bool lacks_classes = schema_.classes.empty() &&
+                               (format == DataFormat::images || model_.options().loss == Loss::cross_entropy);
+    const bool is_open = format == DataFormat::table &&
+                         (schema_.columns.empty() || (options_.prepare == true && schema_.encodings.empty()));
+    return is_open || (lacks_classes && (format == DataFormat::images || format == DataFormat::table));
+  };
+  const auto [option, path] =
+      stage == Stage::predict
+          ? std::pair("predict", options_.predict)
+          : (stage == Stage::test ? std::pair("test", options_.test) : std::pair("val", options_.val));
+  const bool is_split = stage == Stage::validate && options_.val_fraction;
+  if (stage == Stage::fit || is_split || model_.awaits_data() || needs_training_data(path))
+    read_training_data();
+  if (model_.awaits_data()) {
+    model_.fit_to(
+        training_part({.batch_size = std::max<std::int64_t>(options_.batch_size, 64)}, /*augmented=*/false),
+        std::ssize(schema_.classes), !schema_.encodings.empty());
+  }
+  if (stage != Stage::fit && !is_split) evaluated_ = read(option, path);
+  model_.name_classes(schema_.classes);
+}
+
+void FileData::read_labels() {
+  if (evaluated_.loader) return;
+  add_defaults(options_);
+  evaluated_ = read("predict", options_.predict);
+}
+
+Samples FileData::read(const std::string& option, const std::filesystem::path& path) {
+  if (path.empty()) throw Error("there is no data; set --data.", option, " to a file or a folder");
+  DataOptions options = options_;
+  if (option == "train" && knows_data_ && Value(schema_.fingerprint) == contents_at(path)) {
+    options.table = schema_.table;
+    options.table.missing_values = options_.table.missing_values;
+  }
+  if (option == "train") schema_.table = options.table;
+  DataRequest request{.options = options, .path = path, .model = model_, .predicts = option == "predict"};
+  if (option == "train") {
+    request.training_rows = [this](std::int64_t samples) {
+      const auto all = tensor_loader(torch::arange(samples, at::kLong), {.batch_size = samples});
+      return at::Tensor(*(options_.val_fraction ? parts_of(all)[0] : all).epoch().begin());
+    };
+  }
+  const DataFormat format = format_of(path, options_);
+  if (format != DataFormat::table && options_.prepare == true) {
+    throw Error("data.prepare is for tables, and ", path,
+                " is none; give a table, or fit with model.standardize in its place");
+  }
+  if (option == "train") schema_.format = format;
+  if (format == DataFormat::arrays) return read_array_data(request, schema_);
+  if (format == DataFormat::tokens) return read_token_data(request, schema_);
+  const bool knew_classes = !schema_.classes.empty();
+  Samples data =
       format == DataFormat::images ? read_image_data(request, schema_) : read_table_data(request, schema_);
   if ((!knew_classes || request.predicts) && !schema_.classes.empty()) {
     rank_zero_info("the classes, from number 0 on, are " + printable(join(schema_.classes, 100)));
   }
   return data;
+}
+
+void FileData::read_training_data() {
+  for (const std::filesystem::path& held_out : {options_.val, options_.test}) {
+    if (lies_within(held_out, options_.train))
+      throw Error("data.train is the folder ", options_.train, ", which has ", held_out,
+                  " within it; move that out");
+  }
+  training_ = read("train", options_.train);
+  schema_.allow_missing = options_.allow_missing.value_or(false);
+  schema_.images = options_.images;
+  schema_.tokens = options_.tokens;
+  const std::string fingerprint = fingerprint_of_files(options_.train);
+  const std::int64_t samples = training_part({}, /*augmented=*/false).size().value_or(0);
+  const bool has_changed = (!schema_.fingerprint.empty() && schema_.fingerprint != fingerprint) ||
+                           schema_.training_samples.value_or(samples) != samples;
+  if (options_.val_fraction && knows_data_ && has_changed) {
+    throw Error("the data ", options_.train,
+                " has changed since the checkpoint, so data.val_fraction would validate on samples that have "
+                "been trained on; put the data back, "
+                "give data.val in place of data.val_fraction, or start a new run");
+  }
+  knows_data_ = true;
+  schema_.source = proximate_path(options_.train);
+  schema_.fingerprint = fingerprint;
+  schema_.training_samples = samples;
+  schema_.split.reset();
+  if (options_.val_fraction)
+    schema_.split = {*options_.val_fraction, options_.split.value_or(SplitOrder::random)};
+}
+
+template <class Rows>
+std::array<Loader<Rows>, 2> FileData::parts_of(const Loader<Rows>& all) const {
+  const double share = options_.val_fraction.value_or(0);
+  return options_.split == SplitOrder::ordered ? ordered_split(all, {1 - share, share})
+                                               : random_split(all, {1 - share, share});
+}
+
+Loader<ArrayBatch> FileData::training_part(const LoaderOptions& options, bool augmented) const {
+  const Loader<ArrayBatch> all = training_.loader(options, augmented);
+  return options_.val_fraction ? parts_of(all)[0] : all;
 }
 
 LoaderOptions FileData::loader_options(bool training) const {
@@ -83,34 +223,24 @@ LoaderOptions FileData::loader_options(bool training) const {
           .shuffle = options_.shuffle};
 }
 
-Loader<ArrayBatch> FileData::evaluation_loader(const std::string& option, const std::filesystem::path& path) {
-  return read(option, path)(loader_options(false), false);
-}
-
-Loader<ArrayBatch> FileData::part_of_training_data(bool training) {
-  if (!training_data_) training_data_ = read("train", options_.train);
-  Loader<ArrayBatch> all = training_data_(loader_options(training), training);
-  if (!options_.val_fraction) return all;
-  return random_split(all, {1 - *options_.val_fraction, *options_.val_fraction})[training ? 0 : 1];
-}
-
 Loader<ArrayBatch> FileData::train_dataloader(Context& /*ctx*/) {
-  training_data_ = nullptr;  // The Trainer asks again only if it is to reload.
-  return part_of_training_data(true);
+  if (std::exchange(has_given_training_, true)) read_training_data();
+  return training_part(loader_options(true), /*augmented=*/true);
 }
 
 Loaders<ArrayBatch> FileData::val_dataloader(Context& ctx) {
-  if (options_.val_fraction) return part_of_training_data(false);
-  if (options_.val.empty() && ctx.stage() == Stage::fit) return {};
-  return evaluation_loader("val", options_.val);
+  if (options_.val_fraction) return parts_of(training_.loader(loader_options(false), false))[1];
+  if (ctx.stage() != Stage::fit) return test_dataloader(ctx);
+  if (options_.val.empty()) return {};
+  return read("val", options_.val).loader(loader_options(false), false);
 }
 
 Loaders<ArrayBatch> FileData::test_dataloader(Context& /*ctx*/) {
-  return evaluation_loader("test", options_.test);
+  return evaluated_.loader(loader_options(false), false);
 }
 
-Loaders<ArrayBatch> FileData::predict_dataloader(Context& /*ctx*/) {
-  return evaluation_loader("predict", options_.predict);
+Loaders<ArrayBatch> FileData::predict_dataloader(Context& ctx) {
+  return test_dataloader(ctx);
 }
 
 }  // namespace fulmen::detail

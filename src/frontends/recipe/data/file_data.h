@@ -7,26 +7,51 @@ namespace fulmen::detail {
 /// The loaders that the `data` section describes.
 class FileData : public DataModule<ArrayBatch> {
  public:
-  FileData(DataOptions options, ModelNeeds model);
+  /// Unless it `fits`, a setting that is left out says nothing of which run is meant.
+  FileData(DataOptions options, FileModel& model, bool fits);
+
+  const DataSchema& schema() const { return schema_; }
+  /// Of the data that has been predicted.
+  const std::vector<TableColumn>& labels() const { return evaluated_.labels; }
+
+  /// Reads what is to be predicted, for a caller whose ranks have done that in processes of their own.
+  void read_labels();
 
   Value run_identity() const override;
+  Value save_schema() const override { return to_value(schema_); }
+  void load_schema(const Value& schema) override;
+  void setup(Context& ctx) override;
   Loader<ArrayBatch> train_dataloader(Context& ctx) override;
   Loaders<ArrayBatch> val_dataloader(Context& ctx) override;
   Loaders<ArrayBatch> test_dataloader(Context& ctx) override;
   Loaders<ArrayBatch> predict_dataloader(Context& ctx) override;
 
  private:
+  /// Takes on what the fit of `model.weights` has settled.
+  void inherit_schema();
+  /// Throws unless the checkpoint's weights have never been trained on what is to validate them.
+  void keep_split();
   /// `option` is the one that gave the path.
-  MakeLoader read(const std::string& option, const std::filesystem::path& path);
-  Loader<ArrayBatch> evaluation_loader(const std::string& option, const std::filesystem::path& path);
-  /// From `data.train`, less the other's part if `data.val_fraction` is set.
-  Loader<ArrayBatch> part_of_training_data(bool training);
+  Samples read(const std::string& option, const std::filesystem::path& path);
+  void read_training_data();
+  /// The training part and the validation part.
+  template <class Rows>
+  std::array<Loader<Rows>, 2> parts_of(const Loader<Rows>& all) const;
+  Loader<ArrayBatch> training_part(const LoaderOptions& options, bool augmented) const;
   LoaderOptions loader_options(bool training) const;
 
   DataOptions options_;
-  ModelNeeds model_;
+  FileModel& model_;
+  bool fits_;
   DataSchema schema_;
-  MakeLoader training_data_;
+  bool has_checkpoint_ = false;
+  /// Whether the weights have been trained on `data.train`, or on an earlier form of it.
+  bool knows_data_ = false;
+  Samples training_;
+  /// The training data is read anew each further time that it is asked for.
+  bool has_given_training_ = false;
+  /// What an evaluation runs on.
+  Samples evaluated_;
 };
 
 }  // namespace fulmen::detail

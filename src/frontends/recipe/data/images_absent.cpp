@@ -2,7 +2,7 @@
 
 namespace fulmen::detail {
 
-MakeLoader read_image_data(const DataRequest& request, DataSchema& /*schema*/) {
+Samples read_image_data(const DataRequest& request, DataSchema& /*schema*/) {
   throw Error("the data ", request.path,
               " is images, and this command was built without fulmen::images; install "
               "libjpeg-turbo and libpng, and build with FULMEN_BUILD_IMAGES=ON");

@@ -3,7 +3,7 @@
 
 namespace fulmen::detail {
 
-MakeLoader read_token_data(const DataRequest& request) {
+Samples read_token_data(const DataRequest& request, DataSchema& schema) {
   constexpr std::array types = {at::kByte, at::kUInt16, at::kUInt32};
   const TokenSection& tokens = request.options.tokens;
   if (!tokens.length)
@@ -16,15 +16,21 @@ MakeLoader read_token_data(const DataRequest& request) {
        .length = *tokens.length,
        .stride = tokens.stride,
        .vocab_size = tokens.vocab_size});
-  const bool shifts_itself = request.model.shifts_labels;
+  if (request.model.options().mlp) throw Error("model.mlp takes no tokens; export a model that embeds them");
+  const bool shifts_itself =
+      request.target_is_input(1) &&
+      request.model.shifts_labels(std::max<std::int64_t>(request.options.batch_size, 1), *tokens.length);
   if (shifts_itself) rank_zero_info("the model shifts its labels, so they are the window of tokens itself");
-  const auto get = [windows, request, shifts_itself](std::int64_t index) {
+  const auto get = [windows, shifts_itself, has_target = request.needs_target(1)](std::int64_t index) {
     const torch::data::Example<> window = windows(index);
-    return request.batch_of({window.data}, shifts_itself ? window.data : window.target);
+    ArrayBatch sample{{window.data}, {}};
+    if (has_target) sample.targets = {shifts_itself ? window.data : window.target};
+    return sample;
   };
-  return [size = windows.size(), get](const LoaderOptions& options, bool) {
-    return dataset_loader(size, get, options);
-  };
+  return {[size = windows.size(), get, overlap = schema.is_from_version_1 ? 0 : windows.reach()](
+              const LoaderOptions& options, bool) {
+    return with_overlap(dataset_loader(size, get, options), overlap);
+  }};
 }
 
 }  // namespace fulmen::detail

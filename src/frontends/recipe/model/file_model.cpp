@@ -1,22 +1,19 @@
+// How a `FileModel` comes to be: from a file, from the data's sizes, or from a checkpoint.
+// file_model_steps.cpp has its steps.
 #include "frontends/recipe/model/file_model.h"
 
-#include <iomanip>
-
-#include <c10/util/ScopeExit.h>
-
 #include "base/core/checkpoint.h"
-#include "base/core/conversion.h"
 #include "base/core/files.h"
 #include "base/core/fingerprint.h"
 #include "base/core/text.h"
 #include "compute/exported/archive.h"
-#include "compute/recompute/side_effects.h"
+#include "frontends/recipe/model/name_patterns.h"
+#include "frontends/recipe/model/settings.h"
 
 namespace fulmen::detail {
 namespace {
 
 std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
-  if (options.file.empty()) throw Error("there is no model; set --model.file to a .pt2 file");
   if (reading(options.file, [&] { return model_format(options.file); }) != ModelFormat::torchscript) {
     const ExportedOptions loading{.derive_evaluation = options.derive_evaluation,
                                   .evaluation_file = options.evaluation_file,
@@ -33,45 +30,174 @@ std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
   return load_torchscript(options.file);
 }
 
-/// A `squeeze()` in the model takes the batch's dimension from a last batch of one sample.
-std::vector<at::Tensor> with_rows(std::vector<at::Tensor> outputs, const c::Batch& batch) {
-  for (at::Tensor& output : outputs) {
-    const bool is_squeezed = output.defined() && (output.dim() == 0 || output.size(0) != 1);
-    if (is_squeezed && batch.inputs.front().size(0) == 1) output = output.unsqueeze(0);
+void expect_sound(const ModelOptions& options, FileModel::Use use) {
+  if (options.mlp && !options.file.empty())
+    throw Error("both model.file and model.mlp are set; leave one out");
+  if (options.activation && !options.file.empty())
+    throw Error("model.activation is for model.mlp; leave it out");
+  if (use == FileModel::Use::solver && (options.mlp || options.standardize.value_or(false)))
+    throw Error(
+        "model.mlp and model.standardize need data.train, which a solver has not; export a model that does "
+        "their work");
+  if (options.mlp && options.loss == Loss::output)
+    throw Error("model.mlp returns no loss; choose another model.loss");
+  const OptionCheck check("model");
+  check.within_unit("label_smoothing", options.label_smoothing.value_or(0));
+  for (const double weight : options.class_weights) check.above_zero("a number of class_weights", weight);
+  if (!options.loss) return;
+  expect_metrics_for(*options.loss, options.metrics);
+  if (!is_of_classes(*options.loss) && (options.label_smoothing > 0 || !options.class_weights.empty()))
+    throw Error(
+        "model.class_weights and model.label_smoothing need model.loss to be cross_entropy or "
+        "bce_with_logits; leave them out");
+}
+
+/// The shape of the output that one sample's target asks for.
+std::vector<std::int64_t> output_for(const Loader<c::Batch>& training, Loss loss, std::int64_t classes) {
+  std::vector<std::int64_t> shape;
+  for (const c::Batch& batch : training.epoch()) {
+    if (batch.targets.size() != 1)
+      throw Error("model.mlp has one output, and there are ", batch.targets.size(),
+                  " targets; put them into one array");
+    const at::Tensor& target = batch.targets.front();
+    shape = target.sizes().slice(1).vec();
+    if (loss != Loss::cross_entropy || target.numel() > target.size(0))
+      return shape.empty() ? std::vector<std::int64_t>{1} : shape;
+    classes = std::max(classes, target.max().item<std::int64_t>() + 1);
   }
-  return outputs;
+  return {std::max<std::int64_t>(classes, 2)};
 }
 
 }  // namespace
 
-FileModel::FileModel(const Options& options, const OptimizerConfig& optimization)
-    : options_(options),
-      net_(load_model(options)),
-      program_(dynamic_cast<ProgramModule*>(net_.get())),
-      leader_(leading_tensor(*net_)),
+FileModel::FileModel(Options options, const OptimizerConfig& optimization, Use use)
+    : options_(std::move(options)),
       optimization_(optimization),
-      own_losses_(2, OwnLoss({.output = options.loss_output, .weight = options.loss_weight})) {
+      use_(use),
+      modes_(2, {OwnLoss({.output = options_.loss_output, .weight = options_.loss_weight})}) {
+  expect_sound(options_, use);
+  strict_loading = options_.strict_loading;
+  if (!options_.file.empty()) adopt(load_model(options_));
+  // A machine that only evaluates a checkpoint need not have them.
+  if (std::error_code ignored; std::filesystem::exists(options_.weights, ignored)) inherit_schema();
+
+  record_options();
+}
+
+void FileModel::record_options() {
+  Value given = Value::Dict();
+  if (!options_.file.empty() && options_.loss) given["file"] = options_.file.string();
+  if (options_.loss) given["loss"] = show(options_.loss);
+  const Value all = show(options_);
+  const Value defaults = show(Options());
+  for (const char* name :
+       {"activation", "class_weights", "freeze", "label_smoothing", "mlp", "standardize", "weights"}) {
+    if (all.at(name) != defaults.at(name)) given[name] = all.at(name);
+  }
+  save_hyperparameters(given);
+}
+
+void FileModel::adopt(std::shared_ptr<ExportedModule> net) {
+  net_ = std::move(net);
+  program_ = dynamic_cast<ProgramModule*>(net_.get());
+  leader_ = leading_tensor(*net_);
   static_cast<BufferRules&>(*this) = buffer_rules_of(*net_);
-  strict_loading = options.strict_loading;
   // Registering the net itself would put its name before every key.
   for (const auto& own : net_->named_parameters(false))
     register_parameter(own.key(), *own, own->requires_grad());
   for (const auto& own : net_->named_buffers(false)) register_buffer(own.key(), *own);
   for (const auto& child : net_->named_children()) register_module(child.key(), *child);
   net_->train(!options_.stay_in_eval);
-  if (!options_.loss) return;
-  save_hyperparameters(Value(Value::Dict{{"file", options.file.string()}, {"loss", show(options_.loss)}}));
 }
 
-std::vector<std::string> FileModel::input_names() const {
-  std::vector<std::string> names;
-  std::ranges::transform(net_->inputs(), std::back_inserter(names), &ExportedModule::Input::name);
-  return names;
+void FileModel::inherit_schema() {
+  if (extension_of(options_.weights) != ".ckpt") return;
+  schemas_of_weights_ = Checkpoint::from_dict(read_checkpoint(options_.weights)).schemas;
+  const Value& own = lookup(schemas_of_weights_, "model");
+  if (own.is_none()) return;
+  const auto theirs = from_value<ModelSchema>(own);
+  if (strict_loading) {
+    take_schema(theirs);
+    return;
+  }
+  // A new head has new targets, and so a new size and new scales.
+  fill_in(options_.loss, theirs.loss);
+  if (theirs.mlp && options_.file.empty()) {
+    fill_in(options_.mlp, std::optional(theirs.mlp->hidden));
+    fill_in(options_.activation, std::optional(theirs.mlp->activation));
+  }
+  if (!theirs.scales) return;
+  take_settled("model.standardize", options_.standardize, std::optional(true));
+  inherited_scales_ = theirs.scales->inputs;
+}
+
+Value FileModel::schema_of_weights(const std::string& key) const {
+  return lookup(schemas_of_weights_, key);
+}
+
+void FileModel::load_schema(const Value& schema) {
+  has_checkpoint_ = true;
+  const ModelSchema saved = schema.is_none() ? ModelSchema() : from_value<ModelSchema>(schema);
+  take_schema(saved);
+  if (!saved.freeze.empty()) fill_in(options_.freeze, std::optional(NameList{saved.freeze}));
+  if (options_.loss != saved.loss) return;
+  fill_in(options_.class_weights, saved.class_weights);
+  fill_in(options_.label_smoothing, saved.label_smoothing);
+  fill_in(options_.metrics, saved.metrics);
+}
+
+void FileModel::take_schema(const ModelSchema& saved) {
+  take_settled("model.standardize", options_.standardize, std::optional(saved.scales.has_value()));
+  schema_.scales = saved.scales;
+  fill_in(options_.loss, saved.loss);
+  // The outputs of a classifier mean something else than any others.
+  const bool classifies =
+      saved.loss && options_.loss && (is_of_classes(*saved.loss) || is_of_classes(*options_.loss));
+  if (classifies && strict_loading && options_.loss != Loss::output && saved.loss != Loss::output)
+    take_settled("model.loss", options_.loss, saved.loss);
+  if (!saved.mlp || !options_.file.empty() || (!strict_loading && options_.mlp)) return;
+  take_settled("model.mlp", options_.mlp, std::optional(saved.mlp->hidden));
+  take_settled("model.activation", options_.activation, std::optional(saved.mlp->activation));
+  schema_.mlp = saved.mlp;
+  if (!net_) adopt(std::make_shared<Mlp>(*saved.mlp));
+}
+
+std::vector<ExportedModule::Input> FileModel::inputs() const {
+  if (program_ != nullptr) return program_->exact_inputs();
+  return net_ ? net_->inputs() : std::vector<ExportedModule::Input>{{"x"}};
+}
+
+bool FileModel::awaits_data() const {
+  return (!net_ && options_.mlp) || (options_.standardize.value_or(false) && !schema_.scales);
+}
+
+void FileModel::fit_to(const Loader<Batch>& training, std::int64_t classes, bool has_prepared_inputs) {
+  if (!options_.loss)
+    throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
+  const Loss loss = *options_.loss;
+  const Batch first = *training.epoch().begin();
+  if (!net_ && options_.mlp) {
+    Mlp::Shape shape{.activation = options_.activation.value_or(Activation::relu),
+                     .hidden = *options_.mlp,
+                     .output = output_for(training, loss, classes)};
+    for (const at::Tensor& input : first.inputs) shape.inputs += input.numel() / input.size(0);
+    adopt(std::make_shared<Mlp>(schema_.mlp.emplace(shape)));
+  }
+  if (!options_.standardize.value_or(false) || schema_.scales) return;
+  // An input that the model takes as whole numbers has ids, or the like.
+  const std::vector<ExportedModule::Input> wanted = inputs();
+  std::vector<bool> is_scaled(first.inputs.size(), !has_prepared_inputs);
+  for (std::size_t i = 0; i < std::min(wanted.size(), is_scaled.size()) && !schema_.mlp; ++i)
+    is_scaled[i] =
+        is_scaled[i] && c10::isFloatingType(wanted[i].type.value_or(first.inputs[i].scalar_type()));
+  Standardization scales = Standardization::of(training, is_scaled, loss == Loss::mse || loss == Loss::l1);
+  if (!inherited_scales_.empty()) scales.inputs = inherited_scales_;
+  schema_.scales = std::move(scales);
 }
 
 void FileModel::train(bool on) {
   Module::train(on);
-  net_->train(on && !options_.stay_in_eval);
+  if (net_) net_->train(on && !options_.stay_in_eval);
 }
 
 Value FileModel::optimization_options() const {
@@ -82,10 +208,22 @@ Value FileModel::optimization_options() const {
 }
 
 Value FileModel::run_identity() const {
-  Value facts = Value::Dict{{"hyperparameters", optimization_options()},
-                            {"initial_weights", fingerprint_of_tensors(to_value(net_->parameters()))},
-                            {"model", Value::Dict{{"graph", net_->graph_summary()}}},
-                            {"validation", Value::Dict{{"loss", show(options_.loss)}}}};
+  const bool knows_optimizer = use_ != Use::evaluation || !optimization_.is_left_out();
+  Value facts = Value::Dict{
+      {"hyperparameters", knows_optimizer ? optimization_options() : Value::Dict()},
+      {"validation", Value::Dict{{"loss", concat(show(options_.loss), to_value(options_.class_weights),
+                                                 options_.label_smoothing.value_or(0))}}}};
+  if (use_ != Use::evaluation) {  // What one run has set and another has not is a difference too.
+    facts["recipe"] =
+        Value::Dict{{"options", concat(without(hyperparameters(), {"batch_size", "file", "loss"}))},
+                    {"groups", concat(lookup(optimization_.optimizer_options(), "groups"))}};
+  }
+  if (options_.mlp) facts["model"]["mlp"] = show(options_.mlp);
+  if (options_.file.empty()) return facts;
+  facts["initial_weights"] = options_.weights.empty()
+                                 ? Value(fingerprint_of_tensors(to_value(net_->parameters())))
+                                 : Value(concat(options_.weights));
+  facts["model"]["graph"] = net_->graph_summary();
   facts["hyperparameters"]["file"] =
       to_value(normal_path(options_.file).lexically_proximate(normal_path(".")));
   if (program_ != nullptr) facts["dropout"] = to_value(program_->dropouts());
@@ -93,137 +231,41 @@ Value FileModel::run_identity() const {
 }
 
 void FileModel::setup(Context& ctx) {
-  if (ctx.stage() == Stage::fit) save_hyperparameters(optimization_options());
+  if (!net_)
+    throw Error(
+        "there is no model; set --model.file to a .pt2 file, or --model.mlp to hidden widths such as "
+        "[64,64]");
+  expect_sound(options_, use_);
+  loss_options_ = {options_.class_dim, options_.class_weights, options_.label_smoothing.value_or(0)};
+  schema_.loss = options_.loss;
+  schema_.class_weights = options_.class_weights;
+  schema_.freeze = options_.freeze.value_or(NameList()).names;
+  schema_.label_smoothing = options_.label_smoothing;
+  schema_.metrics = options_.metrics;
+  if (std::error_code ignored;
+      !options_.weights.empty() && (!has_checkpoint_ || std::filesystem::exists(options_.weights, ignored))) {
+    const LoadReport report = load_weights(*this, options_.weights, {.strict = strict_loading});
+    if (!report.missing.empty() || !report.misshapen.empty())
+      rank_zero_info(concat("these weights are not from ", options_.weights, ": ", join(report.missing),
+                            report.missing.empty() ? "" : " ", join(report.misshapen)));
+  }
+  for (const at::Tensor& parameter : parameters_matching(named_parameters(), schema_.freeze, "model.freeze"))
+    parameter.requires_grad_(false);
+  if (ctx.stage() != Stage::fit) return;
+  record_options();
+  save_hyperparameters(optimization_options());
 }
 
 void FileModel::on_load_checkpoint(Context& ctx) {
   has_older_defaults_ = Checkpoint::from_dict(ctx.checkpoint()).older_defaults;
   if (!has_older_defaults_) return;
   if (program_ != nullptr) program_->derives_evaluation = true;
-  own_losses_.assign(2, OwnLoss({.output = options_.loss_output.empty() ? "0" : options_.loss_output,
-                                 .weight = options_.loss_weight.value_or(LossWeight::samples)}));
+  modes_.assign(2, {OwnLoss({.output = options_.loss_output.empty() ? "0" : options_.loss_output,
+                             .weight = options_.loss_weight.value_or(LossWeight::samples)})});
 }
 
 Optimizers FileModel::configure_optimizers(Context& ctx) {
-  return optimization_.make(parameters(), ctx);
-}
-
-// A narrower precision must round neither a target nor an input that the model reads as an id or a position.
-void FileModel::transfer_batch_to_device(Batch& batch, Context& ctx) {
-  ctx.to_device(batch.inputs, {.keep_type = program_ != nullptr});
-  ctx.to_device(batch.targets, {.keep_type = program_ != nullptr || options_.loss != Loss::output});
-}
-
-void FileModel::expect_no_pitfalls(bool trains) {
-  if (program_ == nullptr) return;
-  const auto& [lost_backward, lost_input] = program_->pitfalls();
-  const std::string& fault = trains && lost_input.empty() ? lost_backward : lost_input;
-  if (fault.empty()) return;
-  if (!has_older_defaults_) throw Error("cannot use ", options_.file, ": ", fault);
-  if (!std::exchange(has_told_of_pitfall_, true))
-    rank_zero_warn(concat("the run goes on with ", options_.file, ", but ", fault));
-}
-
-ProgramRunner::Results FileModel::results_for(const Batch& batch) {
-  // NumPy's usual types are float64 and, on some systems, int32. The model's follow the Trainer's precision.
-  const std::vector<ExportedModule::Input> wanted =
-      program_ != nullptr ? program_->exact_inputs() : net_->inputs();
-  std::vector<at::Tensor> inputs = batch.inputs;
-  if (options_.loss == Loss::output) std::ranges::copy(batch.targets, std::back_inserter(inputs));
-  for (std::size_t i = 0; i < std::min(inputs.size(), wanted.size()); ++i) {
-    // TorchScript records no types. Under bf16_true, the Trainer has chosen one.
-    const bool follows = leader_.defined() && leader_.scalar_type() != at::kBFloat16;
-    const at::ScalarType own = inputs[i].scalar_type();
-    const at::ScalarType type = wanted[i].type.value_or(
-        follows ? type_following(own, c10::toRealValueType(leader_.scalar_type())) : own);
-    if (own != type) inputs[i] = with_type(inputs[i], type, "the array for the input " + wanted[i].name);
-  }
-  ProgramRunner::Results results =
-      program_ != nullptr ? program_->results(inputs) : ProgramRunner::Results{.outputs = net_->run(inputs)};
-  if (results.outputs.empty()) throw Error("the model has no output");
-  return results;
-}
-
-at::Tensor FileModel::trial_loss(const Batch& batch) {
-  if (program_ == nullptr) return score_of(batch).loss;
-  const auto leave = c10::make_scope_exit([&, before = std::exchange(program_->derives_evaluation, true)] {
-    program_->derives_evaluation = before;
-  });
-  return score_of(batch).loss;
-}
-
-bool FileModel::shifts_labels(std::int64_t batch_size, std::int64_t length) {
-  if (options_.shifts_labels) return *options_.shifts_labels;
-  const auto loss = [this](const at::Tensor& tokens, const at::Tensor& labels) {
-    const torch::NoGradGuard no_grad;
-    SideEffects effects;
-    const auto leave = c10::make_scope_exit([&] { effects.undo(); });
-    at::Tensor value;
-    effects.record([&] {
-      // A head that starts at zero would give every label the same loss.
-      for (const at::Tensor& weight : parameters()) {
-        if (weight.dim() > 1 && weight.is_floating_point() && !weight.any().item<bool>())
-          weight.normal_(0, 0.02);
-      }
-      value = trial_loss({{tokens}, {labels}});
-    });
-    return value.item<double>();
-  };
-  try {
-    return probe_label_shift(loss, {std::min<std::int64_t>(batch_size, 2), length});
-  } catch (const Error&) {  // The export may hold for one size of batch only.
-    return probe_label_shift(loss, {batch_size, length});
-  }
-}
-
-Score FileModel::score_of(const Batch& batch, Context* split) {
-  if (!options_.loss)
-    throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
-  if (options_.loss == Loss::output) {
-    const bool with_gradients = at::GradMode::is_enabled();
-    const at::AutoGradMode mode(with_gradients || !own_loss().knows_output());
-    Score own = own_loss().score(results_for(batch), batch.targets, split);
-    if (!with_gradients) own.loss = own.loss.detach();
-    return own;
-  }
-  const std::vector<at::Tensor> outputs = with_rows(results_for(batch).outputs, batch);
-  if (batch.targets.empty() || batch.targets.size() > outputs.size()) {
-    throw Error("there are ", batch.targets.size(), " targets for the model's ", outputs.size(),
-                outputs.size() == 1 ? " output" : " outputs", "; give one for each output that is to learn");
-  }
-  Score total = score(*options_.loss, outputs.front(), batch.targets.front(), options_.class_dim);
-  for (std::size_t i = 1; i < batch.targets.size(); ++i) {
-    total.loss = total.loss + score(*options_.loss, outputs[i], batch.targets[i], options_.class_dim).loss;
-    total.weight.reset();
-  }
-  return total;
-}
-
-at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
-  const bool trains = stage == "train";
-  expect_no_pitfalls(trains);
-  const bool is_split =
-      trains && (ctx.world_size() > 1 || ctx.options().accumulate_grad_batches > 1 || ctx.accumulating());
-  const auto [loss, accuracy, weight] = score_of(batch, is_split ? &ctx : nullptr);
-  if (weight.defined()) ctx.set_loss_weight(weight);
-  ctx.log(stage + "_loss", loss, {.prog_bar = true});
-  if (accuracy.defined()) ctx.log(stage + "_acc", accuracy, {.prog_bar = !trains});
-  return loss;
-}
-
-void FileModel::predict_step(const Batch& batch, Context& ctx) {
-  expect_no_pitfalls(/*trains=*/false);
-  const ProgramRunner::Results results = results_for(batch);
-  std::vector<at::Tensor> outputs =
-      with_rows(options_.loss == Loss::output ? own_loss().predictions(results) : results.outputs, batch);
-  std::erase_if(outputs, [](const at::Tensor& output) { return !output.defined(); });
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].dim() == 0 || outputs[i].size(0) != batch.inputs.front().size(0)) {
-      throw Error("the model gives ", tensor_text(outputs[i]),
-                  ", and predict needs a row for each sample; export the model without that output");
-    }
-    ctx.collect(i == 0 ? "output" : concat("output_", i), outputs[i]);
-  }
+  return optimization_.make(named_parameters(), ctx);
 }
 
 }  // namespace fulmen::detail

@@ -3,44 +3,42 @@
 #include <fulmen/c/model.h>
 
 #include "compute/exported/program_module.h"
+#include "frontends/recipe/model/model_options.h"
 #include "frontends/recipe/model/optimizer_config.h"
-#include "frontends/recipe/model/own_loss.h"
+#include "frontends/recipe/model/output_roles.h"
 
 namespace fulmen::detail {
 
-/// The `model` section: a model from a file, and its loss. Its state has exactly the Python model's names.
+/// The model that a config describes, and its loss. Its state has exactly the Python model's names.
 class FileModel : public Model<c::Batch>, public BufferRules {
  public:
-  struct Options {
-    /// The dimension of the logits that has the classes, where the shapes do not tell.
-    std::optional<std::int64_t> class_dim;
-    bool derive_evaluation = false;
-    std::filesystem::path evaluation_file;
-    std::filesystem::path file;
-    std::optional<Loss> loss;
-    /// These two are for `Loss::output`, where the model does not show them.
-    std::string loss_output;
-    std::optional<LossWeight> loss_weight;
-    std::vector<std::string> recompute;
-    /// The same for a model of tokens.
-    std::optional<bool> shifts_labels;
-    /// Whether it trains in evaluation mode: without dropout, and with fixed statistics.
-    bool stay_in_eval = false;
-    bool strict_loading = true;
-    /// A TorchScript file holds code, so it is loaded only with this.
-    bool torchscript = false;
-    FULMEN_FIELDS(class_dim, derive_evaluation, evaluation_file, file, loss, loss_output, loss_weight,
-                  recompute, shifts_labels, stay_in_eval, strict_loading, torchscript)
-  };
+  using Options = ModelOptions;
 
-  FileModel(const Options& options, const OptimizerConfig& optimization);
+  /// What it is made for. A solver's fit has no epochs, and an evaluation may leave settings out.
+  enum class Use : std::uint8_t { evaluation, fit, solver };
 
-  std::vector<std::string> input_names() const;
+  FileModel(Options options, const OptimizerConfig& optimization, Use use);
+
+  const Options& options() const { return options_; }
+  /// What its `forward` takes.
+  std::vector<ExportedModule::Input> inputs() const;
   /// For a model that takes windows of `length` tokens and their labels, and returns its loss. Ask before a
   /// Trainer has lowered its precision.
   bool shifts_labels(std::int64_t batch_size, std::int64_t length);
+  /// How many classes it has logits for, if it shows that on this batch. Ask as early.
+  std::optional<std::int64_t> count_of_logits(const Batch& batch);
+
+  /// The schema of the data that `model.weights` was trained on, which that file has under `key`.
+  Value schema_of_weights(const std::string& key) const;
+  /// Whether it has yet to see the training data.
+  bool awaits_data() const;
+  /// Takes its sizes and its scales from there.
+  void fit_to(const Loader<Batch>& training, std::int64_t classes, bool has_prepared_inputs);
+  void name_classes(std::vector<std::string> names) { classes_ = std::move(names); }
 
   Value run_identity() const override;
+  Value save_schema() const override { return to_value(schema_); }
+  void load_schema(const Value& schema) override;
   std::optional<Monitor> score_monitor() const override { return minimize("val_loss"); }
   void train(bool on = true) override;
   void setup(Context& ctx) override;
@@ -51,29 +49,56 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   void validation_step(const Batch& batch, Context& ctx) override { step("val", batch, ctx); }
   void test_step(const Batch& batch, Context& ctx) override { step("test", batch, ctx); }
   void predict_step(const Batch& batch, Context& ctx) override;
+  void on_validation_epoch_end(Context& ctx) override;
+  void on_test_epoch_end(Context& ctx) override;
 
  protected:
   /// The loss, for a caller that only wants to know whether the batch fits the model.
   at::Tensor trial_loss(const Batch& batch);
 
  private:
-  /// Each target goes with the output in its place, and the losses add up. `split` is as for `OwnLoss`.
-  Score score_of(const Batch& batch, Context* split = nullptr);
-  ProgramRunner::Results results_for(const Batch& batch);
+  /// What it has found out about the outputs of one mode.
+  struct Mode {
+    OwnLoss own_loss;
+    OutputRoles roles = {};
+  };
+
+  void adopt(std::shared_ptr<ExportedModule> net);
+  /// Takes on what the fit of `model.weights` has settled.
+  void inherit_schema();
+  /// What the weights are of no use without.
+  void take_schema(const ModelSchema& saved);
+  /// As hyperparameters.
+  void record_options();
   /// The options of the optimizer and the scheduler.
   Value optimization_options() const;
   void expect_no_pitfalls(bool trains);
-  OwnLoss& own_loss() { return own_losses_.at(net_->is_training() ? 1 : 0); }
+  Mode& mode() { return modes_.at(net_->is_training() ? 1 : 0); }
+  ProgramRunner::Results results_for(const Batch& batch);
+  /// Each target goes with the output in its place, and the losses add up.
+  Score compared(const std::vector<at::Tensor>& outputs, const std::vector<at::Tensor>& targets) const;
+  /// Also gives the `results`. `split` is as for `OwnLoss`.
+  Score score_of(const Batch& batch, ProgramRunner::Results& results, Context* split = nullptr);
   at::Tensor step(const std::string& stage, const Batch& batch, Context& ctx);
 
   Options options_;
-  std::shared_ptr<ExportedModule> net_;
-  /// The same, unless the file is TorchScript.
-  ProgramModule* program_;
-  at::Tensor leader_;
   const OptimizerConfig& optimization_;
+  Use use_;
+  LossOptions loss_options_;
+  ModelSchema schema_;
+  /// Those in `model.weights`, by their owners.
+  Value schemas_of_weights_;
+  /// The inputs' scales in there, if the targets' are to be measured anew.
+  std::vector<Scale> inherited_scales_;
+  bool has_checkpoint_ = false;
+  std::vector<std::string> classes_;
+  /// It is null until an `Mlp` has its sizes.
+  std::shared_ptr<ExportedModule> net_;
+  /// The same, if it is from a .pt2 file.
+  ProgramModule* program_ = nullptr;
+  at::Tensor leader_;
   /// For evaluation and for training.
-  std::vector<OwnLoss> own_losses_;
+  std::vector<Mode> modes_;
   /// Whether a checkpoint has said so. Such a run goes on with what its file has lost.
   bool has_older_defaults_ = false;
   bool has_told_of_pitfall_ = false;

@@ -48,18 +48,33 @@ std::int64_t class_dimension(const at::Tensor& logits, const at::Tensor& target,
           : "say which dimension has the classes, with --model.class_dim=1 or -1");
 }
 
-Score score_classes(const at::Tensor& output, const at::Tensor& target,
-                    std::optional<std::int64_t> class_dim) {
+at::Tensor weights_of_classes(const LossOptions& options, std::int64_t count, const at::Tensor& logits) {
+  if (options.class_weights.empty()) return {};
+  if (std::ssize(options.class_weights) != count) {
+    throw Error("model.class_weights has ", options.class_weights.size(), " numbers, and there are ", count,
+                " classes; give one for each, in their order");
+  }
+  return torch::tensor(options.class_weights, logits.options().requires_grad(false));
+}
+
+Score score_classes(const at::Tensor& output, const at::Tensor& target, const LossOptions& options) {
   if (output.dim() < 2 || (output.dim() == 2 && output.size(1) == 1)) {
     refuse_shapes(output, target, "cross_entropy needs a logit for each class, so use bce_with_logits");
   }
-  const std::int64_t dimension = class_dimension(output, target, class_dim);
+  const std::int64_t dimension = class_dimension(output, target, options.class_dim);
   const std::int64_t count = output.size(dimension);
   const at::Tensor logits = output.movedim(dimension, -1).reshape({-1, count});
+  const at::Tensor weights = weights_of_classes(options, count, logits);
+  const auto loss_for = [&](const at::Tensor& wanted) {
+    return torch::cross_entropy_loss(logits, wanted, weights, at::Reduction::Mean, ignored_class,
+                                     options.label_smoothing);
+  };
   if (target.sizes() == output.sizes()) {
     const at::Tensor shares = shaped_like(output, target).movedim(dimension, -1).reshape({-1, count});
-    return {.loss = torch::cross_entropy_loss(logits, shares),
-            .accuracy = logits.argmax(1).eq(shares.argmax(1)).to(at::kFloat).mean()};
+    return {.loss = loss_for(shares),
+            .accuracy = logits.argmax(1).eq(shares.argmax(1)).to(at::kFloat).mean(),
+            .predictions = logits,
+            .targets = shares.argmax(1)};
   }
   const at::Tensor classes = with_type(target, at::kLong, "the target").flatten();
   const at::Tensor counted = classes.ne(ignored_class);
@@ -68,36 +83,48 @@ Score score_classes(const at::Tensor& output, const at::Tensor& target,
                 ", and the model gives logits for ", count, "; number the classes from 0 to ", count - 1);
   }
   const at::Tensor weight = counted.sum();
-  return {.loss = torch::cross_entropy_loss(logits, classes),
+  return {.loss = loss_for(classes),
           .accuracy = logits.argmax(1).eq(classes).sum() / weight,
-          .weight = weight};
+          .weight = weights.defined() ? weights.index({classes.masked_select(counted)}).sum() : weight,
+          .predictions = logits,
+          .targets = classes};
 }
 
-Score score_binary(const at::Tensor& output, const at::Tensor& target) {
+Score score_binary(const at::Tensor& output, const at::Tensor& target, const LossOptions& options) {
   const at::Tensor wanted = shaped_like(output, target);
   if (const at::Tensor wrong = wanted.lt(0) | wanted.gt(1); wrong.any().item<bool>()) {
     throw Error("the target has the value ", wanted.masked_select(wrong)[0].item<double>(),
                 "; bce_with_logits needs values from 0 to 1");
   }
-  return {.loss = torch::binary_cross_entropy_with_logits(output, wanted),
-          .accuracy = output.gt(0).eq(wanted.gt(0.5)).to(at::kFloat).mean()};
+  at::Tensor weights = weights_of_classes(options, 2, output);
+  if (weights.defined()) weights = at::lerp(weights[0], weights[1], wanted);
+  const double smoothing = options.label_smoothing;
+  const at::Tensor is_positive = wanted.gt(0.5);
+  return {.loss = torch::binary_cross_entropy_with_logits(
+              output, smoothing > 0 ? (wanted * (1 - smoothing)) + (smoothing / 2) : wanted, weights),
+          .accuracy = output.gt(0).eq(is_positive).to(at::kFloat).mean(),
+          .predictions = output.flatten(),
+          .targets = is_positive.flatten().to(at::kLong)};
 }
 
 }  // namespace
 
-Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
-            std::optional<std::int64_t> class_dim) {
+Score score(Loss loss, const at::Tensor& output, const at::Tensor& target, const LossOptions& options) {
   if (!output.defined())
     throw Error("the model's first output is None; export it so that a tensor comes first");
   // Mixed precision would round the target too.
   const at::Tensor wide =
       with_type(output, c10::promoteTypes(output.scalar_type(), at::kFloat), "the output");
-  if (loss == Loss::cross_entropy) return score_classes(wide, target, class_dim);
-  if (loss == Loss::bce_with_logits) return score_binary(wide, target);
+  if (loss == Loss::cross_entropy) return score_classes(wide, target, options);
+  if (loss == Loss::bce_with_logits) return score_binary(wide, target, options);
   const at::Tensor wanted = shaped_like(wide, target);
   if (loss == Loss::mse && wide.is_complex())
-    return {.loss = at::view_as_real(wide - wanted).square().sum(-1).mean()};
-  return {.loss = loss == Loss::mse ? torch::mse_loss(wide, wanted) : torch::l1_loss(wide, wanted)};
+    return {.loss = at::view_as_real(wide - wanted).square().sum(-1).mean(),
+            .predictions = wide,
+            .targets = wanted};
+  return {.loss = loss == Loss::mse ? torch::mse_loss(wide, wanted) : torch::l1_loss(wide, wanted),
+          .predictions = wide,
+          .targets = wanted};
 }
 
 bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b) {

@@ -9,6 +9,10 @@ inline std::vector<std::string> option_names(Loss /*unused*/) {
   return {"mse", "l1", "cross_entropy", "bce_with_logits", "output"};
 }
 
+inline bool is_of_classes(Loss loss) {
+  return loss == Loss::cross_entropy || loss == Loss::bce_with_logits;
+}
+
 /// A label that counts for nothing, as in PyTorch.
 inline constexpr std::int64_t ignored_class = -100;
 
@@ -18,12 +22,20 @@ struct Score {
   at::Tensor accuracy = {};
   /// What both are a mean of, if that is not the batch's samples.
   at::Tensor weight = {};
+  /// For metrics: a row of logits and a class for each label, or else two tensors of one shape.
+  at::Tensor predictions = {}, targets = {};
+};
+
+struct LossOptions {
+  /// The dimension of the logits that has the classes, where the shapes do not tell.
+  std::optional<std::int64_t> class_dim;
+  std::vector<double> class_weights;
+  double label_smoothing = 0;
 };
 
 /// Compares a model's output with the target, by any loss but `output`. Shapes that would only broadcast are
 /// refused.
-Score score(Loss loss, const at::Tensor& output, const at::Tensor& target,
-            std::optional<std::int64_t> class_dim);
+Score score(Loss loss, const at::Tensor& output, const at::Tensor& target, const LossOptions& options);
 
 /// Whether two shapes differ by dimensions of size 1 at most, as [8] and [8, 1] do.
 bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b);

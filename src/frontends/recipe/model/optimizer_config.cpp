@@ -1,7 +1,9 @@
 #include "frontends/recipe/model/optimizer_config.h"
 
+#include "base/core/dicts.h"
 #include "base/core/text.h"
 #include "frontends/config/sections.h"
+#include "frontends/recipe/model/name_patterns.h"
 
 namespace fulmen {
 
@@ -23,7 +25,7 @@ struct Recipe {
   std::vector<Binding> options;
   std::function<std::shared_ptr<Made>(const Given&)> make;
 };
-using OptimizerRecipe = Recipe<optim::Optimizer, std::vector<at::Tensor>>;
+using OptimizerRecipe = Recipe<optim::Optimizer, std::vector<optim::OptimizerParamGroup>>;
 using SchedulerRecipe = Recipe<Scheduler, Context>;
 
 template <class T, class Options, class Fields>
@@ -137,6 +139,52 @@ struct Timing {
   WarmupOptions warmup;
 };
 
+/// An entry of `optimizer.groups`.
+struct GroupOptions {
+  std::optional<double> lr;
+  /// Patterns of names.
+  NameList params;
+  std::optional<double> weight_decay;
+  FULMEN_FIELDS(lr, params, weight_decay)
+};
+
+OptimizerRecipe choose_optimizer(const Value::Dict& entries, std::vector<GroupOptions>& groups) {
+  return choose(optimizer_recipes(), "optimizer", entries, {bind_option("groups", groups)});
+}
+
+/// A parameter goes to the first group that names it. The others come first, with the section's own options.
+std::vector<optim::OptimizerParamGroup> grouped(const StateDict& parameters, const Value::Dict& entries,
+                                                const std::vector<GroupOptions>& groups) {
+  std::vector<optim::OptimizerParamGroup> all;
+  std::set<const void*> taken;
+  const auto is_taken = [&](const at::Tensor& parameter) {
+    return taken.contains(parameter.unsafeGetTensorImpl());
+  };
+  for (const GroupOptions& group : groups) {
+    std::vector<at::Tensor> own;
+    for (const at::Tensor& parameter :
+         parameters_matching(parameters, group.params.names, "optimizer.groups")) {
+      if (taken.insert(parameter.unsafeGetTensorImpl()).second) own.push_back(parameter);
+    }
+    if (own.empty())
+      throw Error(
+          "a group of optimizer.groups has no parameter of its own; give it params that no earlier group "
+          "has");
+    Value::Dict changed = entries;
+    if (group.lr) changed.emplace_back("lr", number_text(*group.lr));
+    if (group.weight_decay) changed.emplace_back("weight_decay", number_text(*group.weight_decay));
+    std::vector<GroupOptions> unused;
+    all.emplace_back(
+        own, choose_optimizer(changed, unused).make({optim::OptimizerParamGroup(own)})->defaults().clone());
+  }
+  std::vector<at::Tensor> rest = parameters.values();
+  std::erase_if(rest, is_taken);
+  std::vector<optim::OptimizerParamGroup> ordered;
+  if (!rest.empty() || all.empty()) ordered.emplace_back(rest);
+  for (const optim::OptimizerParamGroup& group : all) ordered.push_back(group);
+  return ordered;
+}
+
 std::function<void(const Value&)> append_to(Value::Dict& entries) {
   return [&entries](const Value& given) { std::ranges::copy(parse_map(given), std::back_inserter(entries)); };
 }
@@ -152,7 +200,9 @@ Binding OptimizerConfig::bind_scheduler() {
 }
 
 Value OptimizerConfig::optimizer_options() const {
-  return shown(choose(optimizer_recipes(), "optimizer", optimizer_));
+  std::vector<GroupOptions> groups;
+  const Value options = shown(choose_optimizer(optimizer_, groups));
+  return groups.empty() ? without(options, {"groups"}) : options;
 }
 
 Value OptimizerConfig::scheduler_options() const {
@@ -160,8 +210,21 @@ Value OptimizerConfig::scheduler_options() const {
   return shown(choose(scheduler_recipes(), "scheduler", scheduler_, timing.options()));
 }
 
-Optimizers OptimizerConfig::make(const std::vector<at::Tensor>& parameters, const Context& ctx) const {
-  const auto optimizer = choose(optimizer_recipes(), "optimizer", optimizer_).make(parameters);
+Optimizers OptimizerConfig::make(const StateDict& parameters, const Context& ctx) const {
+  std::vector<GroupOptions> groups;
+  const OptimizerRecipe recipe = choose_optimizer(optimizer_, groups);
+  if (!groups.empty() && recipe.name == "LBFGS")
+    throw Error("LBFGS takes no optimizer.groups; leave them out");
+  if (scheduler_options().at("name") == "OneCycleLR" &&
+      std::ranges::any_of(groups, [](const GroupOptions& group) { return group.lr.has_value(); }))
+    throw Error(
+        "OneCycleLR would replace the lr in optimizer.groups; leave that out, or choose another scheduler");
+  const std::vector<optim::OptimizerParamGroup> given = grouped(parameters, optimizer_, groups);
+  const auto optimizer = recipe.make(given);
+  // LibTorch takes a group's option for unset if it has its default value, as a weight_decay of 0 has.
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i].has_options()) optimizer->param_groups()[i].set_options(given[i].options().clone());
+  }
   Timing timing;
   auto scheduler = choose(scheduler_recipes(), "scheduler", scheduler_, timing.options()).make(ctx);
   if (!scheduler) return optimizer;

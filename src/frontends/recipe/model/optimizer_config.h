@@ -11,10 +11,11 @@ class OptimizerConfig {
   Binding bind_optimizer();
   Binding bind_scheduler();
 
+  bool is_left_out() const { return optimizer_.empty() && scheduler_.empty(); }
   /// A section, with its defaults filled in.
   Value optimizer_options() const;
   Value scheduler_options() const;
-  Optimizers make(const std::vector<at::Tensor>& parameters, const Context& ctx) const;
+  Optimizers make(const StateDict& parameters, const Context& ctx) const;
 
  private:
   /// What files and flags have given, in their order.

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "frontends/recipe/data/data_schema.h"
+
+// `data.prepare`.
+namespace fulmen::detail {
+
+/// It sees only the `training_rows`, but to tell numbers from text.
+ColumnEncoding fit_encoding(const Table& table, const std::string& column, bool is_text,
+                            const at::Tensor& training_rows);
+
+/// A row of float32 for each of the table's.
+at::Tensor encoded(const Table& table, const std::string& column, const ColumnEncoding& encoding);
+
+}  // namespace fulmen::detail

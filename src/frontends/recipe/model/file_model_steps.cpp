@@ -1,0 +1,192 @@
+#include <c10/util/ScopeExit.h>
+
+#include "base/core/conversion.h"
+#include "base/core/text.h"
+#include "compute/recompute/side_effects.h"
+#include "frontends/recipe/model/file_model.h"
+
+namespace fulmen::detail {
+namespace {
+
+/// Runs `work` without gradients, and takes back what it has done to the model and the generators.
+void without_trace(const std::function<void()>& work) {
+  const torch::NoGradGuard no_grad;
+  SideEffects effects;
+  const auto leave = c10::make_scope_exit([&] { effects.undo(); });
+  effects.record(work);
+}
+
+}  // namespace
+
+// A narrower precision must round neither a target nor an input that the model reads as an id or a position.
+void FileModel::transfer_batch_to_device(Batch& batch, Context& ctx) {
+  const bool converts_itself = program_ != nullptr || schema_.mlp || schema_.scales;
+  ctx.to_device(batch.inputs, {.keep_type = converts_itself});
+  ctx.to_device(batch.targets, {.keep_type = converts_itself || options_.loss != Loss::output});
+}
+
+void FileModel::expect_no_pitfalls(bool trains) {
+  if (program_ == nullptr) return;
+  const auto& [lost_backward, lost_input] = program_->pitfalls();
+  const std::string& fault = trains && lost_input.empty() ? lost_backward : lost_input;
+  if (fault.empty()) return;
+  if (!has_older_defaults_) throw Error("cannot use ", options_.file, ": ", fault);
+  if (!std::exchange(has_told_of_pitfall_, true))
+    rank_zero_warn(concat("the run goes on with ", options_.file, ", but ", fault));
+}
+
+ProgramRunner::Results FileModel::results_for(const Batch& batch) {
+  // NumPy's usual types are float64 and, on some systems, int32. The model's follow the Trainer's precision.
+  const std::vector<ExportedModule::Input> wanted = this->inputs();
+  std::vector<at::Tensor> inputs =
+      schema_.scales ? standardized(batch.inputs, schema_.scales->inputs) : batch.inputs;
+  if (options_.loss == Loss::output) std::ranges::copy(batch.targets, std::back_inserter(inputs));
+  for (std::size_t i = 0; i < std::min(inputs.size(), wanted.size()); ++i) {
+    // TorchScript records no types. Under bf16_true, the Trainer has chosen one.
+    const bool follows = leader_.defined() && (leader_.scalar_type() != at::kBFloat16 || schema_.scales);
+    const at::ScalarType own = inputs[i].scalar_type();
+    const at::ScalarType type = wanted[i].type.value_or(
+        follows ? type_following(own, c10::toRealValueType(leader_.scalar_type())) : own);
+    if (own != type) inputs[i] = with_type(inputs[i], type, "the array for the input " + wanted[i].name);
+  }
+  ProgramRunner::Results results =
+      program_ != nullptr ? program_->results(inputs) : ProgramRunner::Results{.outputs = net_->run(inputs)};
+  if (results.outputs.empty()) throw Error("the model has no output");
+  return results;
+}
+
+at::Tensor FileModel::trial_loss(const Batch& batch) {
+  ProgramRunner::Results results;
+  if (program_ == nullptr) return score_of(batch, results).loss;
+  const auto leave = c10::make_scope_exit([&, before = std::exchange(program_->derives_evaluation, true)] {
+    program_->derives_evaluation = before;
+  });
+  return score_of(batch, results).loss;
+}
+
+bool FileModel::shifts_labels(std::int64_t batch_size, std::int64_t length) {
+  if (options_.shifts_labels) return *options_.shifts_labels;
+  const auto loss = [this](const at::Tensor& tokens, const at::Tensor& labels) {
+    at::Tensor value;
+    without_trace([&] {
+      // A head that starts at zero would give every label the same loss.
+      for (const at::Tensor& weight : parameters()) {
+        if (weight.dim() > 1 && weight.is_floating_point() && !weight.any().item<bool>())
+          weight.normal_(0, 0.02);
+      }
+      value = trial_loss({{tokens}, {labels}});
+    });
+    return value.item<double>();
+  };
+  try {
+    return probe_label_shift(loss, {std::min<std::int64_t>(batch_size, 2), length});
+  } catch (const Error&) {  // The export may hold for one size of batch only.
+    return probe_label_shift(loss, {batch_size, length});
+  }
+}
+
+std::optional<std::int64_t> FileModel::count_of_logits(const Batch& batch) try {
+  if (!net_) return std::nullopt;
+  at::Tensor logits;
+  without_trace(
+      [&] { logits = OutputRoles().rows(results_for(batch), batch.inputs.front().size(0)).front(); });
+  return logits.defined() && logits.dim() == 2 ? std::optional(logits.size(1)) : std::nullopt;
+} catch (const std::exception&) {
+  return std::nullopt;  // The first step reports it.
+}
+
+Score FileModel::compared(const std::vector<at::Tensor>& outputs,
+                          const std::vector<at::Tensor>& targets) const {
+  if (targets.empty() || targets.size() > outputs.size()) {
+    throw Error("there are ", targets.size(), " targets for the model's ", outputs.size(),
+                outputs.size() == 1 ? " output" : " outputs", "; give one for each output that is to learn");
+  }
+  const Loss loss = options_.loss.value_or(Loss::mse);
+  Score total = score(loss, outputs.front(), targets.front(), loss_options_);
+  for (std::size_t i = 1; i < targets.size(); ++i) {
+    total.loss = total.loss + score(loss, outputs[i], targets[i], loss_options_).loss;
+    total.weight.reset();
+  }
+  return total;
+}
+
+Score FileModel::score_of(const Batch& batch, ProgramRunner::Results& results, Context* split) {
+  if (!options_.loss)
+    throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
+  if (options_.loss == Loss::output) {
+    const bool with_gradients = at::GradMode::is_enabled();
+    const at::AutoGradMode recording(with_gradients || !mode().own_loss.knows_output());
+    results = results_for(batch);
+    Score own = mode().own_loss.score(results, batch.targets, split);
+    if (!with_gradients) own.loss = own.loss.detach();
+    return own;
+  }
+  results = results_for(batch);
+  return compared(mode().roles.rows(results, batch.inputs.front().size(0)),
+                  schema_.scales ? standardized(batch.targets, schema_.scales->targets) : batch.targets);
+}
+
+at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
+  const bool trains = stage == "train";
+  expect_no_pitfalls(trains);
+  const bool is_split =
+      trains && (ctx.world_size() > 1 || ctx.options().accumulate_grad_batches > 1 || ctx.accumulating());
+  ProgramRunner::Results results;
+  Score shown = score_of(batch, results, is_split ? &ctx : nullptr);
+  const at::Tensor loss = shown.loss;
+  if (shown.weight.defined()) ctx.set_loss_weight(shown.weight);
+  const at::Tensor& first = batch.inputs.front();
+  const std::int64_t samples = first.dim() > 0 ? first.size(0) : 1;
+  if (schema_.scales && !schema_.scales->targets.empty()) {  // In the user's units.
+    const torch::NoGradGuard no_grad;
+    shown = compared(restored(mode().roles.rows(results, samples), schema_.scales->targets), batch.targets);
+  }
+
+  const auto log = [&](const std::string& name, const at::Tensor& value, LogOptions how) {
+    ctx.log(concat(stage, '_', name), value, how);
+    if (!trains || use_ == Use::solver || has_older_defaults_) return;
+    ctx.log(concat(stage, '_', name, "_epoch"), value,
+            {.batch_size = how.batch_size, .on_epoch = true, .on_step = false});
+  };
+  log("loss", shown.loss, {.prog_bar = true});
+  if (shown.accuracy.defined()) {
+    LogOptions how{.prog_bar = !trains};
+    // The weights of classes are for the loss alone.
+    if (!options_.class_weights.empty())
+      how.batch_size = shown.targets.ne(ignored_class).sum().item<std::int64_t>();
+    if (how.batch_size != 0) log("acc", shown.accuracy, how);
+  }
+  if (has_older_defaults_) return loss;
+  for (const auto& [name, value] : mode().roles.named_scalars(results, samples)) {
+    const bool is_taken = name == "loss" || (name == "acc" && shown.accuracy.defined());
+    if (!is_taken || options_.loss != Loss::output) log(is_taken ? "model_" + name : name, value, {});
+  }
+  if (!trains) log_metrics(options_.metrics, stage, shown, ctx);
+  return loss;
+}
+
+void FileModel::on_validation_epoch_end(Context& ctx) {
+  record_confusion_matrix("val", classes_, ctx);
+}
+
+void FileModel::on_test_epoch_end(Context& ctx) {
+  record_confusion_matrix("test", classes_, ctx);
+}
+
+void FileModel::predict_step(const Batch& batch, Context& ctx) {
+  expect_no_pitfalls(/*trains=*/false);
+  ProgramRunner::Results results = results_for(batch);
+  if (options_.loss == Loss::output) results = {.outputs = mode().own_loss.predictions(results)};
+  std::vector<at::Tensor> outputs = mode().roles.rows(results, batch.inputs.front().size(0));
+  if (schema_.scales) outputs = restored(outputs, schema_.scales->targets);
+  std::erase_if(outputs, [](const at::Tensor& output) { return !output.defined(); });
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].dim() == 0 || outputs[i].size(0) != batch.inputs.front().size(0)) {
+      throw Error("the model gives ", tensor_text(outputs[i]),
+                  ", and predict needs a row for each sample; export the model without that output");
+    }
+    ctx.collect(i == 0 ? "output" : concat("output_", i), outputs[i]);
+  }
+}
+
+}  // namespace fulmen::detail

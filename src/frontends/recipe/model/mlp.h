@@ -1,0 +1,36 @@
+#pragma once
+
+#include <fulmen/exported/exported_module.h>
+#include <fulmen/fulmen.h>
+
+namespace fulmen::detail {
+
+enum class Activation : std::uint8_t { relu, elu, gelu, leaky_relu, sigmoid, silu, tanh };
+inline std::vector<std::string> option_names(Activation /*unused*/) {
+  return {"relu", "elu", "gelu", "leaky_relu", "sigmoid", "silu", "tanh"};
+}
+
+/// `model.mlp`. It takes all its inputs side by side, and its weights have the names of Python's
+/// `Sequential(Linear(), ReLU(), Linear())`.
+class Mlp final : public ExportedModule {
+ public:
+  struct Shape {
+    Activation activation = Activation::relu;
+    std::vector<std::int64_t> hidden;
+    std::int64_t inputs = 0;
+    /// That of one sample's output.
+    std::vector<std::int64_t> output;
+    FULMEN_FIELDS(activation, hidden, inputs, output)
+  };
+
+  explicit Mlp(Shape shape);
+
+  std::vector<at::Tensor> run(const std::vector<at::Tensor>& given) override;
+  std::vector<Input> inputs() const override { return {{"x"}}; }
+
+ private:
+  Shape shape_;
+  std::vector<torch::nn::Linear> layers_;
+};
+
+}  // namespace fulmen::detail
