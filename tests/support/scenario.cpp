@@ -228,6 +228,7 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
                                  .enable_model_summary = false,
                                  .enable_progress_bar = false,
                                  .max_steps = 2};
+  if (name == "drawn_split" && !arguments.empty()) fulmen::seed_everything(std::stoi(arguments[0]));
   if (name == "rendezvous") {
     options.rendezvous = {
         .port = std::stoi(arguments.at(1)), .rank = std::stoi(arguments.at(0)), .world_size = 2};
@@ -241,6 +242,12 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
   if (name == "unseeded") say(concat("BUILT ", digest(model)));
   if (name == "stepper") {
     step_beside_a_plain_loop(trainer, model);
+    return 0;
+  }
+  if (name == "drawn_split") {
+    const torch::Tensor x = torch::arange(400, torch::kFloat).view({-1, 4}).sin();
+    const torch::Tensor part = x.index_select(0, torch::randperm(100).slice(0, 0, 80));
+    trainer.fit(model, fulmen::tensor_loader(part, part.slice(1, 1)));
     return 0;
   }
   trainer.fit(model, data);

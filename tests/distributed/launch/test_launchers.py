@@ -91,3 +91,26 @@ def test_a_requeued_job_breaks_the_lock_of_its_dead_node():
         other = scenario(env={"SLURM_JOB_ID": 10, "SLURM_RESTART_COUNT": 1}, **settings)
         assert other.finish() == 1 and "if its machine has died, delete" in other.err
         assert "at step 12" in scenario(env=slurm | {"SLURM_RESTART_COUNT": 1}, **settings).succeed().err
+
+
+def test_ranks_that_split_their_data_with_seeds_of_their_own_are_refused():
+    def ranks(*seed):
+        shared = {
+            "WORLD_SIZE": 2,
+            "LOCAL_WORLD_SIZE": 2,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free_port(),
+        }
+        return [
+            scenario("special", "drawn_split", *seed, env=shared | {"RANK": i, "LOCAL_RANK": i})
+            for i in (0, 1)
+        ]
+
+    first, second = ranks()
+    assert (
+        first.finish() != 0
+        and second.finish() != 0
+        and "seed_everything with one seed" in first.err + second.err
+    )
+    for job in ranks("3"):
+        job.succeed()

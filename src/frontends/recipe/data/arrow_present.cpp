@@ -49,7 +49,8 @@ std::vector<at::Tensor> inputs_in(const Table& table, const DataRequest& request
   const auto numbers = [&](std::size_t first, std::size_t count, const ExportedModule::Input& input) {
     std::vector<at::Tensor> parts;
     for (std::size_t i = first; i < first + count && !schema.encodings.empty(); ++i)
-      parts.push_back(encoded(table, columns[i], schema.encodings[i]));
+      parts.push_back(
+          encoded(table, columns[i], schema.encodings[i], static_cast<bool>(request.training_rows)));
     if (!parts.empty()) return torch::cat(parts, 1);
     // float64 rounds least, and the model's own type is taken from there.
     const bool takes_ids = at::isIntegralType(input.type.value_or(at::kFloat), /*includeBool=*/false);

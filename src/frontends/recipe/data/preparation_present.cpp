@@ -65,7 +65,8 @@ ColumnEncoding fit_encoding(const Table& table, const std::string& column, bool 
           .flags_missing = numbers.isnan().any().item<bool>()};
 }
 
-at::Tensor encoded(const Table& table, const std::string& column, const ColumnEncoding& encoding) {
+at::Tensor encoded(const Table& table, const std::string& column, const ColumnEncoding& encoding,
+                   bool is_training_data) {
   if (!encoding.categories) {
     const at::Tensor numbers = finite_numbers(table, column);
     const at::Tensor filled =
@@ -78,6 +79,13 @@ at::Tensor encoded(const Table& table, const std::string& column, const ColumnEn
   places.reserve(found.names.size());
   for (const std::string& name : found.names)
     places.push_back(std::ranges::find(known, name) - known.begin());
+  std::vector<std::string> unseen = found.names;
+  std::erase_if(unseen,
+                [&](const std::string& name) { return name.empty() || std::ranges::count(known, name) > 0; });
+  if (!is_training_data && !unseen.empty()) {
+    rank_zero_warn(concat("the model knows nothing of these values in the column ",
+                          std::quoted(printable(column)), ": ", printable(join(unseen, 3))));
+  }
   const at::Tensor of_rows = torch::tensor(places, at::kLong).index_select(0, found.numbers);
   return of_rows.unsqueeze(1).eq(torch::arange(std::ssize(known), at::kLong)).to(at::kFloat);
 }
