@@ -65,16 +65,7 @@ void FitLoop::run_batches() {
   wrap_up_step();
   if (at_.exhausted || run_.stop.reason()) return;
   OpenLoader& loader = *run_.loaders.training();
-  Pass pass{.counts_first_tensor = at_.older_defaults,
-            .epoch = at_.epoch,
-            .seed = at_.seed,
-            .shuffles_in_memory = at_.shuffles_in_memory};
-  if (run_.loaders.has_run_dry()) {
-    fetch_stand_in(pass);
-  } else {
-    pass.from = at_.position;
-    loader.start(pass);
-  }
+  if (!run_.loaders.has_run_dry()) loader.start(pass_from(at_.position));
   while (!at_.exhausted && !run_.stop.reason()) {
     std::optional<RankBatch> batch = run_.loaders.has_run_dry() ? std::nullopt : run_.next_batch(loader);
     at_.exhausted = run_.loaders.epoch_length() == at_.position.batches + 1;
@@ -82,20 +73,32 @@ void FitLoop::run_batches() {
   }
 }
 
-/// After a resume, a rank whose stream had ended has no batch to go through the others' steps with.
-void FitLoop::fetch_stand_in(Pass pass) {
+Pass FitLoop::pass_from(const DataPosition& position) const {
+  return {.counts_first_tensor = at_.older_defaults,
+          .epoch = at_.epoch,
+          .from = position,
+          .seed = at_.seed,
+          .shuffles_in_memory = at_.shuffles_in_memory};
+}
+
+/// After a resume, a rank whose stream has ended may have no batch to go through the others' steps with.
+void FitLoop::fetch_stand_in(RankBatch& empty) {
   const std::function<void()> undo = run_.participants.undo_point();
   const Value generators = run_.placement.save_generators();
+  Pass pass = pass_from({});
   pass.limit = 1;
   OpenLoader& loader = *run_.loaders.training();
   loader.start(pass);
-  if (const std::optional<RankBatch> batch = run_.next_batch(loader)) run_.loaders.keep_stand_in(*batch);
+  const std::optional<RankBatch> first = run_.next_batch(loader);
+  if (first) empty.batch = first->batch;
+  run_.loaders.keep_stand_in(empty);
   run_.placement.load_generators(generators);
   undo();
 }
 
 void FitLoop::take_batch(std::optional<RankBatch> batch) {
   if (run_.loaders.agree_on_batch(batch, at_.exhausted)) {
+    if (run_.loaders.lacks_stand_in()) fetch_stand_in(*batch);
     at_.validation_owed = at_.validation_owed || run_.loaders.validation_follows();
     train_batch(run_, *batch);
   } else {

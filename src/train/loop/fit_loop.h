@@ -40,7 +40,8 @@ class FitLoop {
  private:
   std::optional<StopReason> run_epoch();
   void run_batches();
-  void fetch_stand_in(Pass pass);
+  Pass pass_from(const DataPosition& position) const;
+  void fetch_stand_in(RankBatch& empty);
   bool lacks_score();
   /// The loggers' row, a validation if one is owed, and the schedulers that follow a metric.
   void record_step();

@@ -78,6 +78,10 @@ class RunLoaders {
   bool has_run_dry() const { return dry_since_ && *dry_since_ <= progress_.position.batches; }
   /// Keeps the first batch of a pass, for steps in which this rank has no samples.
   void keep_stand_in(const RankBatch& batch);
+  /// Whether its stream has had batches in this epoch, all of them before a resume.
+  bool lacks_stand_in() const {
+    return has_run_dry() && !stand_in_ && progress_.position.batches > 0 && dry_since_ != 0;
+  }
   void forget_pass();
 
   void save(Checkpoint& state) const;

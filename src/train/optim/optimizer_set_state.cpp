@@ -28,13 +28,13 @@ Value::List scheduler_states(const Optimizers& optimizers) {
   return states;
 }
 
-const Value& either(const Value& first, const Value& second) {
+Value either(const Value& first, const Value& second) {
   return first.is_none() ? second : first;
 }
 
 /// Restores the tensors that the optimizers train and the model does not own.
 void restore_unowned(const std::vector<at::Tensor>& unowned, const LoadedCheckpoint& saved) {
-  const Value& entry = either(saved.resume.unowned, saved.unowned);
+  const Value entry = either(saved.resume.unowned, saved.unowned);
   if (entry.is_none()) {
     if (unowned.empty()) return;
     rank_zero_warn(concat("the optimizer trains ", to_value(unowned),
@@ -114,7 +114,7 @@ void OptimizerSet::save(Checkpoint& state) const {
 
 void OptimizerSet::restore(const LoadedCheckpoint& saved) {
   const Value::List& optimizers = saved.optimizer_states.as_list();
-  const Value::List& schedulers = either(saved.resume.lr_schedulers, saved.lr_schedulers).as_list();
+  const Value::List schedulers = either(saved.resume.lr_schedulers, saved.lr_schedulers).as_list();
   if (const std::size_t scheduled = scheduler_states(all_).size();
       optimizers.size() != all_.size() || schedulers.size() != scheduled) {
     throw Error("it has ", optimizers.size(), " optimizers and ", schedulers.size(),

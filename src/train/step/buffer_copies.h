@@ -43,7 +43,7 @@ class BufferCopies {
     if (!buffer.is_cpu() || buffer.scalar_type() != at::kFloat || buffer.layout() != at::kStrided ||
         !buffer.is_contiguous())
       return true;
-    const float* values = buffer.const_data_ptr<float>();
+    const auto* values = buffer.const_data_ptr<float>();
     return std::all_of(values, values + buffer.numel(), [](float value) { return std::isfinite(value); });
   }
 
