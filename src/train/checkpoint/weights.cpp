@@ -87,7 +87,7 @@ bool has_arrays(Value value) {
 using Fits = std::function<bool(const Value&)>;
 
 /// The weights within `contents`. It notes the entries with tensors that it has `skipped`.
-const Value& find_weights(const Value& contents, const Fits& fits, std::vector<std::string>& skipped) {
+Value find_weights(const Value& contents, const Fits& fits, std::vector<std::string>& skipped) {
   if (!contents.is<Value::Dict>()) return contents;
   if (const Value* state = contents.find("state_dict"); state != nullptr && state->is<Value::Dict>())
     return *state;
@@ -141,14 +141,14 @@ FileWeights read_weights(const std::filesystem::path& path, const std::string& k
                          Placeholders& placeholders, const Fits& fits) {
   const Value contents = detail::read_any_format(path, std::ref(placeholders));
   std::vector<std::string> skipped;
-  const Value* weights = key.empty() ? &find_weights(contents, fits, skipped) : &contents;
-  if (!key.empty() && key != ".") weights = &contents.at(key);
+  Value weights = key.empty() ? find_weights(contents, fits, skipped) : contents;
+  if (!key.empty() && key != ".") weights = contents.at(key);
   if (!skipped.empty()) {
     rank_zero_info(detail::concat("the weights read from ", path, " leave out ",
                                   detail::printable(detail::join(skipped)), "; give a key to choose"));
   }
-  StateDict tensors = detail::flatten_tensors(*weights);
-  if (tensors.is_empty() && !weights->is<Value::Dict>()) {
+  StateDict tensors = detail::flatten_tensors(weights);
+  if (tensors.is_empty() && !weights.is<Value::Dict>()) {
     throw Error("it holds no state dict; in Python, save model.state_dict() and not the model");
   }
   const Value* left_out =

@@ -1,6 +1,9 @@
 #include "train/step/gradients.h"
 
+#include <unordered_set>
+
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/utils.h>
 
 #include "base/core/binary.h"
@@ -37,6 +40,36 @@ std::vector<at::Tensor> gradient_values(const Group& group, const std::vector<at
   return all;
 }
 
+/// Nodes, with the key of a hook on each.
+using NodeHooks = std::vector<std::pair<torch::autograd::Node*, std::uintptr_t>>;
+
+struct NanFilter final : torch::autograd::FunctionPostHook {
+  using Gradients = torch::autograd::variable_list;
+
+  Gradients operator()(const Gradients& outputs, const Gradients& /*inputs*/) override {
+    Gradients filtered = outputs;
+    for (at::Tensor& gradient : filtered) {
+      if (gradient.defined()) gradient = gradient.nan_to_num(0, 0, 0);
+    }
+    return filtered;
+  }
+};
+
+/// A batch that is left out may have a loss of 0 / 0. Its NaN must end where it arises, or it would swallow
+/// the gradients that other ranks send back through batch norm.
+NodeHooks filter_nodes_of(const at::Tensor& loss) {
+  NodeHooks filters;
+  std::unordered_set<const torch::autograd::Node*> seen = {nullptr};
+  for (std::vector<torch::autograd::Node*> open = {loss.grad_fn().get()}; !open.empty();) {
+    torch::autograd::Node* node = open.back();
+    open.pop_back();
+    if (!seen.insert(node).second) continue;
+    filters.emplace_back(node, node->add_post_hook(std::make_unique<NanFilter>()));
+    for (const auto& edge : node->next_edges()) open.push_back(edge.function.get());
+  }
+  return filters;
+}
+
 }  // namespace
 
 void expect_loss(const at::Tensor& loss, const char* origin) {
@@ -54,18 +87,13 @@ void expect_loss(const at::Tensor& loss, const char* origin) {
 }
 
 void add_gradients(const at::Tensor& loss, double factor, bool retain_graph, BackwardPlan* plan) {
-  std::vector<std::pair<at::Tensor, unsigned>> filters;
-  for (const at::Tensor& leaf : factor == 0 ? leaves_of(loss) : std::vector<at::Tensor>()) {
-    filters.emplace_back(leaf, leaf.register_hook([](const at::Tensor& gradient) {
-      return gradient.defined() ? gradient.nan_to_num(0, 0, 0) : gradient;
-    }));
-  }
-  const auto unhook = c10::make_scope_exit([&] {
-    for (const auto& [leaf, filter] : filters) leaf.remove_hook(filter);
-  });
   // In float32 at least, which holds the scaler's factor.
   const at::Tensor scaled =
       factor == 1 ? loss : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * factor;
+  const auto filters = factor == 0 ? filter_nodes_of(scaled) : NodeHooks();
+  const auto unhook = c10::make_scope_exit([&] {
+    for (const auto& [node, key] : filters) node->del_post_hook(key);
+  });
   if (plan == nullptr || factor == 0 || !plan->try_backward(scaled, retain_graph))
     scaled.backward({}, retain_graph);
 }

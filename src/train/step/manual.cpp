@@ -41,9 +41,13 @@ void Learner::manual_backward(const WeightedLoss& given, const BackwardOptions& 
   const auto& [loss, weight] = given;
   expect_loss(loss, "ctx.backward was given");
   // The ranks may differ in their passes without sync, so only the first pass of an accumulation asks.
-  if (!weight_of_ranks_) weight_of_ranks_ = sum_of_ranks(group_, "ctx.backward", weight);
+  const bool asks = !weight_of_ranks_;
+  if (asks) weight_of_ranks_ = sum_of_ranks(group_, "ctx.backward", weight);
+  // Batch norm's collectives would leave gradients of zero, where one process has none.
+  const bool all_are_left_out = asks && weight_of_ranks_ == 0;
   hooks_.before_backward();
-  backward(loss, weight > 0 ? weight * group_.size() / *weight_of_ranks_ : 0, options, weight);
+  backward(all_are_left_out ? at::Tensor() : loss,
+           weight > 0 ? weight * group_.size() / *weight_of_ranks_ : 0, options, weight);
   if (options.sync) weight_of_ranks_.reset();
   hooks_.after_backward();
 }

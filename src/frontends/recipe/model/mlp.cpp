@@ -36,7 +36,7 @@ Mlp::Mlp(Shape shape) : shape_(std::move(shape)) {
                 ", which is past the limit of a billion weights; make it smaller");
   }
   for (std::int64_t before = shape_.inputs; const std::int64_t width : widths) {
-    layers_.push_back(
+    layers_.emplace_back(
         register_module(concat(2 * layers_.size()), torch::nn::Linear(std::exchange(before, width), width)));
   }
 }
