@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include <fulmen/callbacks/early_stopping.h>
 #include <fulmen/callbacks/lambda.h>
 #include <fulmen/callbacks/model_checkpoint.h>
@@ -78,7 +80,8 @@ Json with_exact_resume(const Json& one) {
 /// Takes out what Lightning lacks at the end of these fits: a last validation, or a last checkpoint.
 Json without_ending(const std::string& name, Json events) {
   const auto last = [&](const char* hook) {
-    return std::find_if(events.rbegin(), events.rend(), [&](const Json& event) { return event[1] == hook; })
+    return std::ranges::find_if(std::views::reverse(events),
+                                [&](const Json& event) { return event[1] == hook; })
         .base();
   };
   if (name == "val_check_interval_2" || name == "max_steps_4") {

@@ -17,7 +17,8 @@ namespace {
 std::atomic<int> calls_to_live = 0;
 
 bool is_fatal_call() {
-  return calls_to_live > 0 && --calls_to_live == 0;
+  if (calls_to_live <= 0) return false;
+  return --calls_to_live == 0;
 }
 
 template <class Function>

@@ -31,8 +31,8 @@ void expect_inputs(const std::vector<std::string>& given, const DataRequest& req
                 "; name an array for each, as in --data.inputs=[a,b]");
   }
   if (names != wanted && std::ranges::is_permutation(names, wanted)) {
-    throw Error("the model takes ", join(wanted), " in that order, and would get ", join(names),
-                "; change the order of data.inputs, or rename the arrays if you mean to swap them");
+    rank_zero_warn(concat("the model takes ", join(wanted), " in that order, and gets ", join(names),
+                          "; change the order of data.inputs, unless you mean to swap them"));
   }
 }
 
