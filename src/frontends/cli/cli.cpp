@@ -150,7 +150,6 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     Trainer trainer = config.make_trainer();
     status = 1;
     run_commands(trainer, config, commands, program, own_options);
-    if (commands.back() != Stage::fit) expect_output_written();
     return 0;
   } catch (...) {
     report_once(std::current_exception());
