@@ -76,7 +76,7 @@ void FiniteCheck::read_losses() {
   std::vector<at::Tensor> values;
   std::ranges::transform(unread_, std::back_inserter(values), &Loss::value);
   const at::Tensor read = at::stack(values).cpu();
-  for (const float* value = read.const_data_ptr<float>(); const Loss& loss : unread_) {
+  for (const auto* value = read.const_data_ptr<float>(); const Loss& loss : unread_) {
     if (is_fault(*value)) throw Error(loss.fault(*value));
     ++value;
   }
