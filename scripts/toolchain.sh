@@ -105,3 +105,13 @@ use_ccache() {
   # Without these, it gives up on every file that uses the precompiled header.
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
+
+# configure_checks BUILD OPTION...: sets BUILD up for the device checks, against the torch that python3 has.
+configure_checks() {
+  local libtorch
+  libtorch=$(package_folder python3 torch) || fail "python3 has no torch; activate an environment that has pip's"
+  use_ccache "$PWD"
+  CMAKE_PREFIX_PATH=$libtorch:$PWD/third_party cmake --fresh --preset pip --log-level=WARNING \
+    -DFULMEN_BUILD_{ARROW,EXAMPLES,IMAGES,MLFLOW,TESTS}=OFF -B "$@" ||
+    fail "CMake has failed; if it lacks a library, bring the third_party/ that \`scripts/gpu-check gather\` makes"
+}

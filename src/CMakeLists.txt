@@ -35,6 +35,17 @@ endif()
 set_source_files_properties(compute/kernels/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS "${vector_flags}" SKIP_PRECOMPILE_HEADERS ON
                                                                 SKIP_UNITY_BUILD_INCLUSION ON)
 
+# TorchTPU is linked to libtorch_python.so. A stand-in for that travels within the library, so nothing has to find it.
+add_library(torch_python_stand_in MODULE compute/runtimes/stand_ins/torch_python.cpp)
+target_compile_options(torch_python_stand_in PRIVATE -fno-sanitize=all -fvisibility=default)
+target_link_options(torch_python_stand_in PRIVATE -fno-sanitize=all -nostdlib -s LINKER:-soname,libtorch_python.so)
+set(embed ${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
+add_custom_command(OUTPUT embedded/torch_python.inc DEPENDS torch_python_stand_in ${embed}
+                   COMMAND ${CMAKE_COMMAND} -DFILE=$<TARGET_FILE:torch_python_stand_in> -DOUTPUT=embedded/torch_python.inc -P ${embed})
+add_custom_target(embedded_files DEPENDS embedded/torch_python.inc)
+add_dependencies(fulmen embedded_files)
+target_include_directories(fulmen PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+
 fulmen_find_nccl_headers(nccl_headers)
 if(nccl_headers)
   target_sources(fulmen PRIVATE compute/devices/nccl_present.cpp)

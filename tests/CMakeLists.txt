@@ -31,6 +31,11 @@ add_suite(train/runs LINKS fulmen::arrow)
 add_suite(train/kills LINKS fulmen::arrow ${CMAKE_DL_LIBS})
 add_suite(data LINKS fulmen::arrow fulmen::images fulmen::libcodecs)
 add_suite(compute)
+add_library(pretend_hlml MODULE compute/devices/pretend_hlml.c)
+fulmen_set_flags(pretend_hlml)
+target_link_options(pretend_hlml PRIVATE LINKER:-soname,libhlml.so)
+add_dependencies(compute_tests pretend_hlml)
+target_compile_definitions(compute_tests PRIVATE PRETEND_HLML="$<TARGET_FILE:pretend_hlml>")
 add_suite(distributed ON_GLOO batch_norm gradient_sync ranks sharding SLOW Ranks.LeakNothingInAHundredFits)
 add_suite(base)
 add_suite(combinations LINKS fulmen::arrow ON_GLOO combinations)
@@ -64,6 +69,7 @@ add_module(examples/test_stories.py SLOW NEEDS grow_and_refit periodic_work sear
 
 add_subdirectory(docs)
 add_subdirectory(fuzz)
+add_subdirectory(tpu)
 
 # For scripts/test-interop.
 fulmen_add_program(convert interop/tools/convert.cpp)

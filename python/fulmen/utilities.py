@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from . import _engine
+from ._core.accelerators import tpu_awaits_start
 from ._core.batches import move_data_to_device
 from ._core.generators import seed_generators
 from ._core.hyperparameters import AttributeDict
@@ -40,7 +41,8 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
         rank_zero_info(f"the seed is {seed}")
     os.environ["PL_GLOBAL_SEED"] = str(seed)
     seed_generators(seed)
-    torch.manual_seed(seed)
+    if not tpu_awaits_start():  # Seeding would start it on one chip. The Trainer seeds it as it starts.
+        torch.manual_seed(seed)
     return seed
 
 

@@ -107,6 +107,8 @@ struct KillChoices {
 };
 
 struct Choices {
+  /// No seed draws it: it is FULMEN_ACCELERATOR, or the CPU.
+  std::string accelerator;
   std::int64_t accumulate = 1;
   CallbackChoices callbacks;
   bool compile = false;
@@ -135,9 +137,9 @@ struct Choices {
   std::int64_t val_batches = 1;
   /// When it comes, such as every `val_batches` batches.
   std::string validation;
-  FULMEN_FIELDS(accumulate, callbacks, compile, data, earlier_steps, kills, log_every_n_steps, loses_disk,
-                max_epochs, max_steps, min_epochs, model, nan_at_step, optimizer, precision, ranks, remote,
-                save_frozen_weights, seed, shard, sync_batchnorm, val_batches, validation)
+  FULMEN_FIELDS(accelerator, accumulate, callbacks, compile, data, earlier_steps, kills, log_every_n_steps,
+                loses_disk, max_epochs, max_steps, min_epochs, model, nan_at_step, optimizer, precision,
+                ranks, remote, save_frozen_weights, seed, shard, sync_batchnorm, val_batches, validation)
 };
 
 /// A combination that Fulmen is to accept. It depends on the seed alone.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <random>
 
+#include "base/core/environment.h"
 #include "combinations/choices.h"
 
 namespace fulmen::testing {
@@ -121,6 +122,10 @@ std::vector<KillChoices> draw_kills(Dice& dice, std::int64_t ranks) {
 
 /// Takes out what Fulmen refuses, and what would never end.
 void make_acceptable(Choices& choices) {
+  if (choices.accelerator == "tpu") {
+    if (choices.precision == "fp64" || choices.precision == "fp16_mixed") choices.precision = "fp32";
+    choices.model.overflow = choices.model.outside_tensor = false;  // That tensor is made on the CPU.
+  }
   if (choices.optimizer.kind == "LBFGS") {  // It runs each batch several times.
     choices.accumulate = 1;
     choices.shard = false;
@@ -143,7 +148,9 @@ Choices draw(std::int64_t seed) {
   Dice dice(seed);
   Choices choices;
   choices.seed = seed;
+  choices.accelerator = detail::variable("FULMEN_ACCELERATOR").value_or("cpu");
   choices.ranks = dice.between(1, 3);
+  if (choices.accelerator == "tpu" && choices.ranks == 3) choices.ranks = 2;  // No slice has three chips.
   choices.accumulate = dice.one_in(2) ? dice.between(2, 3) : 1;
   choices.log_every_n_steps = dice.between(1, 3);
   choices.max_epochs = dice.between(2, 4);

@@ -27,7 +27,8 @@ TrainerOptions trainer_options(const Choices& choices) {
                                                        {"bf16_true", Precision::bf16_true},
                                                        {"bf16_mixed", Precision::bf16_mixed},
                                                        {"fp16_mixed", Precision::fp16_mixed}};
-  TrainerOptions options{.compile = choices.compile,
+  TrainerOptions options{.accelerator = choices.accelerator,
+                         .compile = choices.compile,
                          .devices = static_cast<int>(choices.ranks),
                          .enable_checkpointing = false,
                          .fused_optimizers = choices.optimizer.fused,

@@ -24,7 +24,7 @@ void say(const std::string& line) {
 std::size_t digest(const torch::nn::Module& module) {
   std::string bytes;
   for (const auto& item : fulmen::state_dict(module)) {
-    bytes.append(static_cast<const char*>(item->const_data_ptr()), item->nbytes());
+    bytes.append(static_cast<const char*>(item->cpu().const_data_ptr()), item->nbytes());
   }
   return std::hash<std::string>()(bytes);
 }

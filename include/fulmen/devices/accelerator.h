@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -13,6 +14,7 @@
 
 #include <fulmen/core/metrics.h>
 #include <fulmen/core/options.h>
+#include <fulmen/devices/precision.h>
 
 namespace c10d {
 class Backend;
@@ -20,6 +22,28 @@ class Store;
 }  // namespace c10d
 
 namespace fulmen {
+
+/// What a Trainer call is about to ask of a rank's device.
+struct DeviceRequest {
+  /// The address at which the other ranks reach this machine.
+  std::string address = "127.0.0.1";
+  /// Collective. Takes a text, and returns every rank's.
+  std::function<std::vector<std::string>(const std::string&)> all_gather = [](const std::string& own) {
+    return std::vector{own};
+  };
+  /// The Trainer's option.
+  std::optional<bool> allow_tf32 = std::nullopt;
+  /// The device, among those that this process can see.
+  int index = 0;
+  /// The number of ranks on this machine.
+  int local_size = 1;
+  /// The Trainer's option.
+  Precision precision = Precision::fp32;
+  /// This rank, among all of the job.
+  int rank = 0;
+  /// The number of ranks in the job.
+  int world_size = 1;
+};
 
 /// A kind of device. The defaults ask LibTorch's own device interfaces, so a new kind may need very little.
 class Accelerator {
@@ -34,11 +58,18 @@ class Accelerator {
   /// The devices that this process can see.
   virtual int auto_device_count() const;
 
+  /// Called on every rank as a Trainer call begins. A runtime that must know the job starts here.
+  virtual void prepare(const DeviceRequest& /*request*/) {}
   /// Makes the device with that index the current one, and returns it.
   virtual at::Device select_device(int index);
+  /// Gives the runtime the settings that training needs. They hold on this thread while the result lives.
+  virtual std::shared_ptr<void> enter() { return nullptr; }
   /// Brings a tensor of a batch to the device.
   virtual at::Tensor transfer(const at::Tensor& tensor, const at::Device& device);
-  /// Called after each training or evaluation step: a lazy device runs what it has recorded.
+  /// Calls the model's `training_step`, or one of its evaluation steps.
+  virtual void run_step(const std::function<void()>& step) { step(); }
+  /// Called after each training or evaluation step, and again after a training step's last hook: a lazy
+  /// device runs what it has recorded.
   virtual void end_of_step(const at::Device& /*device*/) {}
 
   /// The c10d backend for tensors on the device. With none, they are reduced by way of the CPU.

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _engine
+from .accelerators import import_runtime
 from .object_store import load_object_store
 from .overrides import lightning_classes
 
@@ -180,6 +181,7 @@ class Settings:
     def make_engine(self) -> _engine.Trainer:
         if self.options.get("remote_dir"):
             load_object_store()
+        import_runtime(self.options["accelerator"])
         return _engine.Trainer(as_config(self.options))
 
     def in_folder(self, root: str, run_name: str) -> "Settings":

@@ -9,6 +9,8 @@
 
 #include <fulmen/core/error.h>
 
+#include "base/core/warning_filter.h"
+
 namespace fulmen::detail {
 namespace {
 
@@ -157,10 +159,7 @@ const EarlierKernel* find_kernel(const c10::OperatorName& name, c10::DispatchKey
 }
 
 void add_kernel(const c10::OperatorName& name, c10::DispatchKey key, torch::CppFunction kernel) {
-  struct : c10::WarningHandler {
-    void process(const c10::Warning& /*warning*/) override {}
-  } deaf;  // To that of a kernel which takes another's place.
-  const c10::WarningUtils::WarningHandlerGuard quietly(&deaf);
+  const WarningFilter quietly("");  // LibTorch warns of a kernel that takes another's place.
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
   registry.kernels.impl(c10::toString(name).c_str(), torch::dispatch(key, std::move(kernel)));

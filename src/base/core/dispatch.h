@@ -73,6 +73,19 @@ class OperatorObserver {
   virtual void after(Values results) = 0;
 };
 
+/// Visits the tensors of an operator's argument or result.
+template <class Visit>
+void for_each_tensor_in(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (!value.isTensorList()) return;
+  for (const c10::IValue& item : value.toListRef()) for_each_tensor_in(item, visit);
+}
+
+/// What tells a tensor's memory from that of others. Null if it has none.
+inline const void* storage_of(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
 /// Calls may nest. If the observer throws, the exception comes once `work` has ended.
 void observe_operators(OperatorObserver& observer, const std::function<void()>& work);
 

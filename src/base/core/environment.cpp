@@ -34,13 +34,13 @@ std::string host_name() {
   return machine.nodename;
 }
 
-DefaultVariable::DefaultVariable(const char* name, const std::string& value)
-    : name_(name), is_ours_(!value.empty() && std::getenv(name) == nullptr) {
-  if (is_ours_) setenv(name, value.c_str(), /*replace=*/0);
+ScopedVariable::ScopedVariable(const char* name, const std::string& value) : name_(name) {
+  if (const char* const before = std::getenv(name)) before_ = before;
+  value.empty() ? unsetenv(name) : setenv(name, value.c_str(), /*replace=*/1);
 }
 
-DefaultVariable::~DefaultVariable() {
-  if (is_ours_) unsetenv(name_);
+ScopedVariable::~ScopedVariable() {
+  before_ ? setenv(name_, before_->c_str(), /*replace=*/1) : unsetenv(name_);
 }
 
 }  // namespace fulmen::detail

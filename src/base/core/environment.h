@@ -14,17 +14,23 @@ std::optional<int> number_variable(const char* name);
 
 std::string host_name();
 
-/// While one lives, a variable that was unset has a `value`, unless that is empty.
-class DefaultVariable {
+/// While one lives, a variable has a `value`. If that is empty, the variable is unset.
+class ScopedVariable {
  public:
-  DefaultVariable(const char* name, const std::string& value);
-  DefaultVariable(const DefaultVariable&) = delete;
-  DefaultVariable& operator=(const DefaultVariable&) = delete;
-  ~DefaultVariable();
+  ScopedVariable(const char* name, const std::string& value);
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  ~ScopedVariable();
 
  private:
   const char* name_;
-  bool is_ours_;
+  std::optional<std::string> before_;
+};
+
+/// The same, unless the variable has a value already.
+struct DefaultVariable : ScopedVariable {
+  DefaultVariable(const char* name, const std::string& value)
+      : ScopedVariable(name, variable(name).value_or(value)) {}
 };
 
 }  // namespace fulmen::detail

@@ -44,8 +44,10 @@ std::optional<at::Generator> Accelerator::generator(const at::Device& device) {
 }
 
 Metrics Accelerator::device_stats(const at::Device& device) {
-  if (!device.is_cuda() && !device.is_xpu()) return {};
-  const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
+  if (!device.is_cuda() && !device.is_xpu() && !device.is_privateuseone()) return {};
+  auto* const allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()));
+  if (allocator == nullptr) return {};
+  const auto stats = allocator->getDeviceStats(device.index());
   const auto megabytes = [](std::int64_t bytes) { return static_cast<double>(bytes) / 1e6; };
   return {{"allocated_mb", megabytes(stats.allocated_bytes[0].current)},
           {"peak_allocated_mb", megabytes(stats.allocated_bytes[0].peak)},

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <chrono>
 #include <dlfcn.h>
 #include <fstream>
@@ -8,11 +9,15 @@
 #include <ATen/Context.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <fulmen/core/messages.h>
 #include <fulmen/devices/accelerator.h>
 
 #include "base/core/text.h"
 #include "compute/devices/nccl.h"
 #include "compute/devices/streamed_accelerator.h"
+#include "compute/runtimes/gaudi.h"
+#include "compute/runtimes/torch_tpu.h"
+#include "compute/runtimes/tpu.h"
 
 namespace fulmen {
 namespace {
@@ -88,28 +93,36 @@ class Cuda final : public detail::StreamedAccelerator {
   }
 };
 
-/// A device type whose vendor ships its runtime as a Python package only.
-class PythonBound final : public Accelerator {
- public:
-  using Accelerator::Accelerator;
-
-  std::optional<std::string> why_unavailable() const override {
-    if (c10::impl::hasDeviceGuardImpl(type())) return Accelerator::why_unavailable();
-    return detail::concat("no ", c10::DeviceTypeName(type()),
-                          " backend is loaded, and its vendor ships no runtime that "
-                          "works without Python; if you have built one, pass it to fulmen::load_backend");
-  }
-};
+/// A backend that the program has loaded for TPUs comes before TorchTPU.
+std::shared_ptr<Accelerator> any_tpu() {
+  if (c10::impl::hasDeviceGuardImpl(at::kXLA)) return std::make_shared<Accelerator>(at::kXLA);
+  const bool is_named = c10::get_privateuse1_backend() == "tpu" && !detail::torch_tpu::is_loaded();
+  return is_named ? std::make_shared<Accelerator>(at::kPrivateUse1) : detail::make_tpu();
+}
 
 std::shared_ptr<Accelerator> built_in(std::string_view name) {
   if (name == "cpu") return std::make_shared<Cpu>();
   if (name == "cuda" || name == "gpu") return std::make_shared<Cuda>();
-  if (name == "tpu" || name == "xla") return std::make_shared<PythonBound>(at::kXLA);
-  if (name == "hpu") return std::make_shared<PythonBound>(at::kHPU);
+  if (name == "tpu" || name == "xla") return any_tpu();
+  if (name == "hpu") return detail::make_gaudi();
   if (name == "mps") return std::make_shared<Accelerator>(at::kMPS);
   if (name == "xpu") return std::make_shared<Accelerator>(at::kXPU);
   if (name == c10::get_privateuse1_backend()) return std::make_shared<Accelerator>(at::kPrivateUse1);
   return nullptr;
+}
+
+std::shared_ptr<Accelerator> best_available() {
+  static std::atomic<bool> has_warned = false;
+  const std::string loaded = c10::get_privateuse1_backend();
+  for (const char* name : {loaded.c_str(), "tpu", "hpu", "cuda", "xpu", "mps"}) {
+    std::shared_ptr<Accelerator> accelerator = built_in(name);
+    if (accelerator->auto_device_count() == 0) continue;
+    const std::optional<std::string> why = accelerator->why_unavailable();
+    if (!why) return accelerator;
+    if (!has_warned.exchange(true))
+      rank_zero_warn(detail::concat("this machine's ", name, " goes unused: ", *why));
+  }
+  return built_in("cpu");
 }
 
 }  // namespace
@@ -121,12 +134,7 @@ AcceleratorChoice::AcceleratorChoice(std::string name) : name_(detail::lower_cas
 }
 
 std::shared_ptr<Accelerator> AcceleratorChoice::resolve() const {
-  if (name_ == "auto") {
-    const std::string loaded = c10::get_privateuse1_backend();
-    for (const char* name : {loaded.c_str(), "tpu", "hpu", "cuda", "xpu", "mps", "cpu"}) {
-      if (auto accelerator = built_in(name); !accelerator->why_unavailable()) return accelerator;
-    }
-  }
+  if (name_ == "auto") return best_available();
   std::shared_ptr<Accelerator> accelerator = own_ ? own_ : built_in(name_);
   const std::optional<std::string> why =
       accelerator ? accelerator->why_unavailable() : "it is a null pointer";

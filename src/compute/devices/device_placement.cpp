@@ -9,6 +9,7 @@
 #include "base/core/random.h"
 #include "base/core/text.h"
 #include "compute/devices/numerics.h"
+#include "distributed/comm/values.h"
 
 namespace fulmen::detail {
 namespace {
@@ -20,20 +21,37 @@ c10::OptionalDeviceGuard device_guard(const at::Device& device) {
   return c10::OptionalDeviceGuard(has_current ? std::optional(device) : std::nullopt);
 }
 
-at::Device choose_device(Accelerator& accelerator, const Devices& devices, int local_rank, bool launched) {
-  const int visible = accelerator.auto_device_count();
+int index_of_device(const Accelerator& accelerator, const Devices& devices, int local_rank, bool launched) {
   if (accelerator.type() == at::kCPU) {
-    if (devices.indices().empty()) return accelerator.select_device(0);
+    if (devices.indices().empty()) return 0;
     throw Error("Trainer: devices is a list, but the accelerator is the CPU; give the number of processes");
   }
+  const int visible = accelerator.auto_device_count();
   int index =
       devices.indices().empty() ? local_rank : devices.indices().at(static_cast<std::size_t>(local_rank));
   if (launched && visible == 1 && devices.indices().empty()) index = 0;  // As with srun --gpus-per-task=1.
-  if (index >= visible) {
-    throw Error("Trainer: local rank ", local_rank, " needs ", c10::DeviceTypeName(accelerator.type()),
-                " device ", index, ", but only ", visible,
-                " can be seen; ask for fewer devices, or set accelerator to \"cpu\"");
-  }
+  if (index < visible) return index;
+  throw Error("Trainer: local rank ", local_rank, " needs device ", index, ", but only ", visible,
+              " can be seen; ask for fewer devices, or set accelerator to \"cpu\"");
+}
+
+at::Device choose_device(Accelerator& accelerator, const TrainerOptions& options, Group& group,
+                         bool launched) {
+  const Placement& place = group.place();
+  const int index = index_of_device(accelerator, options.devices, place.local_rank, launched);
+  const auto all_gather = [&group](const std::string& own) {
+    return from_value<std::vector<std::string>>(gather_from_ranks(group, "the start of the devices", own));
+  };
+  group.within_timeout("the start of the device", [&] {
+    accelerator.prepare({.address = group.address(),
+                         .all_gather = all_gather,
+                         .allow_tf32 = options.allow_tf32,
+                         .index = index,
+                         .local_size = place.local_size,
+                         .precision = options.precision,
+                         .rank = place.rank,
+                         .world_size = place.world_size});
+  });
   const c10::OptionalDeviceGuard as_it_was = device_guard(at::Device(accelerator.type()));
   return accelerator.select_device(index);
 }
@@ -64,10 +82,9 @@ void gather_tensors(const torch::nn::Module& module, std::vector<at::Tensor>& fo
 
 }  // namespace
 
-DevicePlacement::DevicePlacement(std::shared_ptr<Accelerator> accelerator, const Devices& devices,
-                                 int local_rank, bool launched)
-    : accelerator_(std::move(accelerator)),
-      device_(choose_device(*accelerator_, devices, local_rank, launched)) {}
+DevicePlacement::DevicePlacement(const TrainerOptions& options, Group& group, bool launched)
+    : accelerator_(options.accelerator.resolve()),
+      device_(choose_device(*accelerator_, options, group, launched)) {}
 
 DevicePlacement::~DevicePlacement() {
   try {

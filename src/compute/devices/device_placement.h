@@ -7,18 +7,18 @@
 #include <torch/nn/module.h>
 
 #include <fulmen/core/value.h>
-#include <fulmen/devices/accelerator.h>
-#include <fulmen/devices/precision.h>
+#include <fulmen/trainer/options.h>
 
 #include "base/core/checkpoint.h"
+#include "distributed/comm/group.h"
 
 namespace fulmen::detail {
 
 /// One rank's device, dtype and memory format. Its destructor moves the module back to where it was.
 class DevicePlacement {
  public:
-  DevicePlacement(std::shared_ptr<Accelerator> accelerator, const Devices& devices, int local_rank,
-                  bool launched);
+  /// Collective, for an accelerator whose ranks start together.
+  DevicePlacement(const TrainerOptions& options, Group& group, bool launched);
   DevicePlacement(const DevicePlacement&) = delete;
   DevicePlacement& operator=(const DevicePlacement&) = delete;
   ~DevicePlacement();

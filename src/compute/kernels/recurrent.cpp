@@ -5,22 +5,11 @@
 
 #include <ATen/Operators.h>
 
+#include "base/core/warning_filter.h"
 #include "compute/kernels/routes.h"
 
 namespace fulmen::detail {
 namespace {
-
-/// cuDNN copies the weights of a layer that runs apart from the others, and would say so at each call.
-class WithoutCopyWarnings final : public c10::WarningHandler {
- public:
-  void process(const c10::Warning& warning) override {
-    if (warning.msg().find("flatten_parameters") == std::string::npos) outer_->process(warning);
-  }
-
- private:
-  c10::WarningHandler* outer_ = c10::WarningUtils::get_warning_handler();
-  c10::WarningUtils::WarningHandlerGuard guard_{this};
-};
 
 /// `call` is the operator. It takes the input, the state, the layers and whether to train.
 template <class State, class Call>
@@ -29,7 +18,8 @@ auto run_recurrent(const at::Tensor& input, const State& state, const RecurrentL
   if (input.is_cpu()) return call(input, state, layers, train);
   if (!train || layers.dropout == 0 || layers.count == 1)
     return call(input, state, {layers.weights, layers.count, 0}, train || at::GradMode::is_enabled());
-  const WithoutCopyWarnings quietly;
+  // cuDNN copies the weights of a layer that runs apart from the others, and would say so at each call.
+  const WarningFilter quietly("flatten_parameters");
   return run_by_layers(input, state, layers,
                        [&](const at::Tensor& below, const State& own, at::TensorList weights) {
                          // In the block of all layers, cuDNN would take what follows them for their biases.

@@ -2,34 +2,19 @@
 
 #include <ranges>
 
-#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/utils.h>
 
+#include "base/core/random.h"
+
 namespace fulmen::detail {
 namespace {
-
-const void* storage_of(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
-}
-
-template <class Visit>
-void for_each_tensor_in(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
-  if (!value.isTensorList()) return;
-  for (const c10::IValue& item : value.toListRef()) for_each_tensor_in(item, visit);
-}
 
 /// The schemas of the norms do not tell that they write to their statistics.
 bool is_written(const c10::Argument& argument) {
   return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
          argument.name() == "running_mean" || argument.name() == "running_var";
-}
-
-bool has_default_generator(const at::Device& device) {
-  return device.is_cpu() || device.is_cuda() || device.is_xpu() || device.is_mps() ||
-         (device.is_privateuseone() && at::isPrivateUse1HooksRegistered());
 }
 
 }  // namespace
@@ -100,7 +85,7 @@ at::Tensor SideEffects::Write::target() const {
 void SideEffects::note_device(const at::Device& device) {
   if (std::ranges::count(devices_, device) > 0) return;
   devices_.push_back(device);
-  if (has_default_generator(device)) note_generator(at::globalContext().defaultGenerator(device));
+  if (const std::optional<at::Generator> generator = default_generator(device)) note_generator(*generator);
 }
 
 void SideEffects::note_generator(const at::Generator& generator) {

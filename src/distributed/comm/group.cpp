@@ -143,6 +143,12 @@ std::string Group::damage() const {
   return has_aborted_a_sum() ? "; that has cut off a sum on the device, so the weights may be spoilt" : "";
 }
 
+void Group::within_timeout(std::string name, const std::function<void()>& work) {
+  std::optional<Watchdog::BlindWait> waiting;
+  if (watchdog_) waiting.emplace(*watchdog_, std::move(name));
+  work();
+}
+
 void Group::connect_device(const at::Device& device, std::string_view id, const MakeBackend& make) {
   if (!transport_) return;
   const double is_new = transport_->is_connected(device) ? 0 : 1;

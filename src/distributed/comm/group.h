@@ -43,6 +43,12 @@ class Group {
   /// The cores that this rank can count on, given what the others on its machine may use.
   double core_share() const { return transport_ ? transport_->core_share() : 1; }
 
+  /// The address at which the other ranks reach this one.
+  std::string address() const { return transport_ ? transport_->address() : place_.address; }
+
+  /// Runs a vendor's call that may wait for the other ranks. If it lasts past the timeout, the job ends.
+  void within_timeout(std::string name, const std::function<void()>& work);
+
   /// Collective. Gives tensors on `device` a backend of their own. They go by way of the CPU where `make`
   /// gives none, and if two ranks' devices have the same `id` that is not empty.
   void connect_device(const at::Device& device, std::string_view id, const MakeBackend& make);
@@ -62,7 +68,8 @@ class Group {
   /// Every rank's `bytes`, of any length, by rank. Ranks that are not among the `receivers` get none.
   std::vector<at::Tensor> gather_bytes(const at::Tensor& bytes, Receivers receivers);
 
-  /// Starts a collective with no exchange before it. One must come before `finish_oldest`.
+  /// Starts a collective with no exchange before it. One must come before `finish_oldest`, and by then
+  /// all ranks must have started the same ones.
   void start(BucketCollective collective, const at::Tensor& bucket);
   void finish_oldest();
 

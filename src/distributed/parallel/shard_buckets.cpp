@@ -49,13 +49,13 @@ std::pair<at::Tensor, at::Tensor> own_block(const Segment& segment, const at::Te
 }
 
 at::Tensor BucketMemory::rows(const ShardBucket& bucket, std::size_t number) {
-  at::Tensor& bytes = bytes_.at(number % slots);
-  const std::int64_t size =
-      ranks_ * bucket.width * static_cast<std::int64_t>(bucket.options.dtype().itemsize());
-  if (!bytes.defined() || bytes.numel() < size || bytes.device() != bucket.options.device()) {
-    bytes = torch::zeros({size}, bucket.options.dtype(at::kByte));
+  at::Tensor& memory = memory_.at(number % slots);
+  const std::int64_t size = ranks_ * bucket.width;
+  if (!memory.defined() || memory.numel() < size || memory.dtype() != bucket.options.dtype() ||
+      memory.device() != bucket.options.device()) {
+    memory = torch::zeros({size}, bucket.options);
   }
-  return bytes.narrow(0, 0, size).view(bucket.options.dtype().toScalarType()).view({ranks_, bucket.width});
+  return memory.narrow(0, 0, size).view({ranks_, bucket.width});
 }
 
 }  // namespace fulmen::detail

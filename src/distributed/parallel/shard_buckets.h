@@ -53,7 +53,7 @@ class BucketMemory {
 
  private:
   int ranks_;
-  std::array<at::Tensor, slots> bytes_;
+  std::array<at::Tensor, slots> memory_;
 };
 
 }  // namespace fulmen::detail

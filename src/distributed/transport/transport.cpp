@@ -215,10 +215,13 @@ void Transport::all_reduce(const at::Tensor& tensor, Reduce reduce) {
 void Transport::broadcast(const at::Tensor& tensor, int root) {
   const at::NoGradGuard no_grad;
   const at::Tensor staged = stage(tensor, in_order_).contiguous();
-  // As bytes, since the backends take only some types.
-  std::vector<at::Tensor> bytes = {flat_view(staged).view(at::kByte)};
+  // The backends take only some types, and bytes stand for the rest. On a TPU, a view as bytes is a copy.
+  const at::ScalarType type = staged.scalar_type();
+  const bool is_usual =
+      !staged.is_cpu() && (type == at::kFloat || type == at::kBFloat16 || type == at::kLong);
+  std::vector<at::Tensor> sent = {is_usual ? staged : flat_view(staged).view(at::kByte)};
   wait(launch(host_, tensor, staged,
-              [&](c10d::Backend& backend) { return backend.broadcast(bytes, {.rootRank = root}); }));
+              [&](c10d::Backend& backend) { return backend.broadcast(sent, {.rootRank = root}); }));
 }
 
 void Transport::gather(const at::Tensor& own, const std::vector<at::Tensor>& all) {

@@ -37,6 +37,7 @@ class Transport {
             const MakeBackend& host);
   ~Transport();
 
+  const std::string& address() const { return address_; }
   double core_share() const { return core_share_; }
 
   bool is_connected(const at::Device& device) const { return connected_ == device; }

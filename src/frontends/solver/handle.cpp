@@ -47,6 +47,7 @@ class Handle final : public fulmen_trainer {
   Handle(std::unique_ptr<SolverModel> model, const char* config, const fulmen_communicator* communicator) {
     const auto own = generators_.use();
     fit_ = std::make_unique<OpenFit>(std::move(model), config, communicator, generators_);
+    generators_.adopt(fit_->stepper.context().accelerator());
   }
 
   bool has_ended() const override { return !ending_.empty(); }

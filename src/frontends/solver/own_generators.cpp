@@ -8,13 +8,17 @@ namespace fulmen::detail {
 
 void OwnGenerators::seed(std::uint64_t seed, Accelerator& accelerator) {
   set_global_seed(seed);
+  add_generators(accelerator, seed);
+}
+
+void OwnGenerators::add_generators(Accelerator& accelerator, std::optional<std::uint64_t> seed) {
   for (int index = 0; index < accelerator.auto_device_count(); ++index) {
     auto generator = accelerator.generator({accelerator.type(), static_cast<c10::DeviceIndex>(index)});
     const auto is_it = [&](const auto& entry) { return entry.first == generator; };
     if (!generator || std::ranges::any_of(of_devices_, is_it)) continue;
     const std::scoped_lock lock(generator->mutex());
     of_devices_.emplace_back(*generator, generator->get_state());
-    generator->set_current_seed(seed);
+    if (seed) generator->set_current_seed(*seed);
   }
 }
 

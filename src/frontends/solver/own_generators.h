@@ -22,8 +22,11 @@ class OwnGenerators {
   /// Call it once, while they are in use. From here on, the generators of the accelerator's devices are among
   /// them.
   void seed(std::uint64_t seed, Accelerator& accelerator);
+  /// Adds, as they are, the generators that have come about since: a TPU has none until a fit starts it.
+  void adopt(Accelerator& accelerator) { add_generators(accelerator, std::nullopt); }
 
  private:
+  void add_generators(Accelerator& accelerator, std::optional<std::uint64_t> seed);
   void swap();
 
   // The states that are not in force.

@@ -1,8 +1,8 @@
 #include "train/loop/run.h"
 
-#include <c10/core/AutogradState.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "base/core/backward_thread.h"
 #include "base/core/fingerprint.h"
 #include "base/core/messages.h"
 #include "base/core/random.h"
@@ -49,13 +49,9 @@ StateDict with_unowned(StateDict weights, const Run& run) {
 /// PyTorch's `checkpoint` runs layers again in the backward pass, and batch norm must meet the other ranks as
 /// it did.
 void run_within_step(const RunningStep& step, const std::function<void()>& pass) {
-  auto& autograd = c10::AutogradState::get_tls_state();
-  const bool had_threads = autograd.get_multithreading_enabled();
-  autograd.set_multithreading_enabled(false);  // A device's own thread would not see the step.
-  const auto leave = c10::make_scope_exit([&, outer = std::exchange(running_step, &step)] {
-    running_step = outer;
-    autograd.set_multithreading_enabled(had_threads);
-  });
+  const BackwardOnThisThread here;  // A device's own thread would not see the step.
+  const auto leave =
+      c10::make_scope_exit([outer = std::exchange(running_step, &step)] { running_step = outer; });
   pass();
 }
 
@@ -74,7 +70,7 @@ void despite_failure(const Work& work) noexcept {
 Run::Run(Call call, const JobPlan& plan, Group& ranks)
     : Call(std::move(call)),
       group(ranks),
-      placement(options.accelerator.resolve(), options.devices, group.place().local_rank, plan.launched),
+      placement(options, group, plan.launched),
       learner(participants.model(), options, group, placement.device().type(), progress, optimizers,
               *parallelism, accumulation, profiler, activity,
               {.before_zero_grad = [this] { run_hook(FULMEN_HOOK(on_before_zero_grad)); },
@@ -95,6 +91,7 @@ Run::ThreadScope Run::enter() const {
   const bool intercepts =
       options.channels_last || (options.sync_batchnorm && group.size() > 1) || !placement.device().is_cpu();
   return {.device = placement.use_device(),
+          .runtime = placement.accelerator().enter(),
           .kernels = KernelScope({.tuned_products = options.tuned_kernels,
                                   .fused_operators = options.compile,
                                   .intercepts = intercepts})};
@@ -268,7 +265,7 @@ void Run::call_step(const char* name, const std::function<void()>& step) {
     const Autocast autocast(exact.empty() ? options.precision : Precision::bf16_mixed,
                             placement.device().type(), true);
     try {
-      step();
+      placement.accelerator().run_step(step);
     } catch (c10::Error& error) {
       if (!exact.empty()) error.add_context(exact);
       throw;

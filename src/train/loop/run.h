@@ -98,6 +98,7 @@ struct Run : Call {
   /// What a thread has in force while it works for the run. Afterwards it is as it was.
   struct ThreadScope {
     c10::OptionalDeviceGuard device;
+    std::shared_ptr<void> runtime;
     KernelScope kernels;
   };
   ThreadScope enter() const;

@@ -25,7 +25,7 @@ Learner::WeightedLoss forward(Run& run) {
   }
   run.fix_loss_weight(run.group.size() > 1 || run.accumulation.group_size() > 1);
   if (run.participants.model().automatic_optimization) check_loss(run, loss);
-  return {.loss = loss, .weight = run.metrics.loss_weight()};
+  return {.loss = loss, .weight = run.metrics.loss_weight(), .is_given = !run.metrics.has_default_weight()};
 }
 
 /// Runs `work`, counts the optimizer step that it may have taken, and runs `count`. If an exception comes
@@ -105,6 +105,8 @@ void train_batch(Run& run, const RankBatch& batch) {
   if (at.stepped) run.hooks.call(FULMEN_HOOK(on_step_end), Audience::ordinary);
   run.hooks.call(FULMEN_HOOK(on_train_batch_end));
   if (at.stepped) run.hooks.call(FULMEN_HOOK(on_step_end), Audience::monitors);
+  // What these hooks have recorded must not join the next step, whose program would then vary with them.
+  run.placement.accelerator().end_of_step(run.placement.device());
   if (at.total_batches == 1) run.compare_ranks();  // What drifts in every step shows at once.
   run.save_requested();
 }

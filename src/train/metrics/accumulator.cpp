@@ -29,17 +29,17 @@ void Accumulator::add(const at::Tensor& value, double weight) {
     add(value.item<double>(), weight);
     return;
   }
-  at::Tensor part =
-      value.detach().reshape({}).to(value.is_mps() ? at::kFloat : at::kDouble, false, /*copy=*/true);
-  if (route_.reduce == Reduce::mean) part = part * weight;
-  if (!on_device_.defined()) {
-    on_device_ = part;
-  } else if (route_.reduce == Reduce::min) {
-    on_device_ = at::minimum(on_device_, part);
+  const at::Tensor part = value.detach().reshape({}).to(value.is_mps() ? at::kFloat : at::kDouble);
+  // The first value takes the same operators as later ones, so that a lazy device has one program for both.
+  const auto so_far_or = [&](double neutral) {
+    return on_device_.defined() ? on_device_ : torch::scalar_tensor(neutral, part.scalar_type());
+  };
+  if (route_.reduce == Reduce::min) {
+    on_device_ = at::minimum(part, so_far_or(INFINITY));
   } else if (route_.reduce == Reduce::max) {
-    on_device_ = at::maximum(on_device_, part);
+    on_device_ = at::maximum(part, so_far_or(-INFINITY));
   } else {
-    on_device_ = on_device_ + part;
+    on_device_ = (route_.reduce == Reduce::mean ? part * weight : part) + so_far_or(0);
   }
   weight_on_device_ += weight;
 }

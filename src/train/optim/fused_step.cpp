@@ -41,6 +41,7 @@ bool can_fuse(optim::Optimizer& optimizer) {
       if (first == nullptr) first = &parameter;
       const bool full_precision =
           parameter.scalar_type() == at::kFloat || parameter.scalar_type() == at::kDouble;
+      // TorchTPU has such kernels too, but they destroy every clone of a weight that they step.
       if (!(parameter.is_cuda() || (parameter.is_cpu() && full_precision)) ||
           !parameter.is_floating_point() || parameter.device() != first->device() ||
           parameter.dtype() != first->dtype() || !parameter.is_non_overlapping_and_dense() ||

@@ -78,13 +78,9 @@ bool FiniteCheck::is_fault(double loss) {
 }
 
 void FiniteCheck::read_losses() {
-  if (unread_.empty()) return;
-  std::vector<at::Tensor> values;
-  std::ranges::transform(unread_, std::back_inserter(values), &Loss::value);
-  const at::Tensor read = at::stack(values).cpu();
-  for (const auto* value = read.const_data_ptr<float>(); const Loss& loss : unread_) {
-    if (is_fault(*value)) throw Error(loss.fault(*value));
-    ++value;
+  // One by one, since stacking them would be a new program for a lazy device, in the middle of a step.
+  for (const Loss& loss : unread_) {
+    if (const auto read = loss.value.item<double>(); is_fault(read)) throw Error(loss.fault(read));
   }
   unread_.clear();
 }

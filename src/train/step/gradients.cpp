@@ -87,9 +87,10 @@ void expect_loss(const at::Tensor& loss, const char* origin) {
 }
 
 void add_gradients(const at::Tensor& loss, double factor, bool retain_graph, BackwardPlan* plan) {
-  // In float32 at least, which holds the scaler's factor.
-  const at::Tensor scaled =
-      factor == 1 ? loss : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * factor;
+  // In float32 at least, which holds the scaler's factor. A lazy device must get one program for all factors.
+  const at::Tensor scaled = factor == 1 && loss.is_cpu()
+                                ? loss
+                                : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * factor;
   const auto filters = factor == 0 ? filter_nodes_of(scaled) : NodeHooks();
   const auto unhook = c10::make_scope_exit([&] {
     for (const auto& [node, key] : filters) node->del_post_hook(key);

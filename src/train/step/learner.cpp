@@ -77,7 +77,8 @@ Learner::WeightedLoss Learner::run_forward(const Forward& forward) {
 
 /// Leaves the batch's gradients added to those of its group, and averaged if the group is complete.
 void Learner::forward_and_backward(const Forward& forward, bool completes_group) {
-  const auto [loss, weight] = run_forward(forward);
+  const auto [loss, weight, is_given] = run_forward(forward);
+  has_varying_weights_ = is_given && (group_.size() > 1 || accumulation_.group_size() > 1);
   const bool has_graph = loss.defined() && loss.requires_grad();
   if (weight > 0 || has_graph) expect_loss(loss, "training_step returned");
   const bool communicated = communicated_;  // What the hooks do has no backward pass.
@@ -161,7 +162,8 @@ void Learner::complete_gradients(const GradientSync::Outcome& outcome) {
   }
   if (weight == 0) {
     optimizers_[0].zero_grad();
-  } else if (weight != totals_.unit) {
+  } else if (weight != totals_.unit || (has_varying_weights_ && device_ != at::kCPU)) {
+    // Where the two are equal by chance, leaving this out would be another program for a lazy device.
     scale_gradients(parameters_of(optimizers_), totals_.unit / weight);
   }
 }

@@ -33,6 +33,8 @@ class Learner {
   struct WeightedLoss {
     at::Tensor loss;
     double weight = 0;
+    /// Whether the step has set that weight itself.
+    bool is_given = false;
   };
   /// Runs the model's step on the current batch.
   using Forward = std::function<WeightedLoss()>;
@@ -150,6 +152,7 @@ class Learner {
   const RankBatch* batch_ = nullptr;
   StepPhase phase_ = StepPhase::none;
   at::Tensor loss_;
+  bool has_varying_weights_ = false;
   bool left_out_ = false;
   bool recomputing_ = false;
   bool communicated_ = false;

@@ -38,7 +38,7 @@ void Learner::train_manually(const Forward& forward) {
 }
 
 void Learner::manual_backward(const WeightedLoss& given, const BackwardOptions& options) {
-  const auto& [loss, weight] = given;
+  const auto& [loss, weight, is_given] = given;
   expect_loss(loss, "ctx.backward was given");
   // The ranks may differ in their passes without sync, so only the first pass of an accumulation asks.
   const bool asks = !weight_of_ranks_;

@@ -14,7 +14,8 @@ target_include_directories(device_rigs PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(device_rigs PRIVATE PRETEND_BACKEND="$<TARGET_FILE:pretend_backend>")
 add_dependencies(device_rigs pretend_backend)
 
-fulmen_add_program(device_checks checks.cpp frontend_checks.cpp one_device_checks.cpp pretend_checks.cpp rank_checks.cpp)
+fulmen_add_program(device_checks checks.cpp frontend_checks.cpp one_device_checks.cpp pretend_checks.cpp rank_checks.cpp
+                   tpu_checks.cpp)
 target_include_directories(device_checks PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(device_checks PRIVATE device_rigs fulmen::c fulmen::cli fulmen_json)
 target_compile_definitions(device_checks PRIVATE FULMEN_COMMAND="$<TARGET_FILE:fulmen_command>"
@@ -23,9 +24,9 @@ add_dependencies(device_checks fulmen_command)
 set_target_properties(pretend_backend device_checks PROPERTIES UNITY_BUILD ON)
 
 set(checks backend_alone batches choice command exact_resume exported exported_recurrent fine_tuning generators launches
-           module_overrides moving_checkpoints no_waits no_waits_in_the_command not_finite optimizers own_optimizer precision
+           module_overrides moving_checkpoints no_waits no_waits_in_the_command norms not_finite optimizers own_optimizer precision
            ranks_on_one_device recompute recurrent resident_data seeding solver toolbox)
-set(on_two_devices early_failure large_shards loader_threads two_devices uneven_backward)
+set(on_two_devices early_failure large_shards loader_threads no_waits_on_two_devices two_devices uneven_backward)
 if(FULMEN_CHECK_ACCELERATOR STREQUAL pretend)
   list(APPEND checks failure_ahead_of_the_device hardness network_settings stuck)
 endif()
@@ -42,4 +43,19 @@ foreach(check IN LISTS checks on_two_devices)
   add_test(NAME ${FULMEN_CHECK_ACCELERATOR}.${check} COMMAND device_checks ${FULMEN_CHECK_ACCELERATOR} ${check})
   set_tests_properties(${FULMEN_CHECK_ACCELERATOR}.${check} PROPERTIES ENVIRONMENT "${environment}" LABELS "accelerator;needs=device_checks"
                                                                        TIMEOUT 120)
+endforeach()
+
+# These run only with `ctest -C tpu`, as scripts/tpu-check and scripts/test-tpu have it. A TPU's process has one chip, which no
+# other rank can share, and it has no float16. `programs` takes the place of the counts of waits and launches.
+set(on_a_chip batches changing_shapes command exact_resume exported exported_recurrent fine_tuning generators late_start
+              module_overrides moving_checkpoints norms not_finite optimizers own_optimizer precision programs reads recompute
+              recurrent resident_data seeding solver toolbox)
+set(on_a_slice all_chips)
+set(on_two_chips early_failure large_shards mlp programs_of_two_chips two_devices uneven_backward)
+set(on_the_pretend_slice choice_of_chips)
+foreach(place IN ITEMS on_a_chip on_a_slice on_two_chips on_the_pretend_slice)
+  foreach(check IN LISTS ${place})
+    add_test(NAME tpu.${check} COMMAND device_checks tpu ${check} CONFIGURATIONS tpu)
+    set_tests_properties(tpu.${check} PROPERTIES LABELS ${place} TIMEOUT 600)
+  endforeach()
 endforeach()

@@ -100,6 +100,7 @@ int main(int argc, char** argv) try {
   checks.merge(rank_checks());
   checks.merge(frontend_checks());
   checks.merge(pretend_checks());
+  checks.merge(tpu_checks());
   if (argc != 3 || !checks.contains(argv[2])) throw fulmen::Error("usage: device_checks ACCELERATOR CHECK");
   const std::string accelerator = argv[1];
   if (accelerator == "pretend") load_pretend_backend();

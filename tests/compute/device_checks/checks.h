@@ -15,6 +15,8 @@ Checks rank_checks();
 Checks frontend_checks();
 /// That the pretend device punishes what a GPU does, and failures that only it can stage.
 Checks pretend_checks();
+/// Those of XLA programs, and of a runtime that starts once in a process.
+Checks tpu_checks();
 
 /// For two epochs on that accelerator, unless the options limit the steps.
 TrainerOptions on(const AcceleratorChoice& accelerator, TrainerOptions options);

@@ -35,6 +35,7 @@ void check_exported(const std::string& name) {
   };
   const double exact = final_loss(Precision::fp32);
   for (const Precision precision : {Precision::bf16_mixed, Precision::fp16_mixed}) {
+    if (!offers(name, precision)) continue;
     const double loss = final_loss(precision);
     require(loss != exact && loss < 1.5 * exact,
             detail::concat("the loss is ", loss, ", and in float32 ", exact));
@@ -146,9 +147,9 @@ class Solver {
 };
 
 void check_solver(const std::string& name) {
-  const c10::impl::VirtualGuardImpl devices(at::Device(name).type());
+  const c10::impl::VirtualGuardImpl devices(first_device(name).type());
   const at::Device last(devices.type(), static_cast<c10::DeviceIndex>(devices.deviceCount() - 1));
-  torch::ones({1}, at::Device(name + ":0")).cpu();  // The solver has its own work on the first.
+  torch::ones({1}, first_device(name)).cpu();  // The solver has its own work on the first.
   std::vector<double> alone;
   for (Solver solver(name, last.index()); alone.size() < 3;) alone.push_back(solver.step());
 

@@ -4,6 +4,7 @@
 #include <fulmen/callbacks/pruning.h>
 #include <fulmen/callbacks/weight_averaging.h>
 #include <fulmen/core/seed.h>
+#include <fulmen/optim/schedulers.h>
 #include <fulmen/trainer/recompute.h>
 #include <fulmen/tuner/tuner.h>
 
@@ -14,7 +15,7 @@ namespace fulmen::testing {
 namespace {
 
 at::Generator generator_of(const std::string& name) {
-  return at::globalContext().defaultGenerator(at::Device(name + ":0"));
+  return at::globalContext().defaultGenerator(first_device(name));
 }
 
 void seed_both(const std::string& name, std::uint64_t device_seed) {
@@ -23,6 +24,13 @@ void seed_both(const std::string& name, std::uint64_t device_seed) {
 }
 
 void check_optimizers(const std::string& name) {
+  require_match(rig_for(name), 1, {}, [](Net& model) {
+    model.optimizers = [&model](Context&) -> Optimizers {
+      return {torch::optim::SGD(model.parameters(), 0.1),
+              ExponentialLR({.gamma = 0.8}),
+              {.interval = Interval::step}};
+    };
+  });
   for (const bool fused : {true, false}) {
     for (const Shape& shape :
          {Shape(log_widely), Shape(use<torch::optim::Adam>), Shape(use<torch::optim::AdamW>)}) {
@@ -46,6 +54,7 @@ void check_toolbox(const std::string& name) {
 void check_precision(const std::string& name) {
   for (const auto& [precision, type] :
        {std::pair(Precision::bf16_mixed, at::kBFloat16), std::pair(Precision::fp16_mixed, at::kHalf)}) {
+    if (!offers(name, precision)) continue;
     Net model;
     model.between = [wanted = type](const torch::Tensor& hidden) {
       require(hidden.scalar_type() == wanted, "the step runs under autocast");
@@ -60,7 +69,7 @@ void check_precision(const std::string& name) {
 }
 
 void check_resident_data(const std::string& name) {
-  const at::Device device(name + ":0");
+  const at::Device device = first_device(name);
   const Example all = samples(51);
   const LoaderOptions options{.batch_size = 8, .num_workers = 2, .shuffle = true};
   const auto resident = tensor_loader(all.data.to(device), all.target.to(device), options);
@@ -108,8 +117,10 @@ void check_recompute(const std::string& name) {
     if (&model == &models[1]) model.between = [block](const torch::Tensor& x) { return recompute(block, x); };
     Trainer(on(rig_for(name), {.deterministic = true})).fit(model, loader_of(20));
   }
-  require(distance(models[0], models[1]) == 0,
-          "the second run has the first one's dropout, and leaves no trace");
+  // XLA fuses the two kinds of step in different ways.
+  const double gap = distance(models[0], models[1]);
+  require(gap <= (name == "tpu" ? 1e-6 : 0),
+          detail::concat("the second run has the first one's dropout, and leaves no trace: ", gap));
 }
 
 /// Its state is made at the first step, so a resume finds nothing to take the device from.
@@ -159,7 +170,7 @@ void check_moving_checkpoints(const std::string& name) {
 void check_no_waits(const std::string& name) {
   count_waits();
   require_no_waits(name, 1, loader_of(200));
-  const at::Device device(name + ":0");
+  const at::Device device = first_device(name);
   require_no_waits(
       name, 1,
       tensor_loader(samples(200).data.to(device), samples(200).target.to(device), {.batch_size = 4}));
@@ -184,7 +195,7 @@ void check_not_finite(const std::string& name) {
 
 void check_choice(const std::string& name) {
   const std::shared_ptr<Accelerator> best = AcceleratorChoice().resolve();
-  require(best->type() == at::Device(name).type(), "auto finds the device");
+  require(best->type() == rig_for(name).resolve()->type(), "auto finds the device");
   const int last = best->auto_device_count() - 1;
   Net model;
   model.in_training = [last](Context& ctx) {
@@ -197,10 +208,21 @@ void check_choice(const std::string& name) {
             Trainer(on(rig_for(name), {.devices = {last + 1}})).fit(model, loader_of(8));
           }).find("can be seen") != std::string::npos,
           "a device that is not there is named");
-  require(error_of([&] {
-            Trainer(on(shared_device(name), {.devices = 2})).fit(model, loader_of(8));
-          }).find("No accelerator works after a fork") != std::string::npos,
-          "a fork that comes too late is explained");
+  require_error("No accelerator works after a fork",
+                [&] { Trainer(on(shared_device(name), {.devices = 2})).fit(model, loader_of(8)); });
+}
+
+/// The running statistics show only in the validation's loss.
+void check_norms(const std::string& name) {
+  require_match(rig_for(name), 1, {}, [](Net& model) {
+    auto of_batch = model.register_module("of_batch", torch::nn::BatchNorm1d(8));
+    auto of_sample = model.register_module(
+        "of_sample",
+        torch::nn::InstanceNorm1d(torch::nn::InstanceNorm1dOptions(2).track_running_stats(true)));
+    model.between = [=](const torch::Tensor& x) mutable {
+      return of_batch->forward(x) + of_sample->forward(x.view({-1, 2, 4})).flatten(1);
+    };
+  });
 }
 
 void check_batches(const std::string& name) {
@@ -209,7 +231,8 @@ void check_batches(const std::string& name) {
   const torch::Tensor grid = torch::arange(24.).view({2, 3, 4});
   for (const torch::Tensor& tensor :
        {grid, grid[0][0].expand({5, 4}), grid.permute({2, 0, 1}), grid.select(2, 1),
-        grid.flatten().unfold(0, 4, 2), grid.sum(), grid.slice(0, 0, 0), grid.pin_memory()}) {
+        grid.flatten().unfold(0, 4, 2), grid.sum(), grid.slice(0, 0, 0),
+        name == "tpu" ? grid : grid.pin_memory()}) {  // XLA's CPU runtime pins nothing.
     require((accelerator->transfer(tensor, device) + 1).cpu().equal(tensor + 1),
             detail::concat("strides ", tensor.strides(), " arrive"));
   }
@@ -261,7 +284,7 @@ void check_generators(const std::string& name) {
 void check_seeding(const std::string& name) {
   const auto draw = [&](std::uint64_t seed) {
     seed_everything(seed);
-    return torch::rand({8}, at::Device(name + ":0")).cpu();
+    return torch::rand({8}, first_device(name)).cpu();
   };
   require(draw(1).equal(draw(1)) && !draw(1).equal(draw(2)), "the device's draws follow from the seed");
 }
@@ -351,6 +374,7 @@ Checks one_device_checks() {
           {"module_overrides", check_module_overrides},
           {"moving_checkpoints", check_moving_checkpoints},
           {"no_waits", check_no_waits},
+          {"norms", check_norms},
           {"not_finite", check_not_finite},
           {"optimizers", check_optimizers},
           {"own_optimizer", check_own_optimizer},

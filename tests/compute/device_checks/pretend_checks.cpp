@@ -27,7 +27,7 @@ void require_punished(const std::string& mistake, const std::function<bool(bool 
 }
 
 void check_hardness(const std::string& name) {
-  const at::Device device(name + ":0");
+  const at::Device device = first_device(name);
   const c10::impl::VirtualGuardImpl streams(device.type());
   const c10::Stream compute = streams.getStream(device);
   const c10::Stream side = streams.getStreamFromGlobalPool(device);

@@ -23,7 +23,7 @@ void check_backend_alone(const std::string& name) {
   backend->shutdown();
 }
 
-void require_ranks_match(const AcceleratorChoice& accelerator) {
+void require_ranks_match(const std::string& name, const AcceleratorChoice& accelerator) {
   require_match(accelerator, 2, {.accumulate_grad_batches = 2, .gradient_clip_val = 0.5}, log_widely);
   require_match(accelerator, 2,
                 {.accumulate_grad_batches = 2, .gradient_clip_val = 0.5, .shard = Shard::optimizer},
@@ -33,7 +33,8 @@ void require_ranks_match(const AcceleratorChoice& accelerator) {
                   trainer.add<EMAWeightAveraging>();
                   trainer.add<ModelPruning>({.amount = 0.25});
                 });
-  require_match(accelerator, 2, {.precision = Precision::fp64}, [](Net& model) {
+  const Precision widest = offers(name, Precision::fp64) ? Precision::fp64 : Precision::fp32;
+  require_match(accelerator, 2, {.precision = widest}, [](Net& model) {
     model.between = [norm = model.register_module("norm", SyncBatchNorm(8))](const torch::Tensor& x) mutable {
       return norm->forward(x);
     };
@@ -41,13 +42,11 @@ void require_ranks_match(const AcceleratorChoice& accelerator) {
 }
 
 void check_ranks_on_one_device(const std::string& name) {
-  require_ranks_match(shared_device(name));
+  require_ranks_match(name, shared_device(name));
 }
 
 void check_two_devices(const std::string& name) {
-  require_ranks_match(rig_for(name));
-  count_waits();
-  require_no_waits(name, 2, loader_of(200));
+  require_ranks_match(name, rig_for(name));
 
   std::array<Net, 2> models;
   for (Net& model : models) {
@@ -58,6 +57,11 @@ void check_two_devices(const std::string& name) {
         .fit(model, loader_of(40));
   }
   require(distance(models[0], models[1]) == 0, "the ranks' dropout follows from the caller's seed");
+}
+
+void check_no_waits_on_two_devices(const std::string& name) {
+  count_waits();
+  require_no_waits(name, 2, loader_of(200));
 }
 
 // Rank 0's first bucket is complete before the norm's sum in backward, and rank 1's only after it.
@@ -120,6 +124,7 @@ Checks rank_checks() {
           {"early_failure", check_early_failure},
           {"large_shards", check_large_shards},
           {"loader_threads", check_loader_threads},
+          {"no_waits_on_two_devices", check_no_waits_on_two_devices},
           {"ranks_on_one_device", check_ranks_on_one_device},
           {"two_devices", check_two_devices},
           {"uneven_backward", check_uneven_backward}};

@@ -72,6 +72,14 @@ AcceleratorChoice rig_for(const std::string& name) {
   return name == "pretend" ? AcceleratorChoice(std::make_shared<Pretend>()) : AcceleratorChoice(name);
 }
 
+at::Device first_device(const std::string& name) {
+  return rig_for(name).resolve()->select_device(0);
+}
+
+bool offers(const std::string& name, Precision precision) {
+  return name != "tpu" || (precision != Precision::fp64 && precision != Precision::fp16_mixed);
+}
+
 AcceleratorChoice shared_device(const std::string& name) {
   return std::make_shared<SharedDevice>(name);
 }

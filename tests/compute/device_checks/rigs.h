@@ -14,6 +14,12 @@ std::string backend_of(const std::string& name);
 /// The built-in accelerator, or for "pretend" one that is like CUDA's.
 AcceleratorChoice rig_for(const std::string& name);
 
+/// It starts the device, if that has to be done.
+at::Device first_device(const std::string& name);
+
+/// Whether the accelerator takes that precision. A TPU refuses two.
+bool offers(const std::string& name, Precision precision);
+
 /// Puts every rank on the first device.
 AcceleratorChoice shared_device(const std::string& name);
 

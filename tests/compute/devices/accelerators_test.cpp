@@ -1,10 +1,12 @@
 #include <torch/csrc/lazy/backend/backend_device.h>
 #include <torch/csrc/lazy/core/lazy_graph_executor.h>
 #include <torch/csrc/lazy/ts_backend/ts_backend_impl.h>
+#include <torch/version.h>
 
 #include <fulmen/callbacks/monitors.h>
 #include <fulmen/core/seed.h>
 
+#include "base/core/environment.h"
 #include "support/support.h"
 
 namespace fulmen::testing {
@@ -62,12 +64,43 @@ TEST_F(Accelerators, TheLazyDeviceMatchesTheCpu) {
 }
 
 TEST_F(Accelerators, OneThatIsAbsentSaysWhy) {
-  EXPECT_ERROR("no runtime that works without Python", Trainer({.accelerator = "hpu"}));
   EXPECT_ERROR("has no XPU backend", Trainer({.accelerator = "xpu"}));
   EXPECT_ERROR("has no MPS backend", Trainer({.accelerator = "mps"}));
   EXPECT_ERROR("it must be auto, cpu, cuda", Trainer({.accelerator = "npu"}));
-  EXPECT_ERROR("no runtime that works without Python", Trainer({.accelerator = "TPU"}));
+  EXPECT_ERROR("this machine shows no TPU", Trainer({.accelerator = "TPU"}));
   EXPECT_ERROR("cannot load the backend", load_backend("absent.so"));
+}
+
+// No Gaudi and no bridge is at hand, so this goes as far as loading one.
+TEST_F(Accelerators, GaudiIsCountedByItsLibraryOrRefused) {
+  const auto fit = [](Devices devices) {
+    Net model;
+    Trainer(quiet({.accelerator = "hpu", .devices = std::move(devices), .max_steps = 1}))
+        .fit(model, loader_of(4));
+  };
+  const detail::ScopedVariable packages("PYTHONPATH", fs::current_path());
+  const detail::ScopedVariable module("HLS_MODULE_ID", "");
+  const detail::ScopedVariable visible("HABANA_VISIBLE_MODULES", "7,5");
+  EXPECT_ERROR("install Intel's habana-torch-plugin for PyTorch 2.", fit(1));
+  fs::create_directories("habana_frameworks/torch");
+  write_text("habana_frameworks/torch/__init__.py", "");
+  write_text("habana_frameworks/torch/required_version.txt", "2.1.0\n");
+  EXPECT_ERROR("is for PyTorch 2.1.0; install", fit(1));
+  write_text("habana_frameworks/torch/required_version.txt", TORCH_VERSION);
+  EXPECT_ERROR("it counts the Gaudi cards, so install", fit(1));
+
+  load_backend(PRETEND_HLML);
+  {
+    const detail::ScopedVariable fault("PRETEND_HLML_HAS_NO_DRIVER", "1");
+    EXPECT_ERROR("libhlml's hlml_init fails with the code 9", fit(1));
+  }
+  const std::shared_ptr<Accelerator> gaudi = AcceleratorChoice("hpu").resolve();
+  EXPECT_EQ(gaudi->auto_device_count(), 2);
+  EXPECT_ERROR("needs device 2, but only 2 can be seen", fit({2}));
+  EXPECT_ERROR("libhabana_pytorch2_plugin.so", gaudi->select_device(1));
+  EXPECT_EQ(detail::variable("HLS_MODULE_ID"), "7");
+  EXPECT_EQ(gaudi->device_stats(at::kHPU),
+            (Metrics{{"memory_mb", 7}, {"total_memory_mb", 96'000}, {"utilization_percent", 70}}));
 }
 
 TEST_F(Accelerators, SeedingTheCpuAloneDrawsAlike) {

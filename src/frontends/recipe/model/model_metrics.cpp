@@ -44,7 +44,7 @@ void log_metrics(const std::vector<MetricName>& metrics, const std::string& stag
   at::Tensor target = score.targets;
   if (is_of_classes(metrics.front())) {
     const at::Tensor counted = target.ne(ignored_class);
-    scores = scores.index({counted});
+    scores = scores.index_select(0, counted.nonzero().flatten().to(scores.device()));
     target = target.index({counted});
     if (target.numel() == 0) return;
   }

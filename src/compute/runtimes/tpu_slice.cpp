@@ -1,0 +1,177 @@
+#include "compute/runtimes/tpu_slice.h"
+
+#include <fstream>
+#include <iomanip>
+#include <map>
+#include <numeric>
+
+#include <c10/util/StringUtil.h>
+
+#include "base/core/environment.h"
+#include "base/core/random.h"
+#include "base/core/text.h"
+#include "compute/runtimes/torch_tpu.h"
+#include "distributed/transport/sockets.h"
+
+namespace fulmen::detail {
+namespace {
+
+struct TpuGeneration {
+  const char* name;
+  /// For each number of devices that can work together on one machine, their layout as libtpu wants it.
+  std::map<int, std::string> topologies;
+  int devices_per_chip = 1;
+};
+
+/// By the id of the PCI device.
+const std::map<std::string, TpuGeneration> tpu_generations = {
+    {"0x005e", {"v4", {{1, "1,1,1"}, {2, "1,2,1"}, {4, "2,2,1"}, {8, "2,2,2"}}}},
+    {"0x0062", {"v5p", {{1, "1,1,1"}, {2, "1,2,1"}, {4, "2,2,1"}, {8, "2,2,2"}}}},
+    {"0x0063", {"v5e", {{1, "1,1,1"}, {4, "2,2,1"}, {8, "2,4,1"}}}},
+    {"0x006f", {"v6e", {{1, "1,1,1"}, {4, "2,2,1"}, {8, "2,4,1"}}}},
+    {"0x0076", {"v7", {{1, "1,1,1,1"}, {2, "1,1,1,2"}, {4, "1,2,1,2"}, {8, "2,2,1,2"}}, 2}}};
+
+struct AttachedChips {
+  int count = 0;
+  const TpuGeneration* generation = nullptr;
+};
+
+std::string word_in(const std::filesystem::path& file) {
+  std::string word;
+  std::ifstream(file) >> word;
+  return word;
+}
+
+/// A container sees all of the machine's chips on the bus, and only its own under /dev/vfio.
+const AttachedChips& attached_chips() {
+  static const AttachedChips chips = [] {
+    namespace fs = std::filesystem;
+    constexpr std::string_view google = "0x1ae0";
+    AttachedChips found;
+    std::error_code absent;
+    for (const fs::path& device : fs::directory_iterator("/sys/bus/pci/devices", absent)) {
+      if (word_in(device / "vendor") != google) continue;
+      const auto generation = tpu_generations.find(word_in(device / "device"));
+      const fs::path group = fs::read_symlink(device / "iommu_group", absent).filename();
+      if (generation != tpu_generations.end() && !group.empty() && fs::exists("/dev/vfio" / group, absent))
+        found = {.count = found.count + 1, .generation = &generation->second};
+    }
+    return found;
+  }();
+  return chips;
+}
+
+/// The user's TPU_VISIBLE_DEVICES. TorchTPU overwrites it as it starts.
+std::optional<std::string> listed_chips = variable("TPU_VISIBLE_DEVICES");
+
+std::vector<int> numbers_in(const char* variable_name, const std::string& text, char separator) {
+  std::vector<int> numbers;
+  for (const std::string_view part : c10::split(text, separator)) {
+    const std::optional<int> number = parse_number<int>(std::string(part));
+    OptionCheck("the environment")
+        .that(number >= 0, variable_name, std::quoted(text),
+              concat("whole numbers with '", separator, "' between"));
+    numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+/// A pod's shape is known only to whoever has made it. Kubernetes tells it in TPU_TOPOLOGY.
+std::string topology_of_pod(int ranks) {
+  const std::optional<std::string> given = variable("TPU_TOPOLOGY");
+  if (!given) {
+    throw Error(
+        "Trainer: a TPU slice of several machines needs its shape; set TPU_TOPOLOGY on each, as in "
+        "TPU_TOPOLOGY=4x4");
+  }
+  std::vector<int> sides = numbers_in("TPU_TOPOLOGY", *given, 'x');
+  sides.resize(std::max<std::size_t>(sides.size(), 3), 1);
+  if (const int devices = attached_chips().generation->devices_per_chip; devices > 1)
+    sides.push_back(devices);
+  if (const int devices = std::accumulate(sides.begin(), sides.end(), 1, std::multiplies());
+      devices != ranks) {
+    throw Error("Trainer: TPU_TOPOLOGY is ", *given, ", which has ", devices, " devices, but the job has ",
+                ranks, " ranks; set num_nodes and devices so that it uses the whole slice");
+  }
+  return c10::Join(",", sides);
+}
+
+std::string topology_for(const DeviceRequest& request) {
+  if (request.local_size < request.world_size) return topology_of_pod(request.world_size);
+  const TpuGeneration& generation = *attached_chips().generation;
+  if (const auto found = generation.topologies.find(request.world_size); found != generation.topologies.end())
+    return found->second;
+  std::vector<int> counts;
+  for (const auto& [count, topology] : generation.topologies) counts.push_back(count);
+  throw Error("Trainer: ", request.world_size, " chips of a TPU ", generation.name,
+              " cannot work together; set devices to one of ", join(counts));
+}
+
+/// `addresses` has, for each rank, where its libtpu is to listen.
+void start_on(int chip, const DeviceRequest& request, const std::vector<std::string>& addresses) {
+  // TorchTPU's own variables count, where the user has set them for a job of several ranks.
+  const auto given = [&](const char* name) { return request.world_size > 1 ? variable(name) : std::nullopt; };
+  const std::optional<std::string> shape = given("TORCH_TPU_TOPOLOGY");
+  const ScopedVariable topology("TORCH_TPU_TOPOLOGY", shape ? *shape : topology_for(request));
+  const ScopedVariable peers("TORCH_TPU_SLICEBUILDER_ADDRESSES",
+                             given("TORCH_TPU_SLICEBUILDER_ADDRESSES").value_or(c10::Join(",", addresses)));
+  // It expects torchrun's variables, and makes no use of the last two. Left in place, they would make the
+  // next Trainer think that a launcher has started this process.
+  const ScopedVariable size("WORLD_SIZE", concat(request.world_size));
+  const ScopedVariable rank("RANK", concat(request.rank));
+  const ScopedVariable local_rank("LOCAL_RANK", concat(chip));
+  const ScopedVariable host("MASTER_ADDR", "localhost");
+  const ScopedVariable port("MASTER_PORT", "29500");
+  setenv("TPU_VISIBLE_DEVICES", concat(chip).c_str(), /*replace=*/1);
+  torch_tpu::start();
+  default_generator(torch_tpu::device)
+      ->set_current_seed(global_seed());  // Until now, there was none to seed.
+}
+
+/// Collective. Where each rank's libtpu can listen, or "" for a rank that has started without the others.
+std::vector<std::string> gather_addresses(const DeviceRequest& request, bool can_join) {
+  // It is open until all have chosen, so that the ranks of a machine get different ports.
+  Descriptor listener = listen_on(request.address, 0);
+  const bool is_v6 = request.address.find(':') != std::string::npos;
+  const std::string host = is_v6 ? '[' + request.address + ']' : request.address;
+  std::vector<std::string> all =
+      request.all_gather(can_join ? concat(host, ':', local_end(listener).port) : "");
+  listener = Descriptor();
+  request.all_gather("closed");  // Or a quick rank's libtpu could connect to a slow rank's listener.
+  return all;
+}
+
+}  // namespace
+
+std::vector<int> visible_tpu_chips() {
+  std::vector<int> chips(attached_chips().count);
+  std::iota(chips.begin(), chips.end(), 0);
+  if (chips.empty()) return chips;
+  if (torch_tpu::started_ranks() == 0) listed_chips = variable("TPU_VISIBLE_DEVICES");
+  return listed_chips ? numbers_in("TPU_VISIBLE_DEVICES", *listed_chips, ',') : chips;
+}
+
+void start_tpu_slice(const DeviceRequest& request) {
+  const int chip = visible_tpu_chips().at(request.index);
+  torch_tpu::load();
+  const int started = torch_tpu::started_ranks();
+  if (started > 0 && request.world_size == 1) {
+    // A rank of a slice keeps its own chip for work that it does alone.
+    const std::string held = variable("TPU_VISIBLE_DEVICES").value_or("0");
+    if (started > 1 || held.substr(0, held.find(',')) == concat(chip)) return;
+    throw Error("Trainer: this process holds TPU chip ", held, " until it ends, and cannot change to chip ",
+                chip, "; choose the chip with TPU_VISIBLE_DEVICES");
+  }
+  const std::vector<std::string> addresses =
+      gather_addresses(request, /*can_join=*/started == 0 || started == request.world_size);
+  if (const auto early = std::ranges::find(addresses, ""); early != addresses.end()) {
+    throw Error(
+        "Trainer: rank ", early - addresses.begin(),
+        " has used the TPU on its own, and can no longer join the other chips; leave the TPU alone until "
+        "the first call on several chips. In Python, torch.manual_seed uses it too, so call "
+        "fulmen.seed_everything in its place");
+  }
+  if (started == 0) start_on(chip, request, addresses);
+}
+
+}  // namespace fulmen::detail
