@@ -1,4 +1,4 @@
-"""A Lightning program with tied weights, batch norm and a weighted loss. Its arguments are a JSON of options."""
+"""A Lightning program with tied weights, batch norm and a weighted loss. It takes its options as JSON."""
 
 import json
 import sys
@@ -28,7 +28,7 @@ class Tied(L.LightningModule):
         self.log("val_loss", self.loss(*batch))
 
     def on_train_start(self):
-        print("DEVICE", self.device, torch.get_float32_matmul_precision(), flush=True)
+        print(f"DEVICE {self.device} {torch.get_float32_matmul_precision()}\n", end="", flush=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 0.01)

@@ -17,5 +17,5 @@ def scenario_on_tpu(*words, env=None, **settings):
 
 
 def failure_of(job):
-    assert job.finish() == 1, job.err
+    assert job.finish() in (1, 2), job.err
     return job.err

@@ -17,6 +17,7 @@
 #include <unistd.h>
 #include <unordered_map>
 
+#include <ATen/Context.h>
 #include <c10/util/StringUtil.h>
 
 #include "base/core/environment.h"
@@ -137,6 +138,9 @@ struct Slice {
 Slice* slice = nullptr;
 
 PJRT_Error* create_client(PJRT_Client_Create_Args* arguments) {
+  // For these, TorchTPU has kernels that only a TPU can compile.
+  at::globalContext().setSDPUseFlash(false);
+  at::globalContext().setSDPUseMemEfficient(false);
   slice = new Slice;
   const std::string_view name = "cpu_device_count";
   const PJRT_NamedValue devices{.struct_size = sizeof devices,
@@ -266,9 +270,10 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* arguments) {
 
 /// The CPU's runtime keeps no statistics. These tell which chip the process was given.
 PJRT_Error* memory_stats(PJRT_Device_MemoryStats_Args* arguments) {
+  const int chip = detail::number_variable("TPU_VISIBLE_CHIPS").value_or(0);
   *arguments = {.struct_size = arguments->struct_size,
                 .device = arguments->device,
-                .bytes_in_use = 1'000'000 * (1 + std::stol(raw_variable("TPU_VISIBLE_CHIPS")))};
+                .bytes_in_use = 1'000'000L * (1 + chip)};
   return nullptr;
 }
 

@@ -26,7 +26,7 @@ def on_new_pod(*words, topology="1x2", **settings):
         shutil.rmtree(disk, ignore_errors=True)
         Path(disk).mkdir()
     settings = {"trainer__accelerator": "tpu", "trainer__devices": 1, "trainer__num_nodes": 2} | settings
-    env = {"FULMEN_JOB_SECRET": "the pod's own", "MASTER_ADDR": "127.0.0.1", "TPU_TOPOLOGY": topology}
+    env = {"FULMEN_JOB_SECRET": "the pod's own secret", "MASTER_ADDR": "127.0.0.1", "TPU_TOPOLOGY": topology}
     return on_tpu("sh", "-c", POD, "pod", SCENARIO, *words, *flags(**settings), env=env)
 
 

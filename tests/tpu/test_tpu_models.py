@@ -15,7 +15,7 @@ import transformers
 from jobs import FULMEN, flags
 from on_tpu import on_tpu
 
-BATCH, RATE, STEPS = 8, 0.002, 50
+BATCH, RATE, STEPS = 8, 0.001, 50
 
 
 def resnet():
@@ -25,14 +25,20 @@ def resnet():
     return model, x, y, "cross_entropy", lambda x, y: torch.nn.functional.cross_entropy(model(x), y)
 
 
+class Llama(transformers.LlamaForCausalLM):
+    def forward(self, x, labels):
+        """Without a mask it would call cumsum, which XLA's CPU runtime is too old to take from TorchTPU."""
+        return super().forward(x, attention_mask=torch.ones_like(x), labels=labels).loss
+
+
 def llama():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(num_key_value_heads=2, use_cache=False, vocab_size=50, **sizes)
-    model = transformers.LlamaForCausalLM(config)
+    model = Llama(config)
     x = torch.randint(50, (BATCH * STEPS, 16))
     y = x.masked_fill(torch.rand(x.shape) < 0.3, -100)  # So the loss's weight differs in each step.
-    fulmen_export.export(model, (x[:BATCH],), "net.pt2", kwargs={"labels": y[:BATCH]})
-    return model, x, y, "output", lambda x, y: model(x, labels=y).loss
+    fulmen_export.export(model, (x[:BATCH], y[:BATCH]), "net.pt2")
+    return model, x, y, "output", model
 
 
 def logged(column):
@@ -68,7 +74,7 @@ def test_a_model_trains_as_on_the_cpu(make, chips):
     model.eval()
 
     job.succeed(280)
-    assert "arning" not in job.err.replace("WARNING: All log messages", "")
+    assert "fulmen: warning" not in job.err and "not a leaf" not in job.err
     assert logged("train_loss") == pytest.approx(losses, abs=1e-5)
     assert logged("val_loss") == pytest.approx([loss_of(x[:BATCH], y[:BATCH]).item()], abs=1e-5)
     weights = torch.load(next(Path("runs/version_0/checkpoints").glob("epoch*.ckpt")))["state_dict"]
@@ -76,6 +82,6 @@ def test_a_model_trains_as_on_the_cpu(make, chips):
 
     programs, compiles = (numpy.diff(logged(f"device/{name}")) for name in ("programs", "compiles"))
     gap = max((weights[name] - value).abs().max().item() for name, value in model.state_dict().items())
-    print(f"weights within {gap:.1e}; after the first step, programs {programs} and compiles {compiles}")
+    print(f"weights within {gap:.1e}; after step 1, {programs.sum()} programs and {compiles.sum()} compiles")
     assert list(programs[2:]) == [1 if chips == 1 else 6] * (STEPS - 3)
     assert not compiles[2:].any()

@@ -50,7 +50,7 @@ def test_a_resume_with_dropout_is_exact():
 
 
 def test_seeding_with_torch_before_several_chips_is_refused():
-    assert "call fulmen.seed_everything in its place" in failure_of(fit(seeds_with_torch=True))
+    assert "call fulmen.seed_everything in its place" in failure_of(fit(devices=2, seeds_with_torch=True))
 
 
 def test_a_runtime_that_python_has_not_loaded_is_named():

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <sys/mman.h>
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -95,20 +96,20 @@ struct Functions {
   // clang-format on
 };
 
+std::optional<fs::path> package_folder() {
+  const std::optional<fs::path> library = SharedLibrary::loaded(soname);
+  return library ? library->parent_path().parent_path().parent_path().parent_path() : find_package("torch_tpu");
+}
+
 /// Call it only once the library is in the process.
 const Functions& functions() {
-  static const Functions all{.library = SharedLibrary(soname, RTLD_NOW | RTLD_NOLOAD, install)};
+  static const Functions all{.library = SharedLibrary(*package_folder() / library_in_package, RTLD_NOW | RTLD_NOLOAD, install)};
   return all;
 }
 
 void expect_ok(const Status& status, std::string_view action) {
   if (status.code != 1)
     throw Error("TorchTPU cannot ", action, ": ", functions().status_text(status.code, 0));
-}
-
-std::optional<fs::path> package_folder() {
-  const std::optional<fs::path> library = SharedLibrary::loaded(soname);
-  return library ? (*library / "../../../../.").lexically_normal().parent_path() : find_package("torch_tpu");
 }
 
 std::optional<fs::path> libtpu_file() {
@@ -234,9 +235,12 @@ std::shared_ptr<void> record_operators(bool rounds_products) {
   return std::make_shared<Recording>(rounds_products ? Products::high : Products::highest);
 }
 
-void run_recorded() {
+c10::Event run_recorded() {
   Future queued = functions().materialize(/*reason=*/0, /*splits=*/0, {});
   functions().drop_future(&queued);  // A failure comes with the program's results.
+  c10::Event done(device.type());
+  done.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  return done;
 }
 
 void run_in_lockstep(const std::function<void()>& work) {

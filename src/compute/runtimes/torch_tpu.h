@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include <c10/core/Device.h>
+#include <c10/core/Event.h>
 #include <c10/util/intrusive_ptr.h>
 
 namespace c10d {
@@ -36,8 +36,8 @@ int started_ranks();
 /// While the result lives, operators are only recorded, and float32 products have all their bits unless
 /// `rounds_products`.
 std::shared_ptr<void> record_operators(bool rounds_products);
-/// Runs all that has been recorded as one XLA program, without waiting for it.
-void run_recorded();
+/// Runs all that has been recorded as one XLA program, without waiting for it. The event follows it.
+c10::Event run_recorded();
 /// Then runs what `work` records as a program of its own, which must be the same on all chips.
 void run_in_lockstep(const std::function<void()>& work);
 

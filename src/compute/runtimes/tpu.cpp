@@ -2,9 +2,6 @@
 
 #include <deque>
 
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "base/core/backward_thread.h"
 #include "base/core/messages.h"
 #include "compute/runtimes/host_reads.h"
@@ -58,9 +55,8 @@ class Tpu final : public Accelerator {
 
   void run_step(const std::function<void()>& step) override { reads_.serve(step); }
 
-  void end_of_step(const at::Device& device) override {
-    torch_tpu::run_recorded();
-    queued_.emplace_back(type()).record(c10::impl::VirtualGuardImpl(type()).getStream(device));
+  void end_of_step(const at::Device& /*device*/) override {
+    queued_.push_back(torch_tpu::run_recorded());
     if (queued_.size() > most_queued) {
       queued_.front().synchronize();
       queued_.pop_front();

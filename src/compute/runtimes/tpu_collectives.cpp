@@ -37,6 +37,14 @@ class TpuCollectives final : public c10d::Backend {
     });
   }
 
+  /// A TPU cannot drop a program. If a collective is stuck, so is this, and the watchdog ends the process.
+  void abort() override {
+    try {
+      latest_.synchronize();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it has ended, and its results say how.
+    }
+  }
+
  private:
   using Exchange = std::function<at::Tensor(const at::Tensor&)>;
 
@@ -71,7 +79,7 @@ class TpuCollectives final : public c10d::Backend {
       for (Collective& one : all) one.values = one.exchange(one.values);
     });
     for (const Collective& one : all) one.target.copy_(one.values);
-    torch_tpu::run_recorded();
+    latest_ = torch_tpu::run_recorded();
   }
 
   /// With a row for each rank.
@@ -104,6 +112,7 @@ class TpuCollectives final : public c10d::Backend {
 
   std::shared_ptr<c10d::Backend> group_;
   std::vector<Collective> waiting_;
+  c10::Event latest_{torch_tpu::device.type()};
 };
 
 }  // namespace

@@ -34,16 +34,26 @@ std::string handover_text(const Origin& origin, const Placement& place) {
   return text;
 }
 
-void take_over(Origin& origin, const std::string& handover) {
+/// From the environment that the process began with, as another copy of Fulmen may have unset the variable.
+void read_handover(Origin& origin) {
+  const std::string start = concat(handover_variable, '=');
+  std::ifstream environment("/proc/self/environ");
+  std::string entry;
+  while (std::getline(environment, entry, '\0') && !entry.starts_with(start)) entry.clear();
+  if (entry.empty()) return;
   Placement& place = origin.place.emplace();
-  std::istringstream text(handover);
+  std::istringstream text(entry.substr(start.size()));
   text >> origin.parent >> origin.seed >> place.rank >> place.world_size >> place.local_rank >>
       place.local_size >> place.node_rank >> place.num_nodes >> place.agent_store >>
       std::quoted(place.address) >> std::quoted(place.token) >> std::quoted(place.secret);
   place.ports.assign(std::istream_iterator<int>(text), {});
-  unsetenv(handover_variable);  // What this rank starts is not a rank.
-
   set_process_rank(place.rank);
+}
+
+/// Only the first copy of Fulmen in a process does this.
+void take_over(Origin& origin) {
+  const Placement& place = *origin.place;
+  unsetenv(handover_variable);  // What this rank starts is not a rank.
   // A program that never seeds must still make the same random data on every rank.
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   generator.set_current_seed(origin.seed);
@@ -68,7 +78,8 @@ const Origin& origin() {
     std::ifstream command("/proc/self/cmdline");
     for (std::string argument; std::getline(command, argument, '\0');) made->arguments.push_back(argument);
     made->seed = global_seed();
-    if (const auto handover = variable(handover_variable)) take_over(*made, *handover);
+    read_handover(*made);
+    if (made->place && variable(handover_variable)) take_over(*made);
     return made;
   }();
   return *instance;
