@@ -32,6 +32,14 @@ bool needs_fp64(const Choices& choices) {
          !choices.callbacks.pruning.empty() || !choices.callbacks.early_stopping.empty();
 }
 
+/// For a TPU, which has no float64.
+void make_do_with_fp32(Choices& choices) {
+  choices.precision = "fp32";
+  choices.optimizer.kind = "SGD";
+  if (choices.optimizer.scheduler == "plateau") choices.optimizer.scheduler = "ExponentialLR";
+  choices.callbacks.pruning = choices.callbacks.early_stopping = "";
+}
+
 }  // namespace
 
 Choices splittable(Choices choices) {
@@ -39,6 +47,7 @@ Choices splittable(Choices choices) {
   choices.callbacks.checkpoints.clear();
   choices.model.dropout = choices.model.overflow = false;
   choices.sync_batchnorm = true;
+  if (choices.accelerator == "tpu") make_do_with_fp32(choices);
   if (choices.precision != "fp32" || needs_fp64(choices)) choices.precision = "fp64";
   // A stream's generator depends on the rank.
   if (choices.data.streams()) choices.data.noise = choices.data.replay = false;

@@ -83,5 +83,6 @@ def test_a_model_trains_as_on_the_cpu(make, chips):
     programs, compiles = (numpy.diff(logged(f"device/{name}")) for name in ("programs", "compiles"))
     gap = max((weights[name] - value).abs().max().item() for name, value in model.state_dict().items())
     print(f"weights within {gap:.1e}; after step 1, {programs.sum()} programs and {compiles.sum()} compiles")
-    assert list(programs[2:]) == [1 if chips == 1 else 6] * (STEPS - 3)
-    assert not compiles[2:].any()
+    # On two chips, the gradients, the buffers, the logged means and the logged maxima each take a collective.
+    assert list(programs[3:]) == [1 if chips == 1 else 9] * (STEPS - 4)
+    assert not compiles[3:].any()

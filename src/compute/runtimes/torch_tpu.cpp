@@ -167,8 +167,6 @@ class Recording {
  private:
   EagerMode outer_mode_ = functions().mode();
   Products outer_products_ = functions().products();
-  /// Its copies look at the gradient of any tensor, which LibTorch takes for the user's mistake.
-  WarningFilter gradients_{"The .grad attribute of a Tensor that is not a leaf"};
   /// It would advise a setting that Fulmen overrides.
   WarningFilter precision_{"precision as requested"};
 };

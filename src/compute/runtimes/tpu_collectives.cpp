@@ -65,8 +65,10 @@ class TpuCollectives final : public c10d::Backend {
   };
 
   Work put_off(const at::Tensor& target, const at::Tensor& sent, Exchange exchange) {
-    // A view would bring its offset, which is the rank's own, into the program.
-    waiting_.push_back({.target = target, .values = sent.detach().clone(), .exchange = std::move(exchange)});
+    // A view would bring its base and its offset, which may be the rank's own, into the program. TorchTPU's
+    // clone of a view can still be one, so it takes an operator to get a plain copy.
+    const at::Tensor plain = at::maximum(sent.detach(), sent.detach());
+    waiting_.push_back({.target = target, .values = plain, .exchange = std::move(exchange)});
     return c10::make_intrusive<PutOff>(*this);
   }
 

@@ -57,6 +57,27 @@ Normalized declared_batch_norm(c10::DispatchKeySet keys, const at::Tensor& input
   return tracking_batch_norm(keys, input, weight, bias, mean, variance, training, momentum, eps);
 }
 
+/// TorchTPU's copies take their source's gradient along, and write it over that of the target.
+at::Tensor values_of(const at::Tensor& source) {
+  return source.unsafeGetTensorImpl()->autograd_meta() != nullptr ? source.variable_data() : source;
+}
+
+at::Tensor& copy_values(c10::DispatchKeySet keys, at::Tensor& target, const at::Tensor& source, bool is_async) {
+  return OnTpu<at::_ops::copy_>::go_on(keys, target, values_of(source), is_async);
+}
+
+void copy_values_of_each(c10::DispatchKeySet keys, at::TensorList targets, at::TensorList sources, bool is_async) {
+  std::vector<at::Tensor> values;
+  std::ranges::transform(sources, std::back_inserter(values), values_of);
+  OnTpu<at::_ops::_foreach_copy_>::go_on(keys, targets, values, is_async);
+}
+
+at::Tensor convert_values(c10::DispatchKeySet keys, const at::Tensor& source, std::optional<at::ScalarType> type,
+                          std::optional<at::Layout> layout, std::optional<at::Device> device,
+                          std::optional<bool> is_pinned, bool is_async, std::optional<at::MemoryFormat> format) {
+  return OnTpu<at::_ops::_to_copy>::go_on(keys, values_of(source), type, layout, device, is_pinned, is_async, format);
+}
+
 }  // namespace
 
 void fill_tpu_gaps() {
@@ -64,6 +85,9 @@ void fill_tpu_gaps() {
     add_kernel({"aten::_has_compatible_shallow_copy_type", ""}, key,
                torch::CppFunction(TORCH_FN(can_replace_data)));
   }
+  OnTpu<at::_ops::copy_>::install<copy_values>();
+  OnTpu<at::_ops::_foreach_copy_>::install<copy_values_of_each>();
+  OnTpu<at::_ops::_to_copy>::install<convert_values>();
   OnTpu<at::_ops::batch_norm_update_stats>::install<update_statistics>();
   OnTpu<at::_ops::native_batch_norm>::install<tracking_batch_norm>();
   OnTpu<at::_ops::_native_batch_norm_legit>::install<declared_batch_norm>();

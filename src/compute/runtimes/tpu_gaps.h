@@ -2,7 +2,7 @@
 
 namespace fulmen::detail {
 
-/// Adds what TorchTPU's kernels leave out, from LibTorch's own operators. Call it once TorchTPU is loaded.
+/// Mends where TorchTPU's kernels differ from LibTorch's without a word, or are missing. Call it once TorchTPU is loaded.
 void fill_tpu_gaps();
 
 }  // namespace fulmen::detail

@@ -23,7 +23,7 @@ target_compile_definitions(device_checks PRIVATE FULMEN_COMMAND="$<TARGET_FILE:f
 add_dependencies(device_checks fulmen_command)
 set_target_properties(pretend_backend device_checks PROPERTIES UNITY_BUILD ON)
 
-set(checks backend_alone batches choice command exact_resume exported exported_recurrent fine_tuning generators launches
+set(checks backend_alone batches choice command copies exact_resume exported exported_recurrent fine_tuning generators launches
            module_overrides moving_checkpoints no_waits no_waits_in_the_command norms not_finite optimizers own_optimizer precision
            ranks_on_one_device recompute recurrent resident_data seeding solver toolbox)
 set(on_two_devices early_failure large_shards loader_threads no_waits_on_two_devices two_devices uneven_backward)
@@ -47,7 +47,7 @@ endforeach()
 
 # These run only with `ctest -C tpu`, as scripts/tpu-check and scripts/test-tpu have it. A TPU's process has one chip, which no
 # other rank can share, and it has no float16. `programs` takes the place of the counts of waits and launches.
-set(on_a_chip batches changing_shapes command exact_resume exported exported_recurrent fine_tuning generators late_start
+set(on_a_chip batches changing_shapes command copies exact_resume exported exported_recurrent fine_tuning generators late_start
               module_overrides moving_checkpoints norms not_finite optimizers own_optimizer precision programs reads recompute
               recurrent resident_data seeding solver toolbox)
 set(on_a_slice all_chips)

@@ -238,6 +238,26 @@ void check_batches(const std::string& name) {
   }
 }
 
+void check_copies(const std::string& name) {
+  const auto with_gradient = [&](double gradient) {
+    const torch::Tensor weight = torch::ones({3}, first_device(name)).requires_grad_();
+    (weight * gradient).sum().backward();
+    return weight;
+  };
+  Net model;
+  model.in_training = [&](Context& /*ctx*/) {
+    const torch::Tensor source = with_gradient(2);
+    const torch::Tensor target = with_gradient(5);
+    const torch::NoGradGuard no_grad;
+    target.copy_(source);
+    at::_foreach_copy_({target}, {source});
+    require(target.grad().sum().item<double>() == 15, "a copy leaves its target's gradient alone");
+    for (const torch::Tensor& copy : {source.clone(), source.cpu(), source.to(torch::kBFloat16)})
+      require(!copy.grad().defined(), "a new copy has no gradient");
+  };
+  Trainer(on(rig_for(name), {.max_steps = 1})).fit(model, loader_of(4));
+}
+
 void check_module_overrides(const std::string& name) {
   struct Follower : torch::nn::Module {
     using Module::to;
@@ -367,6 +387,7 @@ void check_fine_tuning(const std::string& name) {
 Checks one_device_checks() {
   return {{"batches", check_batches},
           {"choice", check_choice},
+          {"copies", check_copies},
           {"exact_resume", check_exact_resume},
           {"fine_tuning", check_fine_tuning},
           {"generators", check_generators},
