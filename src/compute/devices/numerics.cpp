@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <map>
 
+#include <ATen/ScalarOps.h>
 #include <ATen/autocast_mode.h>
 #include <torch/types.h>
 #include <torch/utils.h>
 
+#include "compute/runtimes/torch_tpu.h"
 #include "distributed/comm/sharded_tensor.h"
 
 namespace fulmen::detail {
@@ -17,13 +19,21 @@ std::optional<at::ScalarType> storage_type(Precision precision) {
   return std::nullopt;
 }
 
+at::Tensor varying_number(double number, const at::TensorOptions& options) {
+  if (!torch_tpu::has(options.device())) return at::native::wrapped_scalar_tensor(number);
+  const at::ScalarType type = options.dtype() == at::kDouble ? at::kDouble : at::kFloat;
+  return at::scalar_tensor(number, type).to(options.device());
+}
+
 void scale_gradients(const std::vector<at::Tensor>& parameters, double factor) {
   const torch::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients;
   for (const at::Tensor& parameter : parameters) {
     if (parameter.grad().defined()) gradients.push_back(local_shard(parameter.grad()));
   }
-  if (!gradients.empty()) at::_foreach_mul_(gradients, factor);
+  if (gradients.empty()) return;
+  const at::Tensor operand = varying_number(factor, gradients.front().options());
+  operand.is_cpu() ? at::_foreach_mul_(gradients, factor) : at::_foreach_mul_(gradients, operand);
 }
 
 Autocast::Autocast(Precision precision, at::DeviceType device, bool enabled) : device_(device) {

@@ -23,6 +23,10 @@ inline const c10::Device device(c10::kPrivateUse1, 0);
 
 /// Whether it is in this process, by `load` or by Python's import.
 bool is_loaded();
+/// Whether that is its device.
+inline bool has(const c10::Device& any) {
+  return any.is_privateuseone() && c10::get_privateuse1_backend() == "tpu";
+}
 /// What is missing for `load`, and what to install. It loads nothing.
 std::optional<std::string> why_unavailable();
 /// Loads it, and makes it LibTorch's device "tpu". The chip stays free.

@@ -7,6 +7,8 @@
 
 #include <fulmen/core/convert.h>
 
+#include "compute/devices/numerics.h"
+
 namespace fulmen::detail {
 
 void Accumulator::add(double value, double weight) {
@@ -32,14 +34,14 @@ void Accumulator::add(const at::Tensor& value, double weight) {
   const at::Tensor part = value.detach().reshape({}).to(value.is_mps() ? at::kFloat : at::kDouble);
   // The first value takes the same operators as later ones, so that a lazy device has one program for both.
   const auto so_far_or = [&](double neutral) {
-    return on_device_.defined() ? on_device_ : torch::scalar_tensor(neutral, part.scalar_type());
+    return on_device_.defined() ? on_device_ : varying_number(neutral, part.options());
   };
   if (route_.reduce == Reduce::min) {
     on_device_ = at::minimum(part, so_far_or(INFINITY));
   } else if (route_.reduce == Reduce::max) {
     on_device_ = at::maximum(part, so_far_or(-INFINITY));
   } else {
-    on_device_ = (route_.reduce == Reduce::mean ? part * weight : part) + so_far_or(0);
+    on_device_ = (route_.reduce == Reduce::mean ? part * varying_number(weight, part.options()) : part) + so_far_or(0);
   }
   weight_on_device_ += weight;
 }
@@ -63,8 +65,9 @@ double Accumulator::value() const {
 
 at::Tensor Accumulator::value_on(const at::Device& device) const {
   const auto options = at::TensorOptions(device).dtype(device.is_mps() ? at::kFloat : at::kDouble);
-  if (weight_ > 0 || !on_device_.defined()) return torch::full({}, value(), options);
-  return (route_.reduce == Reduce::mean ? on_device_ / weight_on_device_ : on_device_).to(options);
+  if (weight_ > 0 || !on_device_.defined()) return torch::zeros({}, options) + varying_number(value(), options);
+  if (route_.reduce != Reduce::mean) return on_device_.to(options);
+  return (on_device_ / varying_number(weight_on_device_, on_device_.options())).to(options);
 }
 
 double Accumulator::weight() const {

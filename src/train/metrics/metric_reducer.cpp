@@ -5,6 +5,7 @@
 
 #include <torch/types.h>
 
+#include "compute/devices/numerics.h"
 #include "distributed/comm/values.h"
 
 namespace fulmen::detail {
@@ -35,7 +36,8 @@ void reduce_as_tensor(Group& group, const at::Device& device, bool additive, con
     double factor = reduce == Reduce::min ? -1 : 1;  // The least is the greatest of the negatives.
     if (mine != nullptr && reduce == Reduce::mean) factor = mine->weight() / total.weight();
     names.push_back(name);
-    parts.push_back(mine != nullptr ? mine->value_on(device) * factor : absent.value_on(device));
+    const at::Tensor value = (mine != nullptr ? *mine : absent).value_on(device);
+    parts.push_back(mine != nullptr ? value * varying_number(factor, value.options()) : value);
   }
   if (parts.empty()) return;
   const at::Tensor values = torch::stack(parts);

@@ -91,6 +91,7 @@ void check_programs(const std::string& name) {
   require_steady(name, {}, use<torch::optim::AdamW>, {.fit = "a plain fit"});
   require_steady(name, {.gradient_clip_val = 0.5}, vary_widely, {.fit = "a varied fit"});
   require_steady(name, {.precision = Precision::bf16_mixed}, vary_widely, {.fit = "a fit in bf16_mixed"});
+  require_steady(name, {.limit_train_batches = batches(10)}, vary_widely, {.fit = "a fit of short epochs"});
   require_steady(name, {}, log_widely, {.fit = "a fit with an average", .programs = 2, .settled = 3},
                  [](Trainer& trainer) { trainer.add<EMAWeightAveraging>(); });
 }
