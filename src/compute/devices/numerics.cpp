@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include <ATen/ScalarOps.h>
 #include <ATen/autocast_mode.h>
 #include <torch/types.h>
 #include <torch/utils.h>
@@ -20,9 +19,9 @@ std::optional<at::ScalarType> storage_type(Precision precision) {
 }
 
 at::Tensor varying_number(double number, const at::TensorOptions& options) {
-  if (!torch_tpu::has(options.device())) return at::native::wrapped_scalar_tensor(number);
-  const at::ScalarType type = options.dtype() == at::kDouble ? at::kDouble : at::kFloat;
-  return at::scalar_tensor(number, type).to(options.device());
+  const at::Tensor on_host =
+      at::scalar_tensor(number, options.dtype() == at::kDouble ? at::kDouble : at::kFloat);
+  return torch_tpu::has(options.device()) ? on_host.to(options.device()) : on_host;
 }
 
 void scale_gradients(const std::vector<at::Tensor>& parameters, double factor) {

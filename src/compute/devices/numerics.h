@@ -14,8 +14,9 @@ namespace fulmen::detail {
 /// The type to which a "true" precision converts floating-point tensors.
 std::optional<at::ScalarType> storage_type(Precision precision);
 
-/// A number that changes from step to step, as an operand beside a tensor with those `options`. TorchTPU makes
-/// one input of a step's equal numbers, so it would compile anew whenever this one equals another by chance.
+/// A number that changes from step to step, as an operand beside a tensor with those `options`. TorchTPU
+/// makes one input of a step's equal numbers, so it would compile anew whenever this one equals another by
+/// chance.
 at::Tensor varying_number(double number, const at::TensorOptions& options);
 
 void scale_gradients(const std::vector<at::Tensor>& parameters, double factor);

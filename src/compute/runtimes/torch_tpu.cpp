@@ -98,12 +98,14 @@ struct Functions {
 
 std::optional<fs::path> package_folder() {
   const std::optional<fs::path> library = SharedLibrary::loaded(soname);
-  return library ? library->parent_path().parent_path().parent_path().parent_path() : find_package("torch_tpu");
+  return library ? library->parent_path().parent_path().parent_path().parent_path()
+                 : find_package("torch_tpu");
 }
 
 /// Call it only once the library is in the process.
 const Functions& functions() {
-  static const Functions all{.library = SharedLibrary(*package_folder() / library_in_package, RTLD_NOW | RTLD_NOLOAD, install)};
+  static const Functions all{
+      .library = SharedLibrary(*package_folder() / library_in_package, RTLD_NOW | RTLD_NOLOAD, install)};
   return all;
 }
 
@@ -121,7 +123,7 @@ std::optional<fs::path> libtpu_file() {
 /// Gives the process a libtorch_python.so that needs no Python. Only libraries that name it see its symbols.
 void load_stand_in_for_python() {
   static constexpr unsigned char bytes[] = {
-      // NOLINT(modernize-avoid-c-arrays)
+  // NOLINT(modernize-avoid-c-arrays)
 #include "torch_python.inc"
   };
   Descriptor file(memfd_create("libtorch_python.so", MFD_CLOEXEC));

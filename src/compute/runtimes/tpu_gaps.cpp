@@ -62,20 +62,24 @@ at::Tensor values_of(const at::Tensor& source) {
   return source.unsafeGetTensorImpl()->autograd_meta() != nullptr ? source.variable_data() : source;
 }
 
-at::Tensor& copy_values(c10::DispatchKeySet keys, at::Tensor& target, const at::Tensor& source, bool is_async) {
+at::Tensor& copy_values(c10::DispatchKeySet keys, at::Tensor& target, const at::Tensor& source,
+                        bool is_async) {
   return OnTpu<at::_ops::copy_>::go_on(keys, target, values_of(source), is_async);
 }
 
-void copy_values_of_each(c10::DispatchKeySet keys, at::TensorList targets, at::TensorList sources, bool is_async) {
+void copy_values_of_each(c10::DispatchKeySet keys, at::TensorList targets, at::TensorList sources,
+                         bool is_async) {
   std::vector<at::Tensor> values;
   std::ranges::transform(sources, std::back_inserter(values), values_of);
   OnTpu<at::_ops::_foreach_copy_>::go_on(keys, targets, values, is_async);
 }
 
-at::Tensor convert_values(c10::DispatchKeySet keys, const at::Tensor& source, std::optional<at::ScalarType> type,
-                          std::optional<at::Layout> layout, std::optional<at::Device> device,
-                          std::optional<bool> is_pinned, bool is_async, std::optional<at::MemoryFormat> format) {
-  return OnTpu<at::_ops::_to_copy>::go_on(keys, values_of(source), type, layout, device, is_pinned, is_async, format);
+at::Tensor convert_values(c10::DispatchKeySet keys, const at::Tensor& source,
+                          std::optional<at::ScalarType> type, std::optional<at::Layout> layout,
+                          std::optional<at::Device> device, std::optional<bool> is_pinned, bool is_async,
+                          std::optional<at::MemoryFormat> format) {
+  return OnTpu<at::_ops::_to_copy>::go_on(keys, values_of(source), type, layout, device, is_pinned, is_async,
+                                          format);
 }
 
 }  // namespace

@@ -41,7 +41,8 @@ void Accumulator::add(const at::Tensor& value, double weight) {
   } else if (route_.reduce == Reduce::max) {
     on_device_ = at::maximum(part, so_far_or(-INFINITY));
   } else {
-    on_device_ = (route_.reduce == Reduce::mean ? part * varying_number(weight, part.options()) : part) + so_far_or(0);
+    on_device_ =
+        (route_.reduce == Reduce::mean ? part * varying_number(weight, part.options()) : part) + so_far_or(0);
   }
   weight_on_device_ += weight;
 }
@@ -65,7 +66,8 @@ double Accumulator::value() const {
 
 at::Tensor Accumulator::value_on(const at::Device& device) const {
   const auto options = at::TensorOptions(device).dtype(device.is_mps() ? at::kFloat : at::kDouble);
-  if (weight_ > 0 || !on_device_.defined()) return torch::zeros({}, options) + varying_number(value(), options);
+  if (weight_ > 0 || !on_device_.defined())
+    return torch::zeros({}, options) + varying_number(value(), options);
   if (route_.reduce != Reduce::mean) return on_device_.to(options);
   return (on_device_ / varying_number(weight_on_device_, on_device_.options())).to(options);
 }

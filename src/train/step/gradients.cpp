@@ -90,7 +90,8 @@ void add_gradients(const at::Tensor& loss, double factor, bool retain_graph, Bac
   // In float32 at least, which holds the scaler's factor. A lazy device must get one program for all factors.
   const at::Tensor scaled = factor == 1 && loss.is_cpu()
                                 ? loss
-                                : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * varying_number(factor, loss.options());
+                                : loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) *
+                                      varying_number(factor, loss.options());
   const auto filters = factor == 0 ? filter_nodes_of(scaled) : NodeHooks();
   const auto unhook = c10::make_scope_exit([&] {
     for (const auto& [node, key] : filters) node->del_post_hook(key);
