@@ -86,7 +86,7 @@ class Tpu final : public Accelerator {
  private:
   /// The host may record a few steps ahead of the chip. Each of them holds its batch in the chip's memory.
   static constexpr std::size_t most_queued = 6;
-  /// A fit with steady shapes compiles at about half as many ends of steps, in all.
+  /// Well above what the first steps, short last batches and validation take together.
   static constexpr int too_many_compiling_steps = 30;
 
   struct Scope {

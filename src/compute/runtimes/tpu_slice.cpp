@@ -124,8 +124,8 @@ void start_on(int chip, const DeviceRequest& request, const std::vector<std::str
   const ScopedVariable port("MASTER_PORT", "29500");
   setenv("TPU_VISIBLE_DEVICES", concat(chip).c_str(), /*replace=*/1);
   torch_tpu::start();
-  default_generator(torch_tpu::device)
-      ->set_current_seed(global_seed());  // Until now, there was none to seed.
+  // Until now, there was no generator to seed.
+  default_generator(torch_tpu::device)->set_current_seed(global_seed());
 }
 
 /// Collective. Where each rank's libtpu can listen, or "" for a rank that has started without the others.
