@@ -34,11 +34,12 @@ const EarlierKernel* find_kernel(const c10::OperatorName& name, c10::DispatchKey
 void add_kernel(const c10::OperatorName& name, c10::DispatchKey key, torch::CppFunction kernel);
 
 /// Leads the calls of `Op` through a kernel of Fulmen's. It is hidden, so that no linker merges two copies'.
-template <class Op, c10::DispatchKey key, class Schema = typename Op::schema>
+/// Detours with different `Tag`s follow each other.
+template <class Op, c10::DispatchKey key, class Tag = void, class Schema = typename Op::schema>
 class Detour;
 
-template <class Op, c10::DispatchKey key, class Result, class... Arguments>
-class __attribute__((visibility("hidden"))) Detour<Op, key, Result(Arguments...)> {
+template <class Op, c10::DispatchKey key, class Tag, class Result, class... Arguments>
+class __attribute__((visibility("hidden"))) Detour<Op, key, Tag, Result(Arguments...)> {
  public:
   template <Result (*kernel)(c10::DispatchKeySet, Arguments...)>
   static void install() {
@@ -72,6 +73,12 @@ class OperatorObserver {
   /// There are no results if the operator has thrown.
   virtual void after(Values results) = 0;
 };
+
+/// Whether its operator may write to an argument. Batch norm's schema does not tell of its statistics.
+inline bool is_written(const c10::Argument& argument) {
+  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
+         argument.name() == "running_mean" || argument.name() == "running_var";
+}
 
 /// Visits the tensors of an operator's argument or result.
 template <class Visit>

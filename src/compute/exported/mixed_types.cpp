@@ -3,6 +3,7 @@
 #include <torch/types.h>
 
 #include "base/core/conversion.h"
+#include "base/core/dispatch.h"
 
 namespace fulmen::detail {
 namespace {
@@ -46,13 +47,10 @@ bool lacks_narrow_kernels(const std::string& name) {
          name == "aten::complex" || name == "aten::polar";
 }
 
-/// The schemas of the norms do not tell that they write to their statistics.
 std::optional<at::ScalarType> written_type(const c10::FunctionSchema& schema, const Stack& stack) {
   for (std::size_t i = 0; const c10::Argument& argument : schema.arguments()) {
     const c10::IValue& given = stack[i++];
-    const bool is_written = (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
-                            argument.name() == "running_mean";
-    if (is_written && given.isTensor() && has_own_float_type(given.toTensor()))
+    if (is_written(argument) && given.isTensor() && has_own_float_type(given.toTensor()))
       return given.toTensor().scalar_type();
   }
   return std::nullopt;

@@ -9,15 +9,6 @@
 #include "base/core/random.h"
 
 namespace fulmen::detail {
-namespace {
-
-/// The schemas of the norms do not tell that they write to their statistics.
-bool is_written(const c10::Argument& argument) {
-  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
-         argument.name() == "running_mean" || argument.name() == "running_var";
-}
-
-}  // namespace
 
 void SideEffects::record(const std::function<void()>& work) {
   const auto leave = c10::make_scope_exit([&] {

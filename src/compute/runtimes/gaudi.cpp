@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <ATen/ops/zeros.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/StringUtil.h>
 #include <torch/version.h>
@@ -90,6 +91,13 @@ std::optional<std::string> why_no_bridge() {
                 install_bridge, ", or build Fulmen against the bridge's");
 }
 
+void load_bridge() {
+  const SharedLibrary bridge(*find_package("habana_frameworks/torch") / "lib/libhabana_pytorch2_plugin.so",
+                             RTLD_NOW | RTLD_GLOBAL,
+                             concat(install_bridge, ", with its libpython on the library path"));
+  if (!has_bridge()) throw Error("Gaudi's bridge has added no device to LibTorch; ", install_bridge);
+}
+
 /// A process takes one card, which it knows as hpu:0. The bridge runs each operator as it comes.
 class Gaudi final : public Accelerator {
  public:
@@ -111,13 +119,11 @@ class Gaudi final : public Accelerator {
 
   void prepare(const DeviceRequest& request) override {
     card_ = Hlml::get().cards().at(request.index);
-    setenv("HLS_MODULE_ID", concat(card_->module).c_str(),
-           /*replace=*/1);  // The bridge reads it at first use.
-    if (has_bridge()) return;
-    SharedLibrary(*find_package("habana_frameworks/torch") / "lib/libhabana_pytorch2_plugin.so",
-                  RTLD_NOW | RTLD_GLOBAL, concat(install_bridge, ", with its libpython on the library path"));
-    if (!has_bridge()) throw Error("Gaudi's bridge has added no device to LibTorch; ", install_bridge);
-    if (auto own = generator({type(), 0})) own->set_current_seed(global_seed());
+    const ScopedVariable module("HLS_MODULE_ID", concat(card_->module));
+    const bool is_new = !has_bridge();
+    if (is_new) load_bridge();
+    at::zeros({1}, type());  // The bridge takes the card at its first use.
+    if (auto own = generator({type(), 0}); own && is_new) own->set_current_seed(global_seed());
   }
 
   at::Device select_device(int index) override {

@@ -7,6 +7,8 @@
 #include <ATen/Operators.h>
 #include <c10/util/ScopeExit.h>
 
+#include "compute/runtimes/index_checks.h"
+
 namespace fulmen::detail {
 namespace {
 
@@ -42,18 +44,24 @@ std::optional<c10::OperatorHandle> as_repeatable(const c10::FunctionSchema& sche
 
 void HostReads::note_transfer(const at::Tensor& original, const at::Tensor& moved) {
   if (!original.is_cpu() || original.is_inference()) return;
-  note(moved, {[original, version = original._version()] {
-         return original._version() == version ? original : at::Tensor();
-       }});
+  const auto make = [original, version = original._version()] {
+    return original._version() == version ? original : at::Tensor();
+  };
+  std::erase_if(transfers_, [](const Transfer& earlier) { return earlier.moved.use_count() == 1; });
+  transfers_.push_back({.moved = moved, .clone = moved.detach().clone(), .recipe = {make}});
 }
 
 void HostReads::serve(const std::function<void()>& step) {
   Read::install<read_from_host>();
+  poison_bad_indices();
   const c10::impl::IncludeDispatchKeyGuard detours(keys_above_autograd());
   const auto leave = c10::make_scope_exit([this, outer = std::exchange(serving, this)] {
     serving = outer;
-    std::erase_if(known_, [](const auto& entry) { return entry.second.tensor.expired(); });
+    known_.clear();
   });
+  for (Transfer& transfer : std::exchange(transfers_, {})) {
+    if (is_unchanged_(transfer.moved, transfer.clone)) note(transfer.moved, std::move(transfer.recipe));
+  }
   observe_operators(*this, step);
 }
 
@@ -69,11 +77,10 @@ at::Tensor HostReads::on_host(const at::Tensor& tensor) const try {
 
 void HostReads::before(const c10::FunctionSchema& schema, Values arguments) {
   running_ = recipe_of(schema, arguments);
-  if (!schema.is_mutable()) return;
+  check_indices(schema, arguments, [this](const at::Tensor& tensor) { return on_host(tensor); });
   // A tensor's version does not show a write through `.data`.
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const c10::AliasInfo* const alias = schema.arguments()[i].alias_info();
-    if (alias == nullptr || !alias->isWrite()) continue;
+    if (!is_written(schema.arguments()[i])) continue;
     for_each_tensor_in(arguments[i], [&](const at::Tensor& written) {
       std::erase_if(known_, [&](const auto& entry) { return entry.second.storage == storage_of(written); });
     });

@@ -25,12 +25,17 @@ namespace fs = std::filesystem;
 // What follows holds for this version alone. Before you raise it, compare each signature and layout with
 // TorchTPU's source.
 constexpr std::string_view known_version = "0.2.0";
-const std::string install = concat("install it with `pip install torch-tpu==", known_version, '`');
+constexpr const char* install = "install it with `pip install torch-tpu==0.2.0`";
 
 /// TorchTPU has a library for each minor release of LibTorch.
-const std::string release = concat(TORCH_VERSION_MAJOR, '_', TORCH_VERSION_MINOR, "_0");
-const std::string soname = "libpywrap_" + release + "_common.so";
-const fs::path library_in_package = fs::path("csrc/common") / ("glue_" + release) / soname;
+fs::path library_in_package() {
+  const std::string release = concat(TORCH_VERSION_MAJOR, '_', TORCH_VERSION_MINOR, "_0");
+  return concat("csrc/common/glue_", release, "/libpywrap_", release, "_common.so");
+}
+
+std::optional<fs::path> loaded_library() {
+  return SharedLibrary::loaded(library_in_package().filename());
+}
 
 enum class EagerMode : int { defer_all = 3 };  // NOLINT(performance-enum-size)
 /// On a TPU, these take three and six passes in bfloat16. TorchTPU's default takes one.
@@ -42,6 +47,7 @@ struct InMemory {
 };
 /// absl::Status, and with the number absl::StatusOr<int>.
 struct Status : InMemory {
+  static constexpr std::uintptr_t ok = 1;
   std::uintptr_t code;
   int number;
 };
@@ -97,7 +103,7 @@ struct Functions {
 };
 
 std::optional<fs::path> package_folder() {
-  const std::optional<fs::path> library = SharedLibrary::loaded(soname);
+  const std::optional<fs::path> library = loaded_library();
   return library ? library->parent_path().parent_path().parent_path().parent_path()
                  : find_package("torch_tpu");
 }
@@ -105,12 +111,12 @@ std::optional<fs::path> package_folder() {
 /// Call it only once the library is in the process.
 const Functions& functions() {
   static const Functions all{
-      .library = SharedLibrary(*package_folder() / library_in_package, RTLD_NOW | RTLD_NOLOAD, install)};
+      .library = SharedLibrary(*package_folder() / library_in_package(), RTLD_NOW | RTLD_NOLOAD, install)};
   return all;
 }
 
 void expect_ok(const Status& status, std::string_view action) {
-  if (status.code != 1)
+  if (status.code != Status::ok)
     throw Error("TorchTPU cannot ", action, ": ", functions().status_text(status.code, 0));
 }
 
@@ -122,15 +128,16 @@ std::optional<fs::path> libtpu_file() {
 
 /// Gives the process a libtorch_python.so that needs no Python. Only libraries that name it see its symbols.
 void load_stand_in_for_python() {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays)
   static constexpr unsigned char bytes[] = {
-  // NOLINT(modernize-avoid-c-arrays)
 #include "torch_python.inc"
   };
   Descriptor file(memfd_create("libtorch_python.so", MFD_CLOEXEC));
   if (!file || !write_all(file, {reinterpret_cast<const char*>(bytes), sizeof bytes}))
     throw_errno("make a file in memory for TorchTPU");
   // It stays open, as the loader would take a later file with this number for the same library.
-  SharedLibrary(concat("/proc/self/fd/", file.release()), RTLD_NOW, "TorchTPU needs a mounted /proc");
+  const SharedLibrary stand_in(concat("/proc/self/fd/", file.release()), RTLD_NOW,
+                               "TorchTPU needs a mounted /proc");
 }
 
 void load_without_python() {
@@ -141,7 +148,7 @@ void load_without_python() {
   load_stand_in_for_python();
   const ScopedVariable plugin("TPU_LIBRARY_PATH", libtpu);
   // It has a protobuf of its own, which must not meet LibTorch's.
-  SharedLibrary(*package_folder() / library_in_package, RTLD_NOW | RTLD_DEEPBIND, install);
+  const SharedLibrary kernels(*package_folder() / library_in_package(), RTLD_NOW | RTLD_DEEPBIND, install);
 
   const Functions& call = functions();
   call.set_log_level(/*errors=*/2);  // The rest is advice on ways that Fulmen does not use it.
@@ -156,19 +163,20 @@ class Recording {
  public:
   explicit Recording(Products products) {
     // TorchTPU's public mode for this also cuts the program at every fourth random operator.
-    functions().set_mode(EagerMode::defer_all);
-    functions().set_products(products);
+    call_.set_mode(EagerMode::defer_all);
+    call_.set_products(products);
   }
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
   ~Recording() {
-    functions().set_mode(outer_mode_);
-    functions().set_products(outer_products_);
+    call_.set_mode(outer_mode_);
+    call_.set_products(outer_products_);
   }
 
  private:
-  EagerMode outer_mode_ = functions().mode();
-  Products outer_products_ = functions().products();
+  const Functions& call_ = functions();
+  EagerMode outer_mode_ = call_.mode();
+  Products outer_products_ = call_.products();
   /// It would advise a setting that Fulmen overrides.
   WarningFilter precision_{"precision as requested"};
 };
@@ -176,7 +184,7 @@ class Recording {
 }  // namespace
 
 bool is_loaded() {
-  return c10::get_privateuse1_backend() == "tpu" && SharedLibrary::loaded(soname);
+  return c10::get_privateuse1_backend() == "tpu" && loaded_library();
 }
 
 std::optional<std::string> why_unavailable() {
@@ -186,7 +194,7 @@ std::optional<std::string> why_unavailable() {
     return concat("the TorchTPU in ", *package, " has the version ", version, ", and Fulmen needs ",
                   known_version, "; ", install);
   }
-  if (!fs::exists(*package / library_in_package)) {
+  if (!fs::exists(*package / library_in_package())) {
     return concat("the TorchTPU in ", *package, " has no library for LibTorch ", TORCH_VERSION,
                   "; build Fulmen against PyTorch 2.11 to 2.15");
   }
@@ -238,8 +246,8 @@ std::shared_ptr<void> record_operators(bool rounds_products) {
 c10::Event run_recorded() {
   Future queued = functions().materialize(/*reason=*/0, /*splits=*/0, {});
   functions().drop_future(&queued);  // A failure comes with the program's results.
-  c10::Event done(device.type());
-  done.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  c10::Event done(device().type());
+  done.record(c10::impl::VirtualGuardImpl(device().type()).getStream(device()));
   return done;
 }
 
@@ -249,6 +257,15 @@ void run_in_lockstep(const std::function<void()>& work) {
   const auto leave = c10::make_scope_exit(functions().leave_lockstep);
   work();
   run_recorded();
+}
+
+bool have_one_buffer(const at::Tensor& one, const at::Tensor& other) {
+  // A storage holds a DeviceBufferRef, which begins with a pointer to the buffer.
+  const auto buffer_of = [](const at::Tensor& tensor) {
+    const void* const reference = tensor.has_storage() ? tensor.storage().data_ptr().get_context() : nullptr;
+    return reference != nullptr ? *static_cast<const void* const*>(reference) : nullptr;
+  };
+  return has(one.device()) && buffer_of(one) != nullptr && buffer_of(one) == buffer_of(other);
 }
 
 Counts counts() {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
 #include <c10/util/intrusive_ptr.h>
 
@@ -19,7 +20,9 @@ class Store;
 namespace fulmen::detail::torch_tpu {
 
 /// A process has one chip, whichever that is.
-inline const c10::Device device(c10::kPrivateUse1, 0);
+inline c10::Device device() {
+  return {c10::kPrivateUse1, 0};
+}
 
 /// Whether it is in this process, by `load` or by Python's import.
 bool is_loaded();
@@ -44,6 +47,9 @@ std::shared_ptr<void> record_operators(bool rounds_products);
 c10::Event run_recorded();
 /// Then runs what `work` records as a program of its own, which must be the same on all chips.
 void run_in_lockstep(const std::function<void()>& work);
+
+/// A clone shares its tensor's buffer on the chip, until one of them is written to.
+bool have_one_buffer(const at::Tensor& one, const at::Tensor& other);
 
 /// The XLA programs that this process has run, and how many of them it had to compile.
 struct Counts {

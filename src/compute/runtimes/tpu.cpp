@@ -40,7 +40,7 @@ class Tpu final : public Accelerator {
 
   at::Device select_device(int index) override {
     if (torch_tpu::started_ranks() == 0) prepare({.index = index});  // The program's own call.
-    return torch_tpu::device;
+    return torch_tpu::device();
   }
 
   std::shared_ptr<void> enter() override {
@@ -106,7 +106,7 @@ class Tpu final : public Accelerator {
   }
 
   bool rounds_products_ = false;
-  HostReads reads_;
+  HostReads reads_{torch_tpu::have_one_buffer};
   std::deque<c10::Event> queued_;
   std::int64_t compiles_ = 0;
   int compiling_steps_ = 0;

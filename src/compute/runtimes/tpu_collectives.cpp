@@ -114,7 +114,7 @@ class TpuCollectives final : public c10d::Backend {
 
   std::shared_ptr<c10d::Backend> group_;
   std::vector<Collective> waiting_;
-  c10::Event latest_{torch_tpu::device.type()};
+  c10::Event latest_{torch_tpu::device().type()};
 };
 
 }  // namespace

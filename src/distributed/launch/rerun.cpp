@@ -34,15 +34,23 @@ std::string handover_text(const Origin& origin, const Placement& place) {
   return text;
 }
 
-/// From the environment that the process began with, as another copy of Fulmen may have unset the variable.
-void read_handover(Origin& origin) {
+/// Empty if there is none. Another copy of Fulmen may have unset the variable that the process began with.
+std::string find_handover() {
+  // A process that must not be dumped cannot read the file below.
+  if (std::string text = raw_variable(handover_variable); !text.empty()) return text;
   const std::string start = concat(handover_variable, '=');
   std::ifstream environment("/proc/self/environ");
-  std::string entry;
-  while (std::getline(environment, entry, '\0') && !entry.starts_with(start)) entry.clear();
-  if (entry.empty()) return;
+  for (std::string entry; std::getline(environment, entry, '\0');) {
+    if (entry.starts_with(start)) return entry.substr(start.size());
+  }
+  return {};
+}
+
+void read_handover(Origin& origin) {
+  const std::string handover = find_handover();
+  if (handover.empty()) return;
   Placement& place = origin.place.emplace();
-  std::istringstream text(entry.substr(start.size()));
+  std::istringstream text(handover);
   text >> origin.parent >> origin.seed >> place.rank >> place.world_size >> place.local_rank >>
       place.local_size >> place.node_rank >> place.num_nodes >> place.agent_store >>
       std::quoted(place.address) >> std::quoted(place.token) >> std::quoted(place.secret);

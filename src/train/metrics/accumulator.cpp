@@ -33,15 +33,14 @@ void Accumulator::add(const at::Tensor& value, double weight) {
     return;
   }
   const at::Tensor part = value.detach().reshape({}).to(value.is_mps() ? at::kFloat : at::kDouble);
-  constexpr double infinity = std::numeric_limits<double>::infinity();
   // The first value takes the same operators as later ones, so that a lazy device has one program for both.
   const auto so_far_or = [&](double neutral) {
     return on_device_.defined() ? on_device_ : varying_number(neutral, part.options());
   };
   if (route_.reduce == Reduce::min) {
-    on_device_ = at::minimum(part, so_far_or(infinity));
+    on_device_ = at::minimum(part, so_far_or(std::numeric_limits<double>::infinity()));
   } else if (route_.reduce == Reduce::max) {
-    on_device_ = at::maximum(part, so_far_or(-infinity));
+    on_device_ = at::maximum(part, so_far_or(-std::numeric_limits<double>::infinity()));
   } else {
     on_device_ =
         (route_.reduce == Reduce::mean ? part * varying_number(weight, part.options()) : part) + so_far_or(0);

@@ -25,7 +25,7 @@ set_target_properties(pretend_backend device_checks PROPERTIES UNITY_BUILD ON)
 
 set(checks backend_alone batches choice command copies exact_resume exported exported_recurrent fine_tuning generators launches
            module_overrides moving_checkpoints no_waits no_waits_in_the_command norms not_finite optimizers own_optimizer precision
-           ranks_on_one_device recompute recurrent resident_data seeding solver toolbox)
+           ranks_on_one_device recompute recurrent resident_data seeding toolbox)
 set(on_two_devices early_failure large_shards loader_threads no_waits_on_two_devices two_devices uneven_backward)
 if(FULMEN_CHECK_ACCELERATOR STREQUAL pretend)
   list(APPEND checks failure_ahead_of_the_device hardness network_settings stuck)
@@ -47,10 +47,10 @@ endforeach()
 
 # These run only with `ctest -C tpu`, as scripts/tpu-check and scripts/test-tpu have it. A TPU's process has one chip, which no
 # other rank can share, and it has no float16. `programs` takes the place of the counts of waits and launches.
-set(on_a_chip batches changing_shapes command copies exact_resume exported exported_recurrent fine_tuning generators late_start
-              module_overrides moving_checkpoints norms not_finite optimizers own_optimizer precision programs reads recompute
-              recurrent resident_data seeding solver toolbox)
-set(on_a_slice all_chips)
+set(on_a_chip batches changing_shapes command copies exact_resume exported exported_recurrent fine_tuning generators indices
+              late_start module_overrides moving_checkpoints norms not_finite optimizers own_optimizer precision programs reads recompute
+              recurrent resident_data seeding toolbox)
+set(on_a_slice all_chips solver) # By itself, XLA's CPU runtime shows a process four devices, where libtpu shows one.
 set(on_two_chips early_failure large_shards mlp programs_of_two_chips two_devices uneven_backward)
 set(on_the_pretend_slice choice_of_chips)
 foreach(place IN ITEMS on_a_chip on_a_slice on_two_chips on_the_pretend_slice)

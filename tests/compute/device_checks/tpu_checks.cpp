@@ -165,6 +165,11 @@ void check_reads(const std::string& name) {
       [](const torch::Tensor& y) { return (y.variable_data().zero_(), y.sum()); },
       [](const torch::Tensor& y) { return (y.set_data(torch::randn_like(y)), y.sum()); },
       [](const torch::Tensor& y) {
+        const torch::Tensor mean = y[0].clone();
+        torch::batch_norm(y, {}, {}, mean, y[1].abs(), /*training=*/true, 0.5, 1e-5, false);
+        return mean.sum();
+      },
+      [](const torch::Tensor& y) {
         const torch::Tensor earlier = y.sum();
         return (y.mul_(2), earlier);
       },
@@ -180,11 +185,44 @@ void check_reads(const std::string& name) {
             detail::concat("read ", ctx.global_step(), " gives ", read));
     return model.loss(batch);
   };
-  Trainer trainer(on(rig_for(name), {.max_steps = 2 * std::ssize(reads)}));
+  Trainer trainer(on(rig_for(name), {.max_steps = 3 * std::ssize(reads)}));
   trainer.add<LambdaCallback>({.on_train_batch_start = [&](Context& ctx) {
-    if (ctx.global_step() >= std::ssize(reads)) ctx.batch<Example>().target.neg_();
+    const torch::Tensor& target = ctx.batch<Example>().target;
+    if (ctx.global_step() / std::ssize(reads) == 1) target.neg_();
+    if (ctx.global_step() / std::ssize(reads) == 2) target.variable_data().add_(3);
   }});
-  trainer.fit(model, loader_of(100));
+  trainer.fit(model, loader_of(200));
+}
+
+/// XLA would take the nearest index that is valid.
+void check_indices(const std::string& name) {
+  using Use = std::function<torch::Tensor(const torch::Tensor& table, const torch::Tensor& ids)>;
+  const std::vector<Use> uses = {
+      [](const auto& table, const auto& ids) { return torch::embedding(table, ids); },
+      [](const auto& table, const auto& ids) { return torch::cross_entropy_loss(table, ids); },
+      [](const auto& table, const auto& ids) { return torch::nll_loss_nd(table, ids); },
+      [](const auto& table, const auto& ids) { return table.index({ids}); },
+      [](const auto& table, const auto& ids) { return table.index_select(1, ids); },
+      [](const auto& table, const auto& ids) { return table.gather(1, ids.unsqueeze(1)); },
+      [](const auto& table, const auto& ids) { return table * torch::one_hot(ids, 4); }};
+  const auto fit = [&](const Use& use, int id, bool is_computed) {
+    Net model;
+    model.step = [&](const Example& batch, Context&) {
+      const torch::Tensor loss = model.loss(batch);
+      const torch::Tensor base = is_computed ? loss.lt(0).expand({4}) : batch.target.select(1, 0).gt(1e9);
+      return use(loss.expand({4, 4}), base.to(torch::kLong) + id).sum();
+    };
+    Trainer(on(rig_for(name), {.max_steps = 2})).fit(model, loader_of(8, {.batch_size = 4}));
+  };
+  for (const Use& use : uses) {
+    fit(use, 3, false);
+    require_error("is given the index 4, which is not between", [&] { fit(use, 4, false); });
+  }
+  fit(uses[3], -4, false);
+  for (const Use& use : uses | std::views::take(3)) {
+    fit(use, 3, true);
+    for (const int id : {-1, 4}) require_error("nan", [&] { fit(use, id, true); });
+  }
 }
 
 /// TorchTPU is loaded by the fit, long after the program has begun.
@@ -220,14 +258,18 @@ void check_choice_of_chips(const std::string& name) {
             detail::concat("this rank's chip has ", used, " MB in use"));
   };
   fit(Devices::all());
-  require_error("3 chips of a TPU v4 cannot work together; set devices to one of 1, 2, 4, 8",
-                [&] { fit(3); });
+  require_error("3 chips of a TPU v4 cannot work together; set devices to one of 1, 2, 4", [&] { fit(3); });
+  for (const char* list : {"1,1", "3,4"}) {
+    setenv("TPU_VISIBLE_DEVICES", list, 1);
+    require_error("different chips from 0 to 3", [&] { fit(2); });
+  }
   setenv("TPU_VISIBLE_DEVICES", "2,3", 1);
   chips = {2, 3};
   fit(Devices::all());
   require_error("needs device 2, but only 2 can be seen", [&] { fit(4); });
   chips = {3};
   fit({1});
+  require(std::getenv("TPU_VISIBLE_DEVICES") == std::string("2,3"), "the user's list of chips stays");
   require_error("holds TPU chip 3 until it ends", [&] { fit({0}); });
   require_error("has used the TPU on its own", [&] { fit(2); });
 }
@@ -238,6 +280,7 @@ Checks tpu_checks() {
   return {{"all_chips", check_all_chips},
           {"changing_shapes", check_changing_shapes},
           {"choice_of_chips", check_choice_of_chips},
+          {"indices", check_indices},
           {"late_start", check_late_start},
           {"mlp", check_mlp},
           {"programs", check_programs},

@@ -98,7 +98,7 @@ TEST_F(Accelerators, GaudiIsCountedByItsLibraryOrRefused) {
   EXPECT_EQ(gaudi->auto_device_count(), 2);
   EXPECT_ERROR("needs device 2, but only 2 can be seen", fit({2}));
   EXPECT_ERROR("libhabana_pytorch2_plugin.so", gaudi->select_device(1));
-  EXPECT_EQ(detail::variable("HLS_MODULE_ID"), "7");
+  EXPECT_EQ(detail::variable("HLS_MODULE_ID"), std::nullopt);  // A child process may take another card.
   EXPECT_EQ(gaudi->device_stats(at::kHPU),
             (Metrics{{"memory_mb", 7}, {"total_memory_mb", 96'000}, {"utilization_percent", 70}}));
 }

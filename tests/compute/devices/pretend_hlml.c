@@ -3,6 +3,7 @@
 
 static unsigned modules[] = {7, 6, 5};
 
+/* NOLINTBEGIN(misc-use-internal-linkage) */
 int hlml_init(void) {
   return getenv("PRETEND_HLML_HAS_NO_DRIVER") != NULL ? 9 : 0;
 }
@@ -37,3 +38,4 @@ int hlml_device_get_utilization_rates(const unsigned* card, unsigned* percent) {
   *percent = *card * 10;
   return 0;
 }
+/* NOLINTEND(misc-use-internal-linkage) */
