@@ -24,16 +24,22 @@ target_include_directories(fulmen PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 target_include_directories(fulmen SYSTEM PRIVATE distributed/transport/stand_ins)
 target_link_libraries(fulmen PUBLIC fulmen::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:fulmen_json>)
 
-# It is called only on a processor that has these instructions. Without optimization, it would export code that uses them.
-set(vector_flags -O2)
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  list(APPEND vector_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -DCPU_CAPABILITY=AVX512 -DCPU_CAPABILITY_AVX512)
-endif()
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-  list(APPEND vector_flags -Wno-maybe-uninitialized -Wno-uninitialized) # Its own AVX-512 header sets these off.
-endif()
-set_source_files_properties(compute/kernels/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS "${vector_flags}" SKIP_PRECOMPILE_HEADERS ON
-                                                                SKIP_UNITY_BUILD_INCLUSION ON)
+# Each is called only on a processor that has its instructions. Without optimization, it would export code that uses them.
+function(add_vector_kernels name)
+  string(TOUPPER ${name} capability)
+  set(flags -O2 -fno-math-errno -DCPU_CAPABILITY=${capability})
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    list(APPEND flags ${ARGN} -mfma -mf16c -DCPU_CAPABILITY_${capability})
+  endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    list(APPEND flags -Wno-maybe-uninitialized -Wno-uninitialized) # Its own AVX-512 header sets these off.
+  endif()
+  set(source compute/kernels/vectorized/${name}.cpp)
+  target_sources(fulmen PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${flags}" SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+add_vector_kernels(avx2 -mavx2)
+add_vector_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
 # TorchTPU is linked to libtorch_python.so. A stand-in for that travels within the library, so nothing has to find it.
 add_library(torch_python_stand_in MODULE compute/runtimes/stand_ins/torch_python.cpp)

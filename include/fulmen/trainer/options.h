@@ -38,7 +38,7 @@ struct TrainerOptions {
   /// Whether every rank gets rank 0's buffers after each optimizer step. Constant buffers do not need it.
   bool broadcast_buffers = true;
   /// Stores parameters and batches of four dimensions channels-last. Convolutions get faster; `view` may
-  /// fail.
+  /// fail. On the CPU, an exported model gets most of that gain without it.
   bool channels_last = false;
   /// Whether a loss or a weight that is NaN or infinite ends the fit, before any checkpoint has it.
   bool check_finite = true;
@@ -131,8 +131,8 @@ struct TrainerOptions {
   bool sync_batchnorm = true;
   /// How long a rank waits for another that is alive, before it ends the job.
   std::chrono::duration<double> timeout = std::chrono::minutes(30);
-  /// Gives float32 matrix products to oneDNN, on processors where that is faster. Results differ by rounding
-  /// only.
+  /// Gives float32 products, convolutions, attention, norms and activations to Fulmen's own kernels, on a
+  /// processor with AVX2 or AVX-512. Results differ by rounding only.
   bool tuned_kernels = true;
   /// How often to validate within an epoch. A time, such as `std::chrono::minutes(10)`, counts training time
   /// across epochs. The fit then does not validate at each epoch's end. A stepper ignores this.

@@ -21,10 +21,7 @@ constexpr c10::DispatchKey opaque_autograd_key = c10::DispatchKey::AutogradPriva
 /// What this copy has registered. Other threads may be in the dispatcher at any time, so it is never
 /// destroyed, and its code is never unloaded.
 struct Registry {
-  Registry() {
-    if (Dl_info own{}; dladdr(reinterpret_cast<void*>(&get), &own) != 0)
-      dlopen(own.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-  }
+  Registry() { keep_code_loaded(); }
   static Registry& get() {
     static auto* const registry = new Registry;
     return *registry;
@@ -140,6 +137,11 @@ c10::DispatchKeySet opaque_keys() {
 }
 
 }  // namespace
+
+void keep_code_loaded() {
+  if (Dl_info own{}; dladdr(reinterpret_cast<void*>(&Registry::get), &own) != 0)
+    dlopen(own.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
 
 c10::DispatchKeySet keys_above_autograd() {
   [[maybe_unused]] static const bool is_first =

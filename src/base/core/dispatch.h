@@ -16,6 +16,9 @@ inline constexpr c10::DispatchKey above_autograd = c10::DispatchKey::DeferredIni
 /// Every thread comes here, just before the device's kernel. Kernels here keep LibTorch's derivatives.
 inline constexpr c10::DispatchKey below_autograd = c10::DispatchKey::BackendSelect;
 
+/// Others may call this copy of Fulmen from now on, so `dlclose` must leave it.
+void keep_code_loaded();
+
 /// Throws if another library has taken the key.
 c10::DispatchKeySet keys_above_autograd();
 

@@ -12,6 +12,7 @@
 
 #include <fulmen/core/error.h>
 
+#include "base/core/block_cache.h"
 #include "base/core/text.h"
 
 namespace fulmen::detail {
@@ -79,6 +80,7 @@ void reserve_descriptors(int count, std::string_view purpose) {
 }
 
 void return_freed_memory() {
+  BlockCache::trim();
   malloc_trim(0);
 }
 

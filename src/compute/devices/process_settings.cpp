@@ -12,20 +12,8 @@
 #include "distributed/launch/slurm.h"
 
 namespace fulmen::detail {
-namespace {
-
-// glibc hands freed memory back to the kernel, and the next step takes a page fault for every 4 kB of it. But
-// it raises its thresholds to fit the largest mapping that was freed, up to 32 MiB, unless the user has set
-// them. After this, it keeps up to 62 MiB.
-void keep_freed_memory() {
-  void* volatile block = std::malloc(31U << 20U);  // NOLINT(*-no-malloc)
-  std::free(block);                                // NOLINT(*-no-malloc)
-}
-
-}  // namespace
 
 ProcessSettings::ProcessSettings(const TrainerOptions& options, Group& group) {
-  keep_freed_memory();
   group.set_in_call(true);
   undo_.emplace_back([&group] { group.set_in_call(false); });
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include <ATen/autocast_mode.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/types.h>
 #include <torch/utils.h>
@@ -10,8 +11,10 @@
 #include <fulmen/core/messages.h>
 
 #include "base/core/text.h"
+#include "compute/exported/channels_last.h"
 #include "compute/exported/interpreter.h"
 #include "compute/exported/writes.h"
+#include "compute/kernels/kernel_choice.h"
 
 namespace fulmen::detail {
 namespace {
@@ -71,13 +74,25 @@ std::vector<ExportedModule::Input> ProgramRunner::inputs(bool exact) const {
   return described;
 }
 
+bool ProgramRunner::should_rearrange_images(const Target& target) const {
+  if (!chosen_kernels.tuned_kernels || !target.device.is_cpu() || at::autocast::is_autocast_enabled(at::kCPU))
+    return false;
+  const auto filters = std::ranges::find_if(program_.inputs, [](const ExportedProgram::Input& input) {
+    return input.kind == InputKind::parameter && input.tensor.dim() == 4;
+  });
+  return filters != program_.inputs.end() && filters->tensor.scalar_type() == at::kFloat &&
+         filters->tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
+}
+
 std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(const Target& target) {
+  const bool rearranges = should_rearrange_images(target);
   std::vector<bool> training;
   training.reserve(mode_owners_.size());
   for (const auto& [name, module] : mode_owners_) training.push_back(module->is_training());
   const std::scoped_lock lock(mutex_);
   const auto known = std::ranges::find_if(variants_, [&](const auto& variant) {
-    return variant->target == target && variant->training == training;
+    return variant->target == target && variant->training == training &&
+           variant->rearranges_images == rearranges;
   });
   if (known != variants_.end() && constants_ == exactly(target)) return *known;
 
@@ -97,10 +112,12 @@ std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(const T
   std::vector<bool> is_state = program_.inputs_of(InputKind::user);
   is_state.flip();
   pin_layouts(graph, is_state);
+  if (rearranges) convolve_with_channels_last(graph);
   if (!recomputed_.empty()) recompute_modules(graph, recomputed_);
   prepare(graph);
   if (variants_.size() == most_variants) variants_.erase(variants_.begin());
-  return variants_.emplace_back(std::make_shared<Variant>(Variant{target, training, std::move(graph)}));
+  return variants_.emplace_back(
+      std::make_shared<Variant>(Variant{target, training, rearranges, std::move(graph)}));
 }
 
 ProgramRunner::Results ProgramRunner::run(const std::vector<at::Tensor>& inputs) {

@@ -47,12 +47,15 @@ class ProgramRunner {
   struct Variant {
     Target target;
     std::vector<bool> training;
+    bool rearranges_images;
     Graph graph;
   };
 
   /// `target`, but in no narrower type than the export's.
   Target exactly(const Target& target) const;
   std::vector<at::ScalarType> input_types(const Target& target) const;
+  /// Whether Fulmen's convolutions are in force, and would miss the weights' layout.
+  bool should_rearrange_images(const Target& target) const;
   std::shared_ptr<const Variant> variant_for(const Target& target);
 
   ExportedProgram program_;

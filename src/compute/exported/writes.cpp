@@ -65,6 +65,8 @@ struct Writes {
   std::set<Slot> written_after_reshape;
 };
 
+}  // namespace
+
 Node layout_node(const Operand& tensor, bool is_state, const std::string& module) {
   const auto in_layout = [order = tensor.dim_order, is_state](const std::vector<c10::IValue>& given) {
     const at::Tensor& values = given.front().toTensor();
@@ -84,8 +86,6 @@ Node layout_node(const Operand& tensor, bool is_state, const std::string& module
           .function = in_layout,
           .module = module};
 }
-
-}  // namespace
 
 std::set<std::size_t> changed_inputs(const Graph& graph) {
   const Writes writes(graph);

@@ -15,4 +15,7 @@ std::set<std::size_t> changed_inputs(const Graph& graph);
 /// `is_state` holds, an input cannot be replaced, and another layout is an error.
 void pin_layouts(Graph& graph, const std::vector<bool>& is_state);
 
+/// Gives a `tensor` the layout that it had in the export. If it `is_state` and has another, the node throws.
+Node layout_node(const Operand& tensor, bool is_state, const std::string& module);
+
 }  // namespace fulmen::detail

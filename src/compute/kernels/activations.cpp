@@ -1,6 +1,6 @@
-// For a small tensor, LibTorch spends longer on setting up its loop than in it. Its tanh is slow at any size.
+// For a small tensor, LibTorch spends longer on setting up its loop than in it. Its
+// exponentials are slow at any size.
 #include "compute/kernels/routes.h"
-#include "compute/kernels/vector_kernels.h"
 
 namespace fulmen::detail {
 namespace {
@@ -24,23 +24,39 @@ std::optional<at::Tensor> elementwise(const at::Tensor& first, const Others&... 
   }
   at::Tensor result = result_like(first);
   in_parallel(first.numel(), work_of_an_element, [&](std::int64_t begin, std::int64_t end) {
-    kernel(end - begin, floats_of(result) + begin, floats_of(first) + begin, (floats_of(others) + begin)...);
+    (vectorized().*kernel)(end - begin, floats_of(result) + begin, floats_of(first) + begin,
+                           (floats_of(others) + begin)...);
   });
   return result;
 }
 
 std::optional<at::Tensor> relu_backward(const at::Tensor& gradient, const at::Tensor& output,
                                         const at::Scalar& threshold) {
-  return threshold.equal(0) ? elementwise<vectorized::relu_backward>(gradient, output) : std::nullopt;
+  return threshold.equal(0) ? elementwise<&VectorKernels::relu_backward>(gradient, output) : std::nullopt;
+}
+
+std::optional<at::Tensor> gelu(const at::Tensor& input, std::string_view approximation) {
+  if (approximation == "tanh") return elementwise<&VectorKernels::tanh_gelu>(input);
+  return approximation == "none" ? elementwise<&VectorKernels::gelu>(input) : std::nullopt;
+}
+
+std::optional<at::Tensor> gelu_backward(const at::Tensor& gradient, const at::Tensor& input,
+                                        std::string_view approximation) {
+  if (approximation == "tanh") return elementwise<&VectorKernels::tanh_gelu_backward>(gradient, input);
+  return approximation == "none" ? elementwise<&VectorKernels::gelu_backward>(gradient, input) : std::nullopt;
 }
 
 }  // namespace
 
 void route_activations() {
-  route<at::_ops::relu, elementwise<vectorized::relu>>();
+  route<at::_ops::gelu, gelu>();
+  route<at::_ops::gelu_backward, gelu_backward>();
+  route<at::_ops::silu, elementwise<&VectorKernels::silu>>();
+  route<at::_ops::silu_backward, elementwise<&VectorKernels::silu_backward, at::Tensor>>();
+  route<at::_ops::relu, elementwise<&VectorKernels::relu>>();
   route<at::_ops::threshold_backward, relu_backward>();
-  route<at::_ops::tanh, elementwise<vectorized::tanh>>();
-  route<at::_ops::tanh_backward, elementwise<vectorized::tanh_backward, at::Tensor>>();
+  route<at::_ops::tanh, elementwise<&VectorKernels::tanh>>();
+  route<at::_ops::tanh_backward, elementwise<&VectorKernels::tanh_backward, at::Tensor>>();
 }
 
 }  // namespace fulmen::detail

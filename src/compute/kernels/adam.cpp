@@ -1,8 +1,8 @@
-// Adam's step in AVX-512, where LibTorch's fused one has AVX2, and with one division in place of two.
+// Adam's step in the widest vectors, where LibTorch's fused one has AVX2, and with one division in place of
+// two.
 #include <cmath>
 
 #include "compute/kernels/routes.h"
-#include "compute/kernels/vector_kernels.h"
 
 namespace fulmen::detail {
 namespace {
@@ -24,21 +24,21 @@ bool adam_step(at::TensorList weights, at::TensorList gradients, at::TensorList 
   const auto single = [](double number) { return static_cast<float>(number); };
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const double count = *floats_of(steps[i]);
-    const vectorized::AdamStep step{.beta1 = single(beta1),
-                                    .one_less_beta1 = single(1 - beta1),
-                                    .beta2 = single(beta2),
-                                    .one_less_beta2 = single(1 - beta2),
-                                    .eps = single(eps),
-                                    .coupled_decay = single(decoupled ? 0 : weight_decay),
-                                    .weight_factor = single(decoupled ? 1 - (lr * weight_decay) : 1),
-                                    .step_size = single(lr / (1 - std::pow(beta1, count))),
-                                    .root_factor = single(1 / std::sqrt(1 - std::pow(beta2, count)))};
+    const AdamStep step{.beta1 = single(beta1),
+                        .one_less_beta1 = single(1 - beta1),
+                        .beta2 = single(beta2),
+                        .one_less_beta2 = single(1 - beta2),
+                        .eps = single(eps),
+                        .coupled_decay = single(decoupled ? 0 : weight_decay),
+                        .weight_factor = single(decoupled ? 1 - (lr * weight_decay) : 1),
+                        .step_size = single(lr / (1 - std::pow(beta1, count))),
+                        .root_factor = single(1 / std::sqrt(1 - std::pow(beta2, count)))};
     auto* const weight = weights[i].data_ptr<float>();
     auto* const mean = means[i].data_ptr<float>();
     auto* const square = squares[i].data_ptr<float>();
     in_parallel(weights[i].numel(), work_of_an_element, [&](std::int64_t first, std::int64_t end) {
-      vectorized::adam(end - first, weight + first, mean + first, square + first,
-                       floats_of(gradients[i]) + first, step);
+      vectorized().adam(end - first, weight + first, mean + first, square + first,
+                        floats_of(gradients[i]) + first, step);
     });
   }
   return true;

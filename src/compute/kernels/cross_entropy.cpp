@@ -1,6 +1,5 @@
 // `cross_entropy` as one operator and one node, for class numbers without weights or smoothing.
 #include "compute/kernels/fused_node.h"
-#include "compute/kernels/vector_kernels.h"
 
 namespace fulmen::detail {
 namespace {
@@ -66,7 +65,7 @@ class CrossEntropyBackward final : public torch::autograd::Node {
     const Matrix to = matrix_of(result);
     in_parallel(to.rows, to.columns * work_of_an_element, [&](std::int64_t first, std::int64_t end) {
       for (std::int64_t i = first; i < end; ++i) {
-        vectorized::scaled_exp(to.columns, to.row(i), from.row(i), classes[i] == ignored_ ? 0 : share);
+        vectorized().scaled_exp(to.columns, to.row(i), from.row(i), classes[i] == ignored_ ? 0 : share);
         if (classes[i] != ignored_) to.row(i)[classes[i]] -= share;
       }
     });
@@ -97,7 +96,7 @@ std::optional<at::Tensor> fused_cross_entropy(const at::Tensor& logits, const at
   const Matrix from = matrix_of(logits);
   const Matrix to = matrix_of(log_probabilities);
   in_parallel(to.rows, to.columns * work_of_an_element, [&](std::int64_t first, std::int64_t end) {
-    for (std::int64_t i = first; i < end; ++i) vectorized::log_softmax(to.columns, to.row(i), from.row(i));
+    for (std::int64_t i = first; i < end; ++i) vectorized().log_softmax(to.columns, to.row(i), from.row(i));
   });
   double sum = 0;
   for (std::int64_t i = 0; const std::int64_t one : classes) {
@@ -119,7 +118,7 @@ std::optional<at::Tensor> fused_cross_entropy(const at::Tensor& logits, const at
 }  // namespace
 
 void route_cross_entropy() {
-  route<at::_ops::cross_entropy_loss, fused_cross_entropy, &KernelChoice::fused_operators, above_autograd>();
+  route<at::_ops::cross_entropy_loss, fused_cross_entropy, above_autograd>();
 }
 
 }  // namespace fulmen::detail

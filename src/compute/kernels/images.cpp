@@ -1,17 +1,9 @@
 // Images whose channels are last: max pooling, and the way to the other layout and back.
 
 #include "compute/kernels/routes.h"
-#include "compute/kernels/vector_kernels.h"
 
 namespace fulmen::detail {
 namespace {
-
-constexpr auto channels_last = at::MemoryFormat::ChannelsLast;
-
-bool has_channels_last(const at::Tensor& images) {
-  return images.dim() == 4 && images.size(1) > 1 && images.suggest_memory_format() == channels_last &&
-         images.is_contiguous(channels_last);
-}
 
 std::optional<std::tuple<at::Tensor, at::Tensor>> max_pool(const at::Tensor& images, at::IntArrayRef size,
                                                            at::IntArrayRef stride, at::IntArrayRef padding,
@@ -31,15 +23,15 @@ std::optional<std::tuple<at::Tensor, at::Tensor>> max_pool(const at::Tensor& ima
 
   const std::int64_t channels = images.size(1);
   const std::array sizes = {images.size(0), channels, down.count(), across.count()};
-  const at::Tensor greatest = at::detail::empty_cpu(sizes, at::kFloat, false, channels_last);
+  const at::Tensor greatest = empty_images(sizes);
   const at::Tensor where = at::detail::empty_cpu(sizes, at::kLong, false, channels_last);
   const std::int64_t line_size = sizes[3] * channels;
   auto* const places = where.data_ptr<std::int64_t>();
   in_parallel(sizes[0] * sizes[2], line_size * work_of_an_element, [&](std::int64_t first, std::int64_t end) {
     for (std::int64_t line = first; line < end; ++line) {
-      vectorized::max_pool(floats_of(greatest) + (line * line_size), places + (line * line_size),
-                           floats_of(images) + (line / sizes[2] * pixels * channels), channels, down, across,
-                           line % sizes[2]);
+      vectorized().max_pool(floats_of(greatest) + (line * line_size), places + (line * line_size),
+                            floats_of(images) + (line / sizes[2] * pixels * channels), channels, down, across,
+                            line % sizes[2]);
     }
   });
   return std::tuple(greatest, where);
@@ -56,7 +48,7 @@ std::optional<at::Tensor> max_pool_backward(const at::Tensor& gradient, const at
     return {};
   }
   const at::Tensor pooled = gradient.contiguous(channels_last);
-  at::Tensor result = at::detail::empty_cpu(images.sizes(), at::kFloat, false, channels_last);
+  at::Tensor result = empty_images(images.sizes());
   const std::int64_t channels = images.size(1);
   const std::int64_t image_size = images.numel() / images.size(0);
   const std::int64_t pooled_size = pooled.numel() / images.size(0);
@@ -92,7 +84,7 @@ std::optional<at::Tensor> change_layout(const at::Tensor& images, std::optional<
   in_parallel(images.size(0), channels * pixels * work_of_an_element,
               [&](std::int64_t first, std::int64_t end) {
                 for (std::int64_t n = first; n < end; ++n)
-                  vectorized::copy(image(result, n, to_last), image(images, n, from_last));
+                  vectorized().copy(image(result, n, to_last), image(images, n, from_last));
               });
   return result;
 }

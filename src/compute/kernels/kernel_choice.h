@@ -3,10 +3,10 @@
 namespace fulmen::detail {
 
 struct KernelChoice {
-  /// `TrainerOptions::tuned_kernels`.
-  bool tuned_products = false;
-  /// `TrainerOptions::compile`.
-  bool fused_operators = false;
+  /// `TrainerOptions::tuned_kernels`: those below autograd, which keep LibTorch's derivatives.
+  bool tuned_kernels = false;
+  /// `TrainerOptions::compile`: those above it, which bring their own.
+  bool fused_nodes = false;
   /// Whether it needs an `Interception` in any case.
   bool intercepts = false;
 };

@@ -2,31 +2,20 @@
 
 #include <mutex>
 
-#include <ATen/Context.h>
+#include <ATen/Version.h>
+#include <ATen/record_function.h>
 
 #include "compute/kernels/routes.h"
 
 namespace fulmen::detail {
 namespace {
 
-/// What has been measured to gain on this processor.
-KernelChoice available_kernels() {
-#ifdef __x86_64__
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  // MKL, which has LibTorch's products, uses under half of an AMD core.
-  return {.tuned_products = avx512 && __builtin_cpu_is("amd") && at::hasMKL() && at::hasMKLDNN(),
-          .fused_operators = avx512};
-#else
-  return {};
-#endif
-}
-
 c10::DispatchKeySet install_above_autograd() {
   static const c10::DispatchKeySet keys = [] {
     const c10::DispatchKeySet claimed = keys_above_autograd();
     route_batch_norm();
     route_cross_entropy();
+    route_hardtanh();
     route_linear();
     route_recurrent_layers();
     route_writes();
@@ -40,22 +29,38 @@ void install_below_autograd() {
   std::call_once(once, [] {
     route_activations();
     route_adam();
-    route_first_convolution();
+    route_attention();
+    route_bernoulli();
+    route_channel_norms();
+    route_convolution();
     route_images();
+    route_indexing();
+    route_layer_norm();
     route_products();
   });
 }
 
 }  // namespace
 
+const VectorKernels* best_vector_kernels() {
+  const std::string instructions = at::get_cpu_capability();
+  if (instructions == "AVX512") return &avx512_kernels;
+  return instructions == "AVX2" ? &avx2_kernels : nullptr;
+}
+
+void mark_as_served(const char* name) {
+  if (auto listeners = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE))
+    at::RecordFunction(*std::move(listeners)).before(std::string("fulmen: ") + name);
+}
+
 Interception::Interception() : keys_(install_above_autograd()) {}
 
 KernelScope::KernelScope(KernelChoice wanted) : outer_(chosen_kernels) {
-  static const KernelChoice available = available_kernels();
-  const KernelChoice chosen{.tuned_products = wanted.tuned_products && available.tuned_products,
-                            .fused_operators = wanted.fused_operators && available.fused_operators};
-  if (chosen.tuned_products || chosen.fused_operators) install_below_autograd();
-  if (chosen.fused_operators || wanted.intercepts) interception_.emplace();
+  static const bool are_available = best_vector_kernels() != nullptr;
+  const KernelChoice chosen{.tuned_kernels = wanted.tuned_kernels && are_available,
+                            .fused_nodes = wanted.fused_nodes && are_available};
+  if (chosen.tuned_kernels) install_below_autograd();
+  if (chosen.fused_nodes || wanted.intercepts) interception_.emplace();
   chosen_kernels = chosen;
 }
 

@@ -2,7 +2,6 @@
 // `torch::nn::Linear` come down to `addmm`.
 #include "compute/kernels/fused_node.h"
 #include "compute/kernels/matrix_product.h"
-#include "compute/kernels/vector_kernels.h"
 
 namespace fulmen::detail {
 namespace {
@@ -52,10 +51,7 @@ class LinearBackward final : public torch::autograd::Node {
 
     const at::Tensor dense = gradient.contiguous();
     const Matrix rows = rows_of(dense);
-    if (wants_bias) {
-      of[bias_edge] = empty_floats({outputs});
-      vectorized::sum_rows(floats_of(of[bias_edge]), rows);
-    }
+    if (wants_bias) of[bias_edge] = sum_of_rows(rows);
     if (weight.defined()) {
       of[input_edge] = empty_floats({samples, features_});
       multiply(matrix_of(of[input_edge]), {}, rows, matrix_of(weight).t());
@@ -100,7 +96,7 @@ std::optional<at::Tensor> fused_addmm(const at::Tensor& bias, const at::Tensor& 
 }  // namespace
 
 void route_linear() {
-  route<at::_ops::addmm, fused_addmm, &KernelChoice::fused_operators, above_autograd>();
+  route<at::_ops::addmm, fused_addmm, above_autograd>();
 }
 
 }  // namespace fulmen::detail

@@ -9,11 +9,16 @@ namespace fulmen::detail {
 inline constexpr std::int64_t work_of_a_thread = 1 << 18;
 inline constexpr std::int64_t work_of_an_element = 8;
 
+/// Within a thread's part of some work, it is alone.
+inline std::int64_t usable_threads() {
+  return at::in_parallel_region() ? 1 : at::get_num_threads();
+}
+
 /// Calls `work(first, end)` on parts of a range, each of whose items has that `cost`. `at::parallel_for`
 /// would use one thread, as Fulmen is not compiled with OpenMP.
 template <class Work>
 void in_parallel(std::int64_t size, std::int64_t cost, Work work) {
-  if (size == 1 || size * cost < 2 * work_of_a_thread || at::get_num_threads() == 1) {
+  if (size == 1 || size * cost < 2 * work_of_a_thread || usable_threads() == 1) {
     work(0, size);
     return;
   }

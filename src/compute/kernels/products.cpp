@@ -21,7 +21,8 @@ std::optional<at::Tensor> product_of(std::int64_t dims, const at::Tensor* start,
   if (!has_floats(a) || !has_floats(b) || a.dim() != dims || b.dim() != dims || a.size(-1) != b.size(-2))
     return {};
   const std::int64_t count = dims == 3 ? a.size(0) : 1;
-  if ((dims == 3 && b.size(0) != count) || !prefers_onednn(a.size(-2), b.size(-1), a.size(-1))) return {};
+  if ((dims == 3 && b.size(0) != count) || !prefers_own_product(a.size(-2), b.size(-1), a.size(-1)))
+    return {};
   at::DimVector sizes(a.sizes());
   sizes.back() = b.size(-1);
   if (start != nullptr && (!has_floats(*start) || !at::is_expandable_to(start->sizes(), sizes))) return {};
@@ -33,8 +34,7 @@ std::optional<at::Tensor> product_of(std::int64_t dims, const at::Tensor* start,
         return broadcast_matrix(tensor, i, matrix_of(tensor));
       };
       const Matrix into = rows_of(result).block(i * a.size(-2), 0, a.size(-2), b.size(-1));
-      multiply_with_onednn(into, start != nullptr ? broadcast_matrix(*start, i, into) : Matrix(), nth(a),
-                           nth(b));
+      own_product(into, start != nullptr ? broadcast_matrix(*start, i, into) : Matrix(), nth(a), nth(b));
     }
   });
   return result;
@@ -55,11 +55,10 @@ std::optional<at::Tensor> added_product(const at::Tensor& start, const at::Tenso
 }  // namespace
 
 void route_products() {
-  constexpr auto tuned = &KernelChoice::tuned_products;
-  route<at::_ops::mm, plain_product<2>, tuned>();
-  route<at::_ops::bmm, plain_product<3>, tuned>();
-  route<at::_ops::addmm, added_product<2>, tuned>();
-  route<at::_ops::baddbmm, added_product<3>, tuned>();
+  route<at::_ops::mm, plain_product<2>>();
+  route<at::_ops::bmm, plain_product<3>>();
+  route<at::_ops::addmm, added_product<2>>();
+  route<at::_ops::baddbmm, added_product<3>>();
 }
 
 }  // namespace fulmen::detail

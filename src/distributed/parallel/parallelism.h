@@ -6,7 +6,6 @@
 #include <torch/optim/optimizer.h>
 
 #include "distributed/comm/group.h"
-#include "distributed/parallel/block_recycler.h"
 
 namespace fulmen::detail {
 
@@ -42,8 +41,7 @@ class Parallelism {
   virtual at::Tensor place(const at::Tensor& tensor, const at::Tensor& parameter) = 0;
 };
 
-/// Every rank has all gradients and all state. A gradient whose values are in a bucket goes to the
-/// `recycler`.
-std::unique_ptr<Parallelism> make_replicated(Group& group, const BlockRecycler& recycler);
+/// Every rank has all gradients and all state.
+std::unique_ptr<Parallelism> make_replicated(Group& group);
 
 }  // namespace fulmen::detail

@@ -21,7 +21,7 @@ at::Tensor view_like(const at::Tensor& flat, std::int64_t offset, const at::Tens
 /// The gradients are views of the buckets, which are all-reduced.
 class Replicated final : public Parallelism {
  public:
-  Replicated(Group& group, const BlockRecycler& recycler) : group_(group), recycler_(recycler) {}
+  explicit Replicated(Group& group) : group_(group) {}
 
   // An all-reduce adds in an order that depends on an element's place, so the list of parameters alone
   // decides that.
@@ -71,8 +71,6 @@ class Replicated final : public Parallelism {
     }
     const torch::NoGradGuard no_grad;
     at::mul_out(slot.view, gradient.is_sparse() ? gradient.to_dense() : gradient, scale_);
-    if (!gradient.is_same(slot.view))
-      recycler_.recycle(gradient);  // At once, or the rank would hold all gradients twice.
     gradient = slot.view;
     return true;
   }
@@ -131,7 +129,6 @@ class Replicated final : public Parallelism {
   }
 
   Group& group_;
-  const BlockRecycler& recycler_;
   /// One over the number of ranks. Given a plain number, `mul_out` would go by way of a copy.
   at::Tensor scale_ = at::native::wrapped_scalar_tensor(1.0 / group_.size());
   std::vector<Slot> slots_;
@@ -141,8 +138,8 @@ class Replicated final : public Parallelism {
 
 }  // namespace
 
-std::unique_ptr<Parallelism> make_replicated(Group& group, const BlockRecycler& recycler) {
-  return std::make_unique<Replicated>(group, recycler);
+std::unique_ptr<Parallelism> make_replicated(Group& group) {
+  return std::make_unique<Replicated>(group);
 }
 
 }  // namespace fulmen::detail

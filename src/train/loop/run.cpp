@@ -92,8 +92,9 @@ Run::ThreadScope Run::enter() const {
       options.channels_last || (options.sync_batchnorm && group.size() > 1) || !placement.device().is_cpu();
   return {.device = placement.use_device(),
           .runtime = placement.accelerator().enter(),
-          .kernels = KernelScope({.tuned_products = options.tuned_kernels,
-                                  .fused_operators = options.compile,
+          .memory = BlockCache::Use(blocks),
+          .kernels = KernelScope({.tuned_kernels = options.tuned_kernels,
+                                  .fused_nodes = options.compile,
                                   .intercepts = intercepts})};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/core/block_cache.h"
 #include "compute/devices/device_placement.h"
 #include "compute/devices/process_settings.h"
 #include "compute/kernels/kernel_scope.h"
@@ -55,7 +56,7 @@ struct Run : Call {
   Profiler profiler{options.profiler};
   Activity activity;
   DevicePlacement placement;
-  BlockRecycler recycler{group.size() > 1 && placement.device().is_cpu()};
+  BlockCache blocks{placement.device().is_cpu()};
 
   // The loops' own.
   Progress progress;
@@ -75,8 +76,8 @@ struct Run : Call {
   SampleCountCheck sample_counts;
   WeightSwap weight_swap{participants.model()};
   std::unique_ptr<Parallelism> parallelism = options.shard == Shard::optimizer && group.size() > 1
-                                                 ? make_sharded_optimizer(group, recycler)
-                                                 : make_replicated(group, recycler);
+                                                 ? make_sharded_optimizer(group)
+                                                 : make_replicated(group);
   OptimizerSet optimizers{participants.model(), options, *parallelism, progress};
   Accumulation accumulation{options};
   Learner learner;
@@ -99,6 +100,7 @@ struct Run : Call {
   struct ThreadScope {
     c10::OptionalDeviceGuard device;
     std::shared_ptr<void> runtime;
+    BlockCache::Use memory;
     KernelScope kernels;
   };
   ThreadScope enter() const;

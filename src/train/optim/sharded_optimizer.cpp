@@ -44,7 +44,7 @@ std::vector<std::size_t> backward_order(const std::vector<at::Tensor>& parameter
 /// weights are all-gathered. Between steps, the optimizer has the whole parameters, with sharded state.
 class ShardedOptimizer final : public Parallelism {
  public:
-  ShardedOptimizer(Group& group, const BlockRecycler& recycler) : group_(group), recycler_(recycler) {}
+  explicit ShardedOptimizer(Group& group) : group_(group) {}
 
   // A gradient that waits for an earlier bucket takes memory, so the buckets are in the order of rank 0's
   // backward pass. On the CPU, a reduce-scatter's sums do not depend on that.
@@ -173,8 +173,7 @@ class ShardedOptimizer final : public Parallelism {
       }
       for_each_block(segment, slot.own, rows,
                      [&](const at::Tensor& from, at::Tensor to) { at::mul_out(to, from, scale_); });
-      if (segment.column + segment.width == shard_length(slot.own.numel(), group_.size()))
-        recycler_.recycle(slot.own);
+      if (segment.column + segment.width == shard_length(slot.own.numel(), group_.size())) slot.own.reset();
     }
     group_.start(BucketCollective::reduce_scatter, rows);
   }
@@ -216,7 +215,6 @@ class ShardedOptimizer final : public Parallelism {
   }
 
   Group& group_;
-  const BlockRecycler& recycler_;
   at::Tensor scale_ = at::native::wrapped_scalar_tensor(1.0 / group_.size());
   BucketMemory memory_{group_.size()};
   std::vector<Slot> slots_;
@@ -228,8 +226,8 @@ class ShardedOptimizer final : public Parallelism {
 
 }  // namespace
 
-std::unique_ptr<Parallelism> make_sharded_optimizer(Group& group, const BlockRecycler& recycler) {
-  return std::make_unique<ShardedOptimizer>(group, recycler);
+std::unique_ptr<Parallelism> make_sharded_optimizer(Group& group) {
+  return std::make_unique<ShardedOptimizer>(group);
 }
 
 void expect_shardable(const torch::optim::Optimizer& optimizer, Shard shard) {

@@ -7,7 +7,7 @@
 namespace fulmen::detail {
 
 /// Each rank has a shard of each gradient and of its state, and steps that shard of the parameter.
-std::unique_ptr<Parallelism> make_sharded_optimizer(Group& group, const BlockRecycler& recycler);
+std::unique_ptr<Parallelism> make_sharded_optimizer(Group& group);
 
 /// Throws unless the optimizer can be stepped in shards, if `shard` asks for that.
 void expect_shardable(const torch::optim::Optimizer& optimizer, Shard shard);

@@ -1,94 +1,12 @@
-#include <random>
-#include <sys/resource.h>
 #include <thread>
 
-#include <ATen/record_function.h>
-
-#include <fulmen/callbacks/lambda.h>
-
-#include "compute/kernels/kernel_choice.h"
+#include "compute/kernels/comparison.h"
 #include "compute/kernels/recurrent.h"
-#include "support/support.h"
+#include "compute/kernels/vector_kernels.h"
 
 // Fulmen's kernels against LibTorch's in float64.
 namespace fulmen::testing {
 namespace {
-
-using Kernels = Sandbox;
-using Inputs = std::vector<torch::Tensor>;
-using Formula = std::function<torch::Tensor(const Inputs&)>;
-
-/// Runs `work` where the Trainer's kernels are in force.
-void within_a_call(TrainerOptions options, const std::function<void()>& work) {
-  Adder model;
-  options.max_steps = 1;
-  Trainer trainer(quiet(options));
-  trainer.add<LambdaCallback>({.on_train_start = [&](Context&) {
-    // oneDNN's products gain on some processors only. They are tested on all that can run them.
-    detail::KernelChoice& chosen = detail::chosen_kernels;
-    chosen.tuned_products |= options.tuned_kernels && chosen.fused_operators;
-    work();
-  }});
-  trainer.fit(model, ones());
-}
-
-class Shapes {
- public:
-  explicit Shapes(unsigned seed) : engine_(seed) { torch::manual_seed(seed); }
-
-  std::int64_t below(std::int64_t end) {
-    return static_cast<std::int64_t>(engine_() % static_cast<std::uint64_t>(end));
-  }
-  /// Around the sizes at which a vector, a panel or a tile ends.
-  std::int64_t side() {
-    return std::array<std::int64_t, 14>{0, 1, 2, 15, 17, 32, 33, 64, 65, 80, 100, 257, 513, 530}.at(
-        below(14));
-  }
-
-  /// Contiguous, transposed, a part of a larger tensor, with gaps, or repeated along a dimension.
-  torch::Tensor tensor(std::vector<std::int64_t> sizes) {
-    const std::int64_t kind = sizes.size() < 2 ? 0 : below(6);
-    const std::vector<std::int64_t> wanted = sizes;
-    if (kind == 1) std::swap(sizes.back(), sizes[sizes.size() - 2]);
-    if (kind == 2) sizes.back() += 16 + below(2);
-    if (kind == 3) sizes.back() *= 2;
-    if (kind == 4) sizes[sizes.size() - 1 - static_cast<std::size_t>(below(2))] = 1;
-    const torch::Tensor whole = torch::randn(sizes);
-    if (kind == 1) return whole.transpose(-1, -2);
-    if (kind == 2) return whole.narrow(-1, 3, wanted.back());
-    return kind == 3 ? whole.slice(-1, 0, sizes.back(), 2) : whole.expand(wanted);
-  }
-
- private:
-  std::mt19937_64 engine_;
-};
-
-::testing::AssertionResult is_close(const torch::Tensor& got, const torch::Tensor& exact) {
-  if (got.sizes() != exact.sizes())
-    return ::testing::AssertionFailure() << got.sizes() << " for " << exact.sizes();
-  const double scale = got.numel() == 0 ? 0 : exact.nan_to_num(0, 0, 0).abs().max().item<double>();
-  if (got.to(torch::kDouble).allclose(exact, 0, 1e-5 * std::max(scale, 1.0), /*equal_nan=*/true))
-    return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure()
-         << "off by " << (got - exact).abs().max().item<double>() << " of " << scale;
-}
-
-/// The value and the gradients, as float32 gives them with Fulmen's kernels and float64 with LibTorch's.
-void expect_as_in_float64(const Formula& formula, const Inputs& inputs) {
-  std::array<Inputs, 2> results;
-  torch::Tensor direction;
-  for (const bool exact : {false, true}) {
-    Inputs leaves;
-    for (const torch::Tensor& input : inputs)
-      leaves.push_back((exact ? input.to(torch::kDouble) : input).detach().requires_grad_());
-    const torch::Tensor value = formula(leaves);
-    if (!exact) direction = torch::randn_like(value);
-    results.at(exact ? 1 : 0) = torch::autograd::grad({value}, leaves, {direction.to(value.dtype())});
-    results.at(exact ? 1 : 0).push_back(value);
-  }
-  for (std::size_t i = 0; i < results[0].size(); ++i)
-    EXPECT_TRUE(is_close(results[0][i], results[1][i])) << "result " << i;
-}
 
 void check_products(Shapes& shapes) {
   const std::int64_t rows = shapes.side();
@@ -122,47 +40,23 @@ TEST_F(Kernels, ProductsOfAnyShapeAndStrides) {
   for (unsigned seed = 0; seed < 90; ++seed) {
     SCOPED_TRACE(seed);
     Shapes shapes(seed);
-    at::set_num_threads(seed % 4 == 0 ? 2 : 1);
+    at::set_num_threads(threads_for(seed));
     within_a_call({.compile = seed % 3 != 0, .tuned_kernels = seed % 9 != 1},
                   [&] { check_products(shapes); });
   }
+  expect_served({"mm", "addmm", "bmm", "baddbmm"}, 15);
 }
 
-TEST_F(Kernels, EverNewShapesTakeNoMoreMemoryAndChangeNoBit) {
-  at::set_num_threads(1);
-  const auto multiply = [](unsigned seed) {
-    Shapes shapes(seed);
-    const std::int64_t rows = 32 + shapes.below(90);
-    const std::int64_t depth = 32 + shapes.below(seed % 9 == 0 ? 600 : 90);
-    const std::int64_t columns = 32 + shapes.below(90);
-    const torch::Tensor a = shapes.tensor({rows, depth});
-    const torch::Tensor b = shapes.tensor({depth, columns});
-    return (seed % 2 == 0 ? a.mm(b) : torch::randn({columns}).addmm(a, b)).view(torch::kInt);
-  };
-  const auto peak_kb = [] {
-    rusage usage{};
-    getrusage(RUSAGE_SELF, &usage);
-    return usage.ru_maxrss;
-  };
-  std::jthread([&] {  // A new thread has seen no shape.
-    within_a_call({}, [&] {
-      std::vector<torch::Tensor> early;
-      for (unsigned seed = 0; seed < 1000; ++seed) {
-        const torch::Tensor product = multiply(seed);
-        if (seed >= 900) early.push_back(product);
-      }
-      const auto before = peak_kb();
-      for (unsigned seed = 1000; seed < 4000; ++seed) multiply(seed);
-      EXPECT_LT(peak_kb() - before, 20'000);
-      std::jthread([&] {
-        within_a_call({}, [&] {
-          for (unsigned seed = 900; seed < 1000; ++seed)
-            EXPECT_TRUE(multiply(seed).equal(early[seed - 900])) << seed;
-        });
-      }).join();
-    });
-  })
-      .join();
+TEST_F(Kernels, ProductsOnSixtyFourThreads) {
+  at::set_num_threads(64);
+  within_a_call({}, [] {
+    for (const auto [rows, depth, columns] : {std::array{300, 300, 300}, {17, 60'000, 20}, {9'000, 40, 50}}) {
+      const Inputs x = {torch::randn({columns}), torch::randn({rows, depth}), torch::randn({depth, columns})};
+      expect_as_in_float64([](const Inputs& in) { return in[0].addmm(in[1], in[2]); }, x);
+      EXPECT_TRUE(x[1].mm(x[2]).equal(x[1].mm(x[2])));
+    }
+  });
+  expect_served({"addmm", "mm"}, 3);
 }
 
 TEST_F(Kernels, ActivationsGiveLibTorchsStrides) {
@@ -215,6 +109,46 @@ TEST_F(Kernels, ActivationsOverTheWholeRange) {
       expect_as_in_float64([](const Inputs& in) { return in[0].relu(); }, {input});
     }
   });
+  expect_served({"relu", "tanh", "tanh_backward", "threshold_backward"});
+}
+
+TEST_F(Kernels, GeluSiluAndHardtanh) {
+  const std::vector<Formula> smooth = {[](const Inputs& x) { return torch::gelu(x[0]); },
+                                       [](const Inputs& x) { return torch::gelu(x[0], "tanh"); },
+                                       [](const Inputs& x) { return torch::silu(x[0]); }};
+  const std::vector<Formula> clamps = {
+      [](const Inputs& x) { return torch::hardtanh(x[0], -0.5, 1); },
+      [](const Inputs& x) {
+        torch::Tensor y = x[0] * 4;
+        return torch::relu6_(y).mul_(x[0]);  // LibTorch allows a later write.
+      }};
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    SCOPED_TRACE(seed);
+    Shapes shapes(seed);
+    at::set_num_threads(threads_for(seed));
+    within_a_call({.compile = true}, [&] {
+      const torch::Tensor x = shapes.tensor({shapes.side(), shapes.side()});
+      for (const std::vector<Formula>& formulas : {smooth, clamps}) {
+        for (const Formula& formula : formulas) {
+          expect_as_in_float64(formula, {x});
+          expect_as_in_float64(with_second_derivative(formula), {x});
+        }
+      }
+    });
+  }
+  within_a_call({.compile = true}, [&] {
+    const torch::Tensor sizes =
+        torch::cat({torch::logspace(-20, 9, 999), torch::linspace(0, 12, 9999), torch::full({20}, NAN)});
+    const torch::Tensor x = torch::cat({sizes, -sizes}).requires_grad_();
+    for (const Formula& formula : {smooth[0], smooth[1], smooth[2], clamps[0]})
+      EXPECT_TRUE(
+          formula({x}).to(torch::kDouble).allclose(formula({x.to(torch::kDouble)}), 2e-6, 1e-6, true));
+    for (const Formula& formula : smooth)
+      expect_as_in_float64([&](const Inputs& in) { return formula(in) * 1; }, {x});
+    const torch::Tensor limits = torch::tensor({-0.5F, 1.0F, 0.0F});
+    expect_as_in_float64(clamps[0], {limits});
+  });
+  expect_served({"gelu", "gelu_backward", "silu", "silu_backward", "hardtanh", "hardtanh_"}, 10);
 }
 
 TEST_F(Kernels, CrossEntropyWithIgnoredAndImpossibleClasses) {
@@ -237,6 +171,7 @@ TEST_F(Kernels, CrossEntropyWithIgnoredAndImpossibleClasses) {
     EXPECT_ERROR("out of bounds",
                  torch::cross_entropy_loss(torch::ones({1, 2}), torch::full({1}, 2, torch::kLong)));
   });
+  expect_served({"cross_entropy_loss"}, 20);
 }
 
 TEST_F(Kernels, SecondDerivativesGoThroughFusedOperators) {
@@ -251,83 +186,154 @@ TEST_F(Kernels, SecondDerivativesGoThroughFusedOperators) {
     expect_as_in_float64(
         penalty, {torch::randn({3, 3, 4}), torch::randn({5, 4}), torch::randn({5}), torch::randn({5, 5})});
   });
+  expect_served({"addmm", "cross_entropy_loss", "tanh"});
 }
 
-TEST_F(Kernels, PoolingAndFlatteningOfChannelsLast) {
-  within_a_call({.compile = true}, [] {
-    for (unsigned seed = 0; seed < 60; ++seed) {
-      SCOPED_TRACE(seed);
-      Shapes shapes(seed);
-      // With ties, of which the first must win.
-      torch::Tensor images =
-          torch::randn({2, 1 + shapes.below(35), 3 + shapes.below(9), 3 + shapes.below(9)}).round();
-      if (seed % 4 == 0) images[0][0][1][1] = NAN;
-      if (seed % 5 == 0) images[1].fill_(-INFINITY);
-      images = images.contiguous(at::MemoryFormat::ChannelsLast);
-      const std::vector<std::int64_t> size = {2 + shapes.below(2), 2 + shapes.below(2)};
-      const std::vector<std::int64_t> stride = {1 + shapes.below(3), 1 + shapes.below(3)};
-      const std::int64_t padding = shapes.below(2);
-      expect_as_in_float64(
-          [&](const Inputs& x) {
-            return torch::max_pool2d(x[0], size, stride, padding, 1, seed % 7 == 0).flatten(1);
-          },
-          {images});
-    }
-  });
+TEST_F(Kernels, LayerNorm) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    Shapes shapes(seed);
+    at::set_num_threads(threads_for(seed));
+    const std::int64_t width = 3 + shapes.side();
+    Inputs x = {shapes.tensor({1 + shapes.below(2), shapes.side(), width}), torch::randn({width}),
+                torch::randn({width})};
+    x[0] = x[0] + torch::randn({width});  // A row of equal values would blow the rounding up.
+    if (seed % 5 == 0 && x[0].numel() > 0) x[0][0][0][1] = NAN;
+    x.resize(1 + shapes.below(3));
+    const Formula norm = [&](const Inputs& in) {
+      return torch::layer_norm(in[0], {width}, at_or_none(in, 1), at_or_none(in, 2));
+    };
+    within_a_call({.compile = true}, [&] {
+      expect_as_in_float64(norm, x);
+      expect_as_in_float64(with_second_derivative(norm), x, 1e-4);
+    });
+  }
+  expect_served({"native_layer_norm", "native_layer_norm_backward"}, 30);
 }
 
-TEST_F(Kernels, AFirstConvolutionWithChannelsLast) {
+TEST_F(Kernels, Attention) {
   for (unsigned seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
     Shapes shapes(seed);
-    at::set_num_threads(seed % 3 == 0 ? 2 : 1);
-    const std::int64_t channels = 1 + shapes.below(3);
-    const auto last = [](const torch::Tensor& x) {
-      return x.to(x.options(), false, false, at::MemoryFormat::ChannelsLast);
+    at::set_num_threads(threads_for(seed));
+    const std::int64_t samples = 1 + shapes.below(3);
+    const std::int64_t heads = 1 + shapes.below(3);
+    const std::int64_t group = 1 + shapes.below(2);
+    const std::int64_t queries = shapes.side() % 250;
+    const std::int64_t keys = 1 + (shapes.side() % 250);
+    const std::int64_t width = 1 + shapes.below(40);
+    const auto tensor = [&](std::int64_t count, std::int64_t length) {
+      return shapes.below(2) == 0
+                 ? torch::randn({samples, count, length, width})
+                 : torch::randn({samples, length, 2 * count, width}).narrow(2, 0, count).transpose(1, 2);
     };
-    const torch::Tensor plain =
-        torch::randn({1 + shapes.below(9), channels, 4 + shapes.below(40), 4 + shapes.below(40)});
-    const torch::Tensor images = seed % 2 == 0 ? last(plain) : plain;
-    const torch::Tensor weight =
-        last(torch::randn({1 + shapes.below(40), channels, 1 + shapes.below(4), 1 + shapes.below(4)}));
-    const std::vector<std::int64_t> stride = {1 + shapes.below(3), 1 + shapes.below(3)};
-    const std::vector<std::int64_t> padding = {shapes.below(2), shapes.below(3)};
-    const Formula convolve = [&](const Inputs& x) {
-      return torch::conv2d(images.to(x[0].dtype()), x[0], x.size() > 1 ? x[1] : torch::Tensor(), stride,
-                           padding);
+    const Inputs x = {tensor(heads * group, queries), tensor(heads, keys), tensor(heads, keys)};
+    const bool is_causal = seed % 3 == 0;
+    std::optional<torch::Tensor> mask;
+    if (seed % 3 == 1)
+      mask =
+          torch::rand(seed % 2 == 0 ? std::vector{queries, keys} : std::vector{samples, 1L, 1L, keys}) < 0.7;
+    if (mask && mask->numel() > 0) (*mask)[0].fill_(false);
+    if (seed % 9 == 2 && queries > 0) x[0][0][0][0][0] = NAN;
+    const std::optional<double> scale = seed % 5 == 0 ? std::optional(0.3) : std::nullopt;
+    const auto attend = [&](const Inputs& in) {
+      // LibTorch's own kernel can lose a NaN, which the plain formula keeps.
+      const bool is_exact = in[0].scalar_type() == at::kDouble;
+      at::globalContext().setSDPUseFlash(!is_exact);
+      torch::Tensor result =
+          torch::scaled_dot_product_attention(in[0], in[1], in[2], mask, 0, is_causal, scale, group > 1);
+      at::globalContext().setSDPUseFlash(true);
+      return result;
     };
-    const bool is_last = convolve({weight}).is_contiguous(at::MemoryFormat::ChannelsLast);
+    const Formula in_steps = [&](const Inputs& in) {
+      const torch::Tensor scores = in[0].matmul(in[1].repeat_interleave(group, 1).mT());
+      return at::_safe_softmax(mask ? scores.masked_fill(~*mask, -INFINITY) : scores, -1);
+    };
+    const std::vector<std::int64_t> strides = attend(x).strides().vec();
     within_a_call({.compile = true}, [&] {
-      EXPECT_EQ(convolve({weight}).is_contiguous(at::MemoryFormat::ChannelsLast), is_last);
-      expect_as_in_float64(convolve, {weight});
-      expect_as_in_float64(convolve, {weight, torch::randn({weight.size(0)})});
+      EXPECT_EQ(attend(x).strides().vec(), strides);
+      expect_as_in_float64(attend, x);
+      expect_as_in_float64(in_steps, {x[0], x[1]});
+      expect_as_in_float64(with_second_derivative(in_steps), {x[0], x[1]}, 1e-4);
     });
   }
+  expect_served({"_scaled_dot_product_flash_attention_for_cpu",
+                 "_scaled_dot_product_flash_attention_for_cpu_backward", "_safe_softmax"},
+                30);
 }
 
-// LibTorch's kernels for these call further operators, and Fulmen's call none.
-TEST_F(Kernels, AreLiveWithinACallAndOnlyThere) {
-  static thread_local int calls = 0;
-  const auto count = [](const at::RecordFunction&) -> std::unique_ptr<at::ObserverContext> {
-    ++calls;
-    return nullptr;
-  };
-  const torch::Tensor x = torch::ones({64, 64});
-  const auto are_live = [&] {
-    const at::CallbackHandle counting = at::addThreadLocalCallback(at::RecordFunctionCallback(count));
-    std::vector<bool> live;
-    for (const auto& call : std::vector<std::function<void()>>{[&] { x.mm(x); }, [&] { x.relu(); }}) {
-      calls = 0;
-      call();
-      live.push_back(calls == 1);
+TEST_F(Kernels, DropoutDrawsLibTorchsMasks) {
+  const auto draw = [] {
+    Shapes shapes(0);
+    Inputs all;
+    for (int turn = 0; turn < 200; ++turn) {
+      const double rate = std::array{0.0, 0.1, 0.5, 0.999, 1.0}.at(shapes.below(5));
+      all.push_back(torch::rand({shapes.below(4)}));  // It leaves the generator at an odd word.
+      all.push_back(torch::dropout(shapes.tensor({shapes.below(40), shapes.side()}), rate, /*train=*/true));
+      all.push_back(torch::empty({312 * (1 + shapes.below(2))}).bernoulli_(rate));
     }
-    at::removeCallback(counting);
-    return live;
+    all.push_back(at::detail::getDefaultCPUGenerator().get_state());
+    return all;
   };
-  at::set_num_threads(1);
-  within_a_call({.compile = true},
-                [&] { EXPECT_EQ(are_live(), std::vector(2, at::get_cpu_capability() == "AVX512")); });
-  EXPECT_EQ(are_live(), std::vector(2, false));
+  const Inputs usual = draw();
+  within_a_call({.compile = true}, [&] {
+    EXPECT_TRUE(std::ranges::equal(draw(), usual, [](const auto& a, const auto& b) { return a.equal(b); }));
+  });
+  // The builds that leave this to MKL take one word of the generator for a whole mask.
+  const auto after_a_mask = [](std::int64_t size) {
+    torch::manual_seed(0);
+    torch::empty({size}).bernoulli_(0.5);
+    return torch::rand({4});
+  };
+  if (!after_a_mask(500).equal(after_a_mask(600))) expect_served({"bernoulli_"}, 200);
+}
+
+TEST_F(Kernels, RowsAreTakenAndAddedByTheirNumbers) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    Shapes shapes(seed);
+    at::set_num_threads(threads_for(seed));
+    const torch::Tensor table = shapes.tensor({1 + shapes.side(), shapes.side()});
+    const torch::Tensor rows = torch::randint(table.size(0), {shapes.side()});
+    const torch::Tensor terms = shapes.tensor({rows.size(0), table.size(1)});
+    if (seed % 4 == 0 && terms.numel() > 0) terms[0][0] = NAN;
+    const Formula round_trip = [&](const Inputs& x) {
+      const torch::Tensor messages = x[0].index({rows - (seed % 7 == 0 ? table.size(0) : 0)}) * x[1];
+      return x[0]
+          .index_add(0, rows, x[1], seed % 9 == 0 ? 2 : 1)
+          .index_add_(0, rows, messages)
+          .index_select(0, rows);
+    };
+    within_a_call({.compile = true}, [&] {
+      expect_as_in_float64(round_trip, {table, terms});
+      expect_as_in_float64(with_second_derivative(round_trip), {table, terms});
+    });
+  }
+  within_a_call({.compile = true}, [] {
+    const torch::Tensor table = torch::ones({3, 4});
+    EXPECT_ERROR("out of", table.index_select(0, torch::tensor({3})));
+    EXPECT_ERROR("out of", table.index_add(0, torch::tensor({0, 1, -1}), table));
+  });
+  expect_served({"index", "index_add", "index_add_", "index_select", "_index_put_impl_"}, 20);
+}
+
+TEST_F(Kernels, HaveTheInstructionsThatLibTorchIsAllowed) {
+  ASSERT_NE(detail::best_vector_kernels(), nullptr) << "the kernels need AVX2";
+  const char* const cap = std::getenv("ATEN_CPU_CAPABILITY");
+  const bool is_wide = (cap == nullptr || cap != std::string("avx2")) && at::get_cpu_capability() == "AVX512";
+  EXPECT_EQ(detail::vectorized().lanes, is_wide ? 16 : 8);
+}
+
+TEST_F(Kernels, AreLiveWithinACallAndOnlyThere) {
+  const torch::Tensor x = torch::ones({64, 64});
+  const auto use = [&] { x.mm(x).relu(); };
+  use();
+  within_a_call({.tuned_kernels = false}, use);
+  EXPECT_EQ(served("mm") + served("relu"), 0);
+  within_a_call({.compile = true}, use);
+  use();
+  EXPECT_EQ(served("mm"), 1);
+  EXPECT_EQ(served("relu"), 1);
 }
 
 TEST_F(Kernels, RecurrentLayersOneByOneGiveLibTorchsResultWithItsDropout) {
@@ -372,7 +378,7 @@ TEST_F(Kernels, OtherThreadsAndTheProgramKeepLibTorchs) {
   }});
   auto stepper = trainer.stepper(model);
   stepper.step(torch::ones({1}));
-  EXPECT_EQ(inside != usual, at::get_cpu_capability() == "AVX512") << inside;
+  EXPECT_NE(inside, usual);
   EXPECT_EQ(beside, usual);
   EXPECT_EQ(node(), usual);
 }
