@@ -1,18 +1,14 @@
-"""Times every loop on every model, in turns, and prints Markdown tables.
-
-A machine's speed drifts, so each loop runs within seconds of the one that it is compared with.
-"""
+"""Times every loop on the five small models, in turns, and prints Markdown tables."""
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+
+from turns import Tables, Turn, Worker, on_cores, spread
 
 # The batches of 64 in an epoch, and the epochs.
 TASKS = {"tiny": (936, 3), "deep": (936, 2), "mlp": (936, 1), "cnn": (200, 1), "attention": (30, 1)}
@@ -24,6 +20,8 @@ TITLES = {
     "fulmen_untuned": "Fulmen without `tuned_kernels`",
     "fulmen_exported": "Fulmen, model from Python",
     "fulmen_compile_exported": "Fulmen with `compile`, model from Python",
+    "release": "the last release",
+    "release_compile": "the last release with `compile`",
     "jax": "JAX, the whole step under `jit`",
     "torch_compile": "`torch.compile`, fused Adam",
     "tuned": "tuned LibTorch loop",
@@ -48,7 +46,8 @@ TITLES = {
 # The second loop of a turn is compared with each of the others.
 TURNS = [
     ["jax", "fulmen_compile", "fulmen"],
-    ["torch_compile", "fulmen_compile"],
+    ["torch_compile", "fulmen_compile", "release_compile"],
+    ["release", "fulmen"],
     ["fulmen_untuned", "fulmen", "tuned", "usual"],
     ["lightning", "fulmen", "lightning_tuned", "pytorch"],
     ["lightning", "imported", "pytorch", "imported_compile"],
@@ -63,56 +62,20 @@ TURNS = [
 HERE = Path(__file__).resolve().parent
 
 
-class Result(NamedTuple):
-    rate: float
-    loss: float
-    peak_kb: float
-
-
-Turn = dict[str, Result]
-
-
 def has_two_cores(loop: str) -> bool:
     return loop.endswith(("_threads", "_ranks", "_apart"))
 
 
-class Worker:
-    """A loop's process, which does the next of its tasks when it is told to."""
-
-    def __init__(self, loop: str, tasks: list[str], options: argparse.Namespace, folder: Path) -> None:
-        program = [sys.executable, str(HERE / ("jax_loop.py" if loop.startswith("jax") else "loops.py"))]
-        if loop.startswith(("fulmen", "tuned", "usual")):
-            program = [str(options.build.resolve() / "bench/bench_loops")]
-        # Cores drift apart too. This also leaves Fulmen's writing threads no core of their own.
-        if options.accelerator == "cpu":
-            cores = sorted(os.sched_getaffinity(0))[: 2 if has_two_cores(loop) else 1]
-            program = ["taskset", "--cpu-list", ",".join(map(str, cores)), *program]
-        threads = "2" if loop.endswith("_threads") else "1"
-        self.log = folder / f"{loop}.log"
-        with self.log.open("w") as log:
-            self.processes = [
-                subprocess.Popen(
-                    [*program, loop, options.accelerator, *tasks],
-                    cwd=folder,
-                    env=os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                )
-                for _ in range(2 if loop.endswith("_apart") else 1)
-            ]
-
-    def perform(self) -> Result:
-        for process in self.processes:
-            assert process.stdin
-            os.write(process.stdin.fileno(), b"\n")
-        return min(self.result_of(process) for process in self.processes)
-
-    def result_of(self, process: subprocess.Popen[bytes]) -> Result:
-        for line in process.stdout or []:
-            if line.startswith(b"RESULT"):
-                return Result(*map(float, line.split()[1:]))
-        sys.exit(self.log.read_text())
+def start(loop: str, tasks: list[str], options: argparse.Namespace, folder: Path) -> Worker:
+    program = [sys.executable, str(HERE / ("jax_loop.py" if loop.startswith("jax") else "loops.py"))]
+    if loop.startswith(("fulmen", "tuned", "usual")):
+        program = [str(options.build.resolve() / "bench/bench_loops")]
+    if loop.startswith("release"):
+        program = [str(options.release.resolve() / "bench/bench_loops")]
+    if options.accelerator == "cpu":
+        program = on_cores(2 if has_two_cores(loop) else 1, program)
+    threads, copies = (2 if loop.endswith(end) else 1 for end in ("_threads", "_apart"))
+    return Worker([*program, loop, options.accelerator, *tasks], folder / f"{loop}.log", threads, copies)
 
 
 def task_of(loop: str, model: str, warms_up: bool) -> str:
@@ -130,7 +93,7 @@ def measure(loops: list[str], options: argparse.Namespace, folder: Path) -> dict
     # Round 0 warms the workers up, and is not counted.
     plan = [(number, model) for model in options.models for number in range(rounds + 1)]
     workers = {
-        loop: Worker(loop, [task_of(loop, model, number == 0) for number, model in plan], options, folder)
+        loop: start(loop, [task_of(loop, model, number == 0) for number, model in plan], options, folder)
         for loop in loops
     }
     processes = [process for worker in workers.values() for process in worker.processes]
@@ -146,29 +109,6 @@ def measure(loops: list[str], options: argparse.Namespace, folder: Path) -> dict
         for process in processes:
             process.kill()
     return results
-
-
-class Tables:
-    def __init__(self, models: list[str]) -> None:
-        self.models = models
-        self.tables: dict[str, dict[str, list[str]]] = defaultdict(dict)
-
-    def add(
-        self, title: str, row: str, results: dict[str, list[Turn]], cell: Callable[[list[Turn]], str]
-    ) -> None:
-        self.tables[title].setdefault(row, [cell(results[model]) for model in self.models])
-
-    def print(self) -> None:
-        for title, rows in sorted(self.tables.items()):
-            for name, cells in [(title, self.models), ("---", ["---"] * len(self.models)), *rows.items()]:
-                print(f"| {name} | " + " | ".join(cells) + " |")
-            print()
-
-
-def spread(ratios: list[float]) -> str:
-    """The median and the quartiles."""
-    low, middle, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
-    return f"**{middle:.2f}×** ({low:.2f}-{high:.2f})"
 
 
 def compare(ours: str, other: str, results: dict[str, list[Turn]], tables: Tables) -> None:
@@ -206,9 +146,11 @@ def main() -> None:
     )
     parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--peak", type=float, help="a core's GFLOP/s, which give each model's limit")
+    parser.add_argument("--release", type=Path, help="what scripts/build-release has built")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     wanted = {loop for loop in options.loops if options.accelerator == "cpu" or not has_two_cores(loop)}
+    wanted -= set() if options.release else {"release", "release_compile"}
     tables = Tables(options.models)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

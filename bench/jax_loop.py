@@ -79,18 +79,22 @@ def loss_of(weights: Weights, model: str, data: list[Any], batch: Any) -> Any:
     ).mean()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def train(model: str, batches: int, state: State, data: list[Any]) -> tuple[State, Any]:
+def adam(state: State, gradients: Weights, decay: float = 0) -> State:
     step, weights, means, squares = state
-    loss, gradients = jax.value_and_grad(loss_of)(weights, model, data, step % batches)
     step += 1
     means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
     squares = jax.tree.map(lambda s, g: 0.999 * s + 0.001 * g * g, squares, gradients)
-    rate, scale = 1e-4 / (1 - 0.9**step), 1 / (1 - 0.999**step)
+    rate, scale, kept = 1e-4 / (1 - 0.9**step), 1 / (1 - 0.999**step), 1 - 1e-4 * decay
     weights = jax.tree.map(
-        lambda w, m, s: w - rate * m / (jnp.sqrt(s * scale) + 1e-8), weights, means, squares
+        lambda w, m, s: kept * w - rate * m / (jnp.sqrt(s * scale) + 1e-8), weights, means, squares
     )
-    return (step, weights, means, squares), loss
+    return step, weights, means, squares
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def train(model: str, batches: int, state: State, data: list[Any]) -> tuple[State, Any]:
+    loss, gradients = jax.value_and_grad(loss_of)(state[1], model, data, state[0] % batches)
+    return adam(state, gradients), loss
 
 
 def perform(task: str, data: list[Any]) -> None:

@@ -16,8 +16,8 @@ constexpr std::int64_t block_depth = 384;
 /// The floats of the right side that are packed at once. They take half of the second cache, which has 1 MB
 /// or more on processors with AVX-512, and often half of that on others.
 constexpr std::int64_t packed_floats_per_lane = 8192;
-/// The rows of the left side that are read at once, if it is not in memory, and if it is transposed.
-constexpr std::int64_t read_rows = 12;
+/// How much of the left side is copied at once, if it is not in memory, and if it is transposed.
+constexpr std::int64_t read_floats = 4096;
 constexpr std::int64_t transposed_rows = 48;
 
 struct alignas(64) BlockMemory {
@@ -81,7 +81,9 @@ void multiply_part(const Part& part, const Factor& a, const Factor& b) {
   const std::int64_t most_width =
       part_size(result.columns, packed_floats_per_lane * kernels.lanes / most_depth, kernels.panel_columns);
   const bool is_in_place = !a.read && a.matrix.column_stride == 1;
-  const std::int64_t at_once = a.read ? read_rows : transposed_rows;
+  // An odd number of cache lines spreads the rows over the cache.
+  const std::int64_t stride = most_depth | 16;
+  const std::int64_t at_once = a.read ? 12 * std::max<std::int64_t>(1, read_floats / stride / 12) : transposed_rows;
   const std::int64_t height = is_in_place ? result.rows : at_once;
   for (std::int64_t column = 0; column < result.columns; column += most_width) {
     const std::int64_t width = std::min(most_width, result.columns - column);
@@ -90,8 +92,7 @@ void multiply_part(const Part& part, const Factor& a, const Factor& b) {
       const Panels right = panels_of(b, k, part.left + column, depth, width, result.rows, memory->b.data());
       for (std::int64_t row = 0; row < result.rows; row += height) {
         const Matrix sum = result.block(row, column, height, width);
-        // An odd number of cache lines spreads the rows over the cache.
-        Matrix left{memory->a.data(), sum.rows, depth, most_depth | 16};
+        Matrix left{memory->a.data(), sum.rows, depth, stride};
         if (is_in_place) {
           left = block_of(a.matrix, part.top + row, k, left);
         } else {

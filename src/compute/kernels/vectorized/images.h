@@ -4,18 +4,21 @@
 
 namespace fulmen::detail::CPU_CAPABILITY {
 
-/// A block of `patches` starts at (`top`, `left`), and has the size of `block`. Each line of a window is a
-/// run of adjacent values in the image. This calls `inside(in_block, in_image, size)` for each, and
-/// `outside(in_block, size)` for what lies in the padding.
+/// A block of `patches` starts at (`top`, `left`), and has the size of `block`. Each line of a window is a run
+/// of adjacent values in the image, so the windows side by side make a matrix there. This calls
+/// `inside(in_block, in_image)` for each such matrix, and `outside(in_block)` for what lies in the padding.
 template <class Inside, class Outside>
 [[gnu::always_inline]] inline void for_each_run(const Matrix block, const Patches patches, std::int64_t top,
                                                 std::int64_t left, const Inside& inside,
                                                 const Outside& outside) {
   const auto [images, channels, down, across] = patches;
   const std::int64_t run = across.size * channels;
-  const std::int64_t line = across.extent * channels;
+  const std::int64_t line_size = across.extent * channels;
   const std::int64_t height = down.count();
   const std::int64_t width = across.count();
+  // The windows from this one on reach over the right edge.
+  const std::int64_t spare = across.extent + across.padding - across.size;
+  const std::int64_t whole_end = spare < 0 ? 0 : (spare / across.stride) + 1;
   for (std::int64_t column = 0, size = 0; column < block.columns; column += size) {
     const std::int64_t tap = (left + column) / run;
     const std::int64_t offset = (left + column) % run;
@@ -23,21 +26,25 @@ template <class Inside, class Outside>
     std::int64_t image = top / width / height;
     std::int64_t y = top / width % height;
     std::int64_t x = top % width;
-    for (std::int64_t i = 0; i < block.rows; ++i) {
-      float* const values = block.row(i) + column;
+    for (std::int64_t i = 0; i < block.rows;) {
       const std::int64_t image_row = down.start(y) + tap;
+      const bool are_whole = across.start(x) >= 0 && x < whole_end;
+      const Matrix part = block.block(i, column, are_whole ? whole_end - x : 1, size);
       const std::int64_t start = (across.start(x) * channels) + offset;
       const std::int64_t first = start < 0 ? -start : 0;
-      const std::int64_t end = line - start < size ? line - start : size;
+      const std::int64_t end = line_size - start < size ? line_size - start : size;
       if (image_row < 0 || image_row >= down.extent || first >= end) {
-        outside(values, size);
+        outside(part);
       } else {
-        if (first > 0) outside(values, first);
-        inside(values + first, images + ((((image * down.extent) + image_row) * line) + start + first),
-               end - first);
-        if (end < size) outside(values + end, size - end);
+        if (first > 0) outside(part.block(0, 0, 1, first));
+        inside(part.block(0, first, part.rows, end - first),
+               Matrix{images + ((((image * down.extent) + image_row) * line_size) + start + first), part.rows,
+                      end - first, across.stride * channels});
+        if (end < size) outside(part.block(0, end, 1, size));
       }
-      if (++x < width) continue;
+      i += part.rows;
+      x += part.rows;
+      if (x < width) continue;
       x = 0;
       if (++y < height) continue;
       y = 0;
@@ -46,24 +53,29 @@ template <class Inside, class Outside>
   }
 }
 
+/// Sets each vector of `to` to `value(row, first, count)`. A matrix of patches is narrow, so it goes down first.
+template <class Value>
+[[gnu::always_inline]] inline void fill_downwards(const Matrix to, const Value& value) {
+  in_vectors(to.columns, [&](std::int64_t first, auto count) __attribute__((always_inline)) {
+    for (std::int64_t i = 0; i < to.rows; ++i) value(i, first, count).store(to.row(i) + first, count);
+  });
+}
+
 [[gnu::flatten]] inline void read_patches(const Matrix& to, const Patches& patches, std::int64_t top,
                                           std::int64_t left) {
-  for_each_run(
-      to, patches, top, left,
-      [](float* values, const float* image, std::int64_t size) {
-        map(size, values, [](Floats x) { return x; }, image);
-      },
-      [](float* values, std::int64_t size) { map(size, values, [] { return Floats(0); }); });
+  const auto read = [](const Matrix part, const Matrix image) __attribute__((always_inline)) {
+    fill_downwards(part, [&](std::int64_t i, std::int64_t first, auto count) { return Floats::loadu(image.row(i) + first, count); });
+  };
+  for_each_run(to, patches, top, left, read, [](const Matrix part) { fill_downwards(part, [](auto...) { return Floats(0); }); });
 }
 
 /// Adds whole rows of patches to the pixels that they come from.
 [[gnu::flatten]] inline void add_patches(const Matrix& from, const Patches& patches, std::int64_t top) {
-  for_each_run(
-      from, patches, top, 0,
-      [](const float* values, float* image, std::int64_t size) {
-        map(size, image, [](Floats x, Floats y) { return x + y; }, image, values);
-      },
-      [](const float* /*values*/, std::int64_t /*size*/) {});
+  const auto add = [](const Matrix part, const Matrix image) {
+    for (std::int64_t i = 0; i < part.rows; ++i)
+      map(part.columns, image.row(i), [](Floats x, Floats y) { return x + y; }, image.row(i), part.row(i));
+  };
+  for_each_run(from, patches, top, 0, add, [](const Matrix& /*part*/) {});
 }
 
 /// For one `line` of windows, counted through all images, calls `work(place, channel, count, taps)` for each

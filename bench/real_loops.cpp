@@ -1,4 +1,4 @@
-// bench_real LOOP MODEL STEPS: one of compare.py's workers. It trains the exported model in the current
+// bench_real LOOP MODEL STEPS: one of real.py's workers. It trains the exported model in the current
 // folder on its one batch, and times that many steps at each line of input. LOOP may have "compile", which
 // also asks for `channels_last`, and "bf16". It builds against the last release too.
 #include <chrono>

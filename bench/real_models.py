@@ -1,6 +1,6 @@
 """Six models as people train them, each with a batch. A model takes its batch's tensors, and gives the loss.
 
-models.py MODEL... exports them to the current folder, and counts their operations.
+real_models.py MODEL... exports them to the current folder, and counts their operations.
 """
 
 import sys
