@@ -25,7 +25,14 @@ TITLES = {
 }
 # Each of the first is compared with the loops that follow it.
 COMPARED = {
-    "fulmen_compile": ["release_compile", "pytorch", "torch_compile", "lightning", "jax", "fulmen_compile_bf16"],
+    "fulmen_compile": [
+        "release_compile",
+        "pytorch",
+        "torch_compile",
+        "lightning",
+        "jax",
+        "fulmen_compile_bf16",
+    ],
     "fulmen": ["release", "pytorch", "lightning"],
 }
 HERE = Path(__file__).resolve().parent
@@ -87,7 +94,9 @@ def main() -> None:
     parser.add_argument("build", type=Path)
     parser.add_argument("release", type=Path, help="what scripts/build-release has built")
     parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--loops", nargs="+", choices=TITLES, default=[name for name in TITLES if "bf16" not in name])
+    parser.add_argument(
+        "--loops", nargs="+", choices=TITLES, default=[name for name in TITLES if "bf16" not in name]
+    )
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--peak", type=float, required=True, help="a core's GFLOP/s")
     parser.add_argument("--rounds", type=int, default=9)

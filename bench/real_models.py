@@ -54,7 +54,9 @@ class UNet(nn.Module):
         self.first = nn.Conv2d(3, widths[0], 3, padding=1)
         self.down = nn.ModuleList(map(ResidualBlock, (widths[0], *widths), widths))
         self.up = nn.ModuleList(ResidualBlock(a + b, a) for a, b in zip(widths, widths[1:], strict=False))
-        self.last = nn.Sequential(nn.GroupNorm(8, widths[0]), nn.SiLU(), nn.Conv2d(widths[0], 3, 3, padding=1))
+        self.last = nn.Sequential(
+            nn.GroupNorm(8, widths[0]), nn.SiLU(), nn.Conv2d(widths[0], 3, 3, padding=1)
+        )
 
     def forward(self, noisy: Tensor, noise: Tensor) -> Tensor:
         x, skipped = self.first(noisy), list[Tensor]()

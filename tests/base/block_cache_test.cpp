@@ -57,6 +57,15 @@ TEST_F(CachedBlocks, StayWithinTheirBoundAndGoWithTheCall) {
   EXPECT_LT(megabytes_in_memory() - before, 10);
 }
 
+TEST_F(CachedBlocks, TakeNoNewAddressesForEachLargerTensor) {
+  std::vector<std::int64_t> pages;
+  in_each_step(50, [&](std::int64_t step) {
+    torch::empty({(260 + (3 * step)) * floats_in_a_megabyte});
+    std::ifstream("/proc/self/statm") >> pages.emplace_back();
+  });
+  EXPECT_LT((pages.back() - pages.front()) * getpagesize() / (1 << 20), 500);
+}
+
 TEST_F(CachedBlocks, KeepTheirValuesWhileOthersComeAndGo) {
   std::mt19937 dice(0);  // NOLINT(*-random-generator-seed)
   std::array<torch::Tensor, 40> all;

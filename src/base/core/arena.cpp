@@ -102,6 +102,12 @@ void Arena::give_away(char* start, std::size_t size) {
 }
 
 bool Arena::add_mapping(std::size_t size) {
+  // Those that are all free have proved too small.
+  for (auto next = mappings_.begin(); next != mappings_.end();) {
+    const auto& [start, mapping] = *next++;
+    const std::size_t length = mapping.is_touched.size() * huge_page;
+    if (free_by_size_.contains({length, start})) give_away(start, length);
+  }
   size = whole(std::max(size, usual_mapping), huge_page);
   void* const given =
       mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

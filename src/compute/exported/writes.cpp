@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include <c10/util/strides.h>
+
 #include <fulmen/core/error.h>
 
 #include "base/core/text.h"
@@ -70,14 +72,18 @@ struct Writes {
 Node layout_node(const Operand& tensor, bool is_state, const std::string& module) {
   const auto in_layout = [order = tensor.dim_order, is_state](const std::vector<c10::IValue>& given) {
     const at::Tensor& values = given.front().toTensor();
-    if (values.dim() != std::ssize(order) || values.permute(order).is_contiguous()) return values;
+    if (values.dim() != std::ssize(order) || values.numel() == 0) return values;
+    const at::Tensor ordered = values.permute(order);
+    // The strides of a dimension of size 1 count too, as later operators choose their layout by them.
+    if (ordered.strides().equals(c10::contiguous_strides(ordered.sizes()))) return values;
+    if (is_state && ordered.is_contiguous()) return values;
     if (is_state) {
       throw Error("the model writes to a view of a weight (", tensor_text(values),
                   "), which needs the layout of the export; turn channels_last off");
     }
     std::vector<std::int64_t> inverse(order.size());
     for (std::size_t i = 0; i < order.size(); ++i) inverse[order[i]] = static_cast<std::int64_t>(i);
-    return values.permute(order).contiguous().permute(inverse);
+    return ordered.contiguous().view(-1).view(ordered.sizes()).permute(inverse);
   };
   return {.kind = Node::Kind::function,
           .name = "contiguous",

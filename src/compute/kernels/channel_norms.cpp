@@ -108,7 +108,7 @@ class Normalized {
 };
 
 bool are_pixels(const at::Tensor& input, std::initializer_list<std::optional<at::Tensor>> of_channels) {
-  return has_floats(input) && has_channels_last(input) &&
+  return has_floats(input) && has_channels_last(input) && !input.is_contiguous() &&
          std::ranges::all_of(of_channels,
                              [&](OptionalTensor one) { return is_absent_or_vector(one, input.size(1)); });
 }
@@ -122,7 +122,10 @@ Three only(std::array<bool, 3> wanted, const at::Tensor& first, const at::Tensor
 Three batch_norm(const at::Tensor& input, OptionalTensor weight, OptionalTensor bias,
                  OptionalTensor running_mean, OptionalTensor running_variance, bool training, double momentum,
                  double eps) {
-  if (!training || !are_pixels(input, {weight, bias, running_mean, running_variance})) return {};
+  if (!training || !are_pixels(input, {weight, bias, running_mean, running_variance}) ||
+      (floats_or_null(running_mean) == nullptr) != (floats_or_null(running_variance) == nullptr)) {
+    return {};
+  }
   const at::Tensor result = empty_images(input.sizes());
   const at::Tensor means = empty_floats({input.size(1)});
   const at::Tensor scales = empty_floats({input.size(1)});

@@ -16,12 +16,13 @@ class Convolution {
   static std::optional<Convolution> of(const at::Tensor& images, const at::Tensor& weight,
                                        c10::SymIntArrayRef stride, c10::SymIntArrayRef padding,
                                        c10::SymIntArrayRef dilation, bool transposed,
-                                       const c10::SymInt& groups) {
+                                       c10::SymIntArrayRef output_padding, const c10::SymInt& groups) {
     const auto is_last = [](const at::Tensor& tensor) {
       return tensor.suggest_memory_format() == channels_last;
     };
     const auto has_one_or_two = [](c10::SymIntArrayRef list) { return list.size() == 1 || list.size() == 2; };
     if (!has_floats(images) || !has_floats(weight) || images.dim() != 4 || weight.dim() != 4 || transposed ||
+        std::ranges::any_of(output_padding, [](const c10::SymInt& one) { return one != 0; }) ||
         !std::ranges::all_of(std::array{stride, padding, dilation}, has_one_or_two) ||
         dilation.front() != 1 || dilation.back() != 1 || (!is_last(images) && !is_last(weight))) {
       return {};
@@ -212,8 +213,9 @@ class Convolution {
 std::optional<at::Tensor> convolve(const at::Tensor& images, const at::Tensor& weight,
                                    const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
                                    c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation, bool transposed,
-                                   c10::SymIntArrayRef /*output_padding*/, const c10::SymInt& groups) {
-  const auto convolution = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
+                                   c10::SymIntArrayRef output_padding, const c10::SymInt& groups) {
+  const auto convolution =
+      Convolution::of(images, weight, stride, padding, dilation, transposed, output_padding, groups);
   if (!convolution || !is_absent_or_vector(bias, weight.size(0))) return {};
   return convolution->forward(floats_or_null(bias));
 }
@@ -221,9 +223,10 @@ std::optional<at::Tensor> convolve(const at::Tensor& images, const at::Tensor& w
 std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> convolve_backward(
     const at::Tensor& gradient, const at::Tensor& images, const at::Tensor& weight,
     at::OptionalSymIntArrayRef /*bias_sizes*/, c10::SymIntArrayRef stride, c10::SymIntArrayRef padding,
-    c10::SymIntArrayRef dilation, bool transposed, c10::SymIntArrayRef /*output_padding*/,
+    c10::SymIntArrayRef dilation, bool transposed, c10::SymIntArrayRef output_padding,
     const c10::SymInt& groups, std::array<bool, 3> wanted) {
-  const auto convolution = Convolution::of(images, weight, stride, padding, dilation, transposed, groups);
+  const auto convolution =
+      Convolution::of(images, weight, stride, padding, dilation, transposed, output_padding, groups);
   if (!convolution || !has_floats(gradient) || !gradient.sizes().equals(convolution->output_sizes()))
     return {};
   const at::Tensor dense = gradient.contiguous(channels_last);

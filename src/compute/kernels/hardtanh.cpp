@@ -19,26 +19,45 @@ void in_words(std::int64_t size, const at::Tensor& inside, const Work& work) {
   });
 }
 
+/// It passes a gradient on. As in LibTorch, that gradient's derivative by the input is there, and is zero.
+class ConstantInInput final : public torch::autograd::Node {
+ public:
+  ConstantInInput(const at::Tensor& gradient, const torch::autograd::Edge& input)
+      : Node({torch::autograd::impl::gradient_edge(gradient), input}) {}
+
+  std::string name() const override { return "fulmen::ConstantInInput"; }
+
+ protected:
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override {
+    const at::Tensor gradient = std::move(gradients).front();
+    return {gradient, gradient.defined() ? at::zeros_like(gradient) : gradient};
+  }
+};
+
 class HardtanhBackward final : public torch::autograd::Node {
  public:
   HardtanhBackward(const at::Tensor& input, at::Tensor inside)
       : Node(torch::autograd::collect_next_edges(input)),
         sizes_(input.sizes()),
         strides_(input.strides()),
-        inside_(std::move(inside), /*is_output=*/false) {}
+        inside_(std::move(inside)) {}
 
   std::string name() const override { return "fulmen::HardtanhBackward"; }
-  void release_variables() override { inside_.reset_data(); }
+  void release_variables() override { inside_.reset(); }
 
  protected:
   torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override {
     const at::Tensor gradient = std::move(gradients).front();
     if (!gradient.defined()) return {gradient};
+    TORCH_CHECK(inside_.defined(), torch::autograd::ERR_BACKWARD_TWICE);
     const at::Tensor result = at::detail::empty_strided_cpu(sizes_, strides_, at::kFloat);
     // LibTorch's operators serve for a second derivative.
     if (at::GradMode::is_enabled() || !has_ordinary_floats(gradient)) {
       pass(result, result.fill_(1));
-      return {at::where(result.to(at::kBool), gradient, 0)};
+      at::Tensor passed = at::where(result.to(at::kBool), gradient, 0);
+      if (at::GradMode::is_enabled())
+        torch::autograd::set_history(passed, make_node<ConstantInInput>(passed, next_edge(0)));
+      return {std::move(passed)};
     }
     pass(result, gradient.strides().equals(strides_) ? gradient : result.copy_(gradient));
     return {result};
@@ -46,16 +65,16 @@ class HardtanhBackward final : public torch::autograd::Node {
 
  private:
   void pass(const at::Tensor& result, const at::Tensor& gradient) const {
-    in_words(result.numel(), inside_.unpack().contiguous(),
-             [&](std::int64_t first, std::int64_t count, const std::uint16_t* words) {
-               vectorized().clamp_backward(count, floats_of(result) + first, floats_of(gradient) + first,
-                                           words);
-             });
+    in_words(
+        result.numel(), inside_, [&](std::int64_t first, std::int64_t count, const std::uint16_t* words) {
+          vectorized().clamp_backward(count, floats_of(result) + first, floats_of(gradient) + first, words);
+        });
   }
 
   at::DimVector sizes_;
   at::DimVector strides_;
-  torch::autograd::SavedVariable inside_;
+  /// No `SavedVariable`, whose hooks might round it.
+  at::Tensor inside_;
 };
 
 bool can_clamp(const at::Tensor& values, const at::Scalar& least, const at::Scalar& most) {

@@ -83,7 +83,8 @@ void multiply_part(const Part& part, const Factor& a, const Factor& b) {
   const bool is_in_place = !a.read && a.matrix.column_stride == 1;
   // An odd number of cache lines spreads the rows over the cache.
   const std::int64_t stride = most_depth | 16;
-  const std::int64_t at_once = a.read ? 12 * std::max<std::int64_t>(1, read_floats / stride / 12) : transposed_rows;
+  const std::int64_t at_once =
+      a.read ? 12 * std::max<std::int64_t>(1, read_floats / stride / 12) : transposed_rows;
   const std::int64_t height = is_in_place ? result.rows : at_once;
   for (std::int64_t column = 0; column < result.columns; column += most_width) {
     const std::int64_t width = std::min(most_width, result.columns - column);

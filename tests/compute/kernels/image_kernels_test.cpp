@@ -138,6 +138,10 @@ TEST_F(Kernels, NormsKeepASmallSpreadBesideALargeMean) {
     EXPECT_NEAR(spread(torch::batch_norm(images, {}, {}, {}, {}, true, 0.1, 0, false)), 1, 1e-4);
     EXPECT_NEAR(spread(torch::group_norm(images, 4, {}, {}, 0)), 1, 1e-4);
     EXPECT_NEAR(spread(torch::layer_norm(images, {60}, {}, {}, 0)), 1, 1e-4);
+    const torch::Tensor equal = with_channels_last(torch::full({2, 4, 3, 768}, 1000.1));
+    for (const torch::Tensor& normalized : {torch::batch_norm(equal, {}, {}, {}, {}, true, 0.1, 1e-5, false),
+                                            torch::group_norm(equal, 2), torch::layer_norm(equal, {768})})
+      EXPECT_FALSE(normalized.any().item<bool>());
   });
   expect_served({"native_batch_norm", "native_group_norm", "native_layer_norm"});
 }

@@ -147,6 +147,13 @@ TEST_F(Kernels, GeluSiluAndHardtanh) {
       expect_as_in_float64([&](const Inputs& in) { return formula(in) * 1; }, {x});
     const torch::Tensor limits = torch::tensor({-0.5F, 1.0F, 0.0F});
     expect_as_in_float64(clamps[0], {limits});
+    const Formula slope = [&](const Inputs& in) {  // Its derivative is zero, and not absent.
+      return torch::autograd::grad({clamps[0](in).sum()}, in, {}, true, /*create_graph=*/true)[0];
+    };
+    expect_as_in_float64(slope, {limits});
+    const torch::Tensor sum = clamps[0]({x}).sum();
+    sum.backward();
+    EXPECT_ERROR("a second time", sum.backward());
   });
   expect_served({"gelu", "gelu_backward", "silu", "silu_backward", "hardtanh", "hardtanh_"}, 10);
 }

@@ -1,6 +1,9 @@
 // exported_steps MODEL CASE RESULT: does with a model from a file what test_exported.py does with the
 // original. CASE has the inputs, the mode and the options.
 #include <iostream>
+#include <set>
+
+#include <ATen/record_function.h>
 
 #include <fulmen/fulmen.h>
 
@@ -54,6 +57,13 @@ struct Subject : fulmen::Model<> {
   Value result = Value::Dict();
 };
 
+/// Names each of Fulmen's kernels once, when it has served.
+std::unique_ptr<at::ObserverContext> name_kernel(const at::RecordFunction& mark) {
+  static std::set<std::string> named;
+  if (named.insert(mark.name()).second) std::cerr << mark.name() << '\n';
+  return nullptr;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -67,6 +77,7 @@ int main(int argc, char** argv) try {
                            .enable_progress_bar = false,
                            .logger = false,
                            .max_steps = 10});
+  at::addThreadLocalCallback(at::RecordFunctionCallback(name_kernel).scopes({at::RecordScope::USER_SCOPE}));
   trainer.fit(model, fulmen::tensor_loader(torch::zeros({10}), torch::zeros({10})));
   model.result["state"] = Value::Dict();
   for (const auto& item : fulmen::state_dict(*model.net)) model.result["state"][item.key()] = item.value();

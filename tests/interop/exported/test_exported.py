@@ -102,6 +102,47 @@ def test_a_functional_graph_gives_the_same(name):
         assert "net.pt2" not in compare(model, inputs, training, tolerance=1e-4)  # It has other kernels.
 
 
+def written_through_a_view(x):
+    x.flatten(2)[..., 0] = 1
+    return x
+
+
+def written_beside_a_view(x):
+    first = x[:, :2]
+    x = x.relu_()
+    return torch.cat([x[:, 2:], first * 2], 1)
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x: x,
+        lambda x: nn.functional.dropout(x, 0.3),
+        lambda x: x + torch.randn_like(x),
+        lambda x: x.view(-1).flip(0).view_as(x),
+        lambda x: nn.functional.instance_norm(x),
+        lambda x: x * nn.functional.dropout(nn.functional.pad(x.mean((2, 3), True), (2, 3, 2, 3), value=1)),
+        written_through_a_view,
+        written_beside_a_view,
+    ],
+)
+def test_convolutions_take_channels_last_by_default_and_nothing_can_tell(between, decompose):
+    def run(m, x):
+        hidden = m.second(between(m.norm(m.first(x)) + 1))
+        return hidden, nn.functional.max_pool2d(hidden, 2).flatten(1)
+
+    def images(batch, length):
+        return [torch.randn(batch, 3, 8, 8)]
+
+    torch.manual_seed(0)
+    model = Call(run, first=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), second=nn.Conv2d(4, 5, 3))
+    export(model.train(), images, decompose=decompose)
+    assert "fulmen: aten::convolution_backward" in compare(model, images, True, tolerance=2e-5)
+    result = torch.load("result.pt")
+    assert all(x.is_contiguous() for x in (*result["outputs"], *result["state"].values()))
+
+
 def test_code_that_looks_at_the_mode_is_named_and_a_second_file_settles_it():
     def run(m, x):
         y = functional_dropout(m.layer(x))

@@ -4,8 +4,8 @@
 
 namespace fulmen::detail::CPU_CAPABILITY {
 
-/// A block of `patches` starts at (`top`, `left`), and has the size of `block`. Each line of a window is a run
-/// of adjacent values in the image, so the windows side by side make a matrix there. This calls
+/// A block of `patches` starts at (`top`, `left`), and has the size of `block`. Each line of a window is a
+/// run of adjacent values in the image, so the windows side by side make a matrix there. This calls
 /// `inside(in_block, in_image)` for each such matrix, and `outside(in_block)` for what lies in the padding.
 template <class Inside, class Outside>
 [[gnu::always_inline]] inline void for_each_run(const Matrix block, const Patches patches, std::int64_t top,
@@ -53,7 +53,8 @@ template <class Inside, class Outside>
   }
 }
 
-/// Sets each vector of `to` to `value(row, first, count)`. A matrix of patches is narrow, so it goes down first.
+/// Sets each vector of `to` to `value(row, first, count)`. A matrix of patches is narrow, so it goes down
+/// first.
 template <class Value>
 [[gnu::always_inline]] inline void fill_downwards(const Matrix to, const Value& value) {
   in_vectors(to.columns, [&](std::int64_t first, auto count) __attribute__((always_inline)) {
@@ -64,9 +65,12 @@ template <class Value>
 [[gnu::flatten]] inline void read_patches(const Matrix& to, const Patches& patches, std::int64_t top,
                                           std::int64_t left) {
   const auto read = [](const Matrix part, const Matrix image) __attribute__((always_inline)) {
-    fill_downwards(part, [&](std::int64_t i, std::int64_t first, auto count) { return Floats::loadu(image.row(i) + first, count); });
+    fill_downwards(part, [&](std::int64_t i, std::int64_t first, auto count) {
+      return Floats::loadu(image.row(i) + first, count);
+    });
   };
-  for_each_run(to, patches, top, left, read, [](const Matrix part) { fill_downwards(part, [](auto...) { return Floats(0); }); });
+  for_each_run(to, patches, top, left, read,
+               [](const Matrix part) { fill_downwards(part, [](auto...) { return Floats(0); }); });
 }
 
 /// Adds whole rows of patches to the pixels that they come from.

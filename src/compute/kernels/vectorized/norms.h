@@ -33,8 +33,9 @@ template <class Work>
   in_bands(rows, [&](std::int64_t top, std::int64_t height, std::int64_t first, auto count) {
     const auto load = [&](std::int64_t i) { return Floats::loadu(rows.row(top + i) + first, count); };
     Floats own(0);
-    for (std::int64_t i = 0; i < height; ++i) own += load(i);
-    own = own / Floats(static_cast<float>(height));
+    const Floats origin = load(0);  // So equal values have an exact mean.
+    for (std::int64_t i = 1; i < height; ++i) own += load(i) - origin;
+    own = origin + (own / Floats(static_cast<float>(height)));
     Floats spread(0);
     for (std::int64_t i = 0; i < height; ++i) spread = at::vec::fmadd(load(i) - own, load(i) - own, spread);
     if (top > 0) {
@@ -93,9 +94,11 @@ template <class Work>
   const auto width = static_cast<float>(size);
   // Three loops, so that a row need not wait for the sums of the one before it.
   for (std::int64_t i = 0; i < input.rows; ++i) {
-    mean[i] = sum_over(size, [&](std::int64_t first,
-                                 auto count) { return Floats::loadu(input.row(i) + first, count); }) /
-              width;
+    const float origin = *input.row(i);  // So equal values have an exact mean.
+    const float sum = sum_over(size, [&](std::int64_t first, auto count) {
+      return Floats::loadu(input.row(i) + first, count) - Floats(origin);
+    });
+    mean[i] = origin + (sum / width);
   }
   for (std::int64_t i = 0; i < input.rows; ++i) {
     const float squares = sum_over(size, [&](std::int64_t first, auto count) {
