@@ -55,9 +55,9 @@ int main() try {
   for (const int threads : {1, 2}) {
     at::set_num_threads(threads);
     std::mt19937 dice(0);  // NOLINT(*-random-generator-seed): the same shapes each time.
-    // From the shortest that Fulmen's kernel gets to 2,048, and half of them powers of two.
+    // From 64, which Fulmen's kernel gets on any processor, to 2,048, and half of them powers of two.
     const auto side = [&] {
-      const double power = std::uniform_real_distribution(4.0, 11.0)(dice);
+      const double power = std::uniform_real_distribution(6.0, 11.0)(dice);
       return std::llround(std::exp2(dice() % 2 == 0 ? std::round(power) : power));
     };
     std::vector<double> ratios;

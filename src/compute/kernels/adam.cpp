@@ -15,7 +15,9 @@ bool adam_step(at::TensorList weights, at::TensorList gradients, at::TensorList 
   if (amsgrad || maximize || scale || found_inf) return false;
   for (const at::TensorList list : {weights, gradients, means, squares}) {
     const auto fits = [](const at::Tensor& tensor, const at::Tensor& weight) {
-      return has_floats(tensor) && tensor.numel() == weight.numel() && tensor.is_non_overlapping_and_dense();
+      // An empty shard must not change how the others are rounded.
+      return tensor.scalar_type() == at::kFloat && tensor.numel() == weight.numel() &&
+             tensor.is_non_overlapping_and_dense();
     };
     if (!std::ranges::equal(list, weights, fits)) return false;
   }

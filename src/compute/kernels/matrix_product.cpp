@@ -173,8 +173,13 @@ at::Tensor tensor_of(const Matrix& matrix) {
 }  // namespace
 
 bool prefers_own_product(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
-  // With a short side, LibTorch has loops that pack nothing.
-  return chosen_kernels.tuned_kernels && std::min({rows, columns, depth}) >= 16;
+  // For a short side, MKL has loops that pack nothing. They use all of an Intel core, and half of an AMD one.
+#ifdef __x86_64__
+  const std::int64_t shortest = __builtin_cpu_is("intel") ? 64 : 32;
+#else
+  const std::int64_t shortest = 32;
+#endif
+  return chosen_kernels.tuned_kernels && std::min({rows, columns, depth}) >= shortest;
 }
 
 void own_product(Matrix result, Matrix start, Factor a, Factor b) {

@@ -50,7 +50,7 @@ TEST_F(Kernels, ProductsOfAnyShapeAndStrides) {
 TEST_F(Kernels, ProductsOnSixtyFourThreads) {
   at::set_num_threads(64);
   within_a_call({}, [] {
-    for (const auto [rows, depth, columns] : {std::array{300, 300, 300}, {17, 60'000, 20}, {9'000, 40, 50}}) {
+    for (const auto [rows, depth, columns] : {std::array{300, 300, 300}, {65, 20'000, 70}, {9'000, 64, 80}}) {
       const Inputs x = {torch::randn({columns}), torch::randn({rows, depth}), torch::randn({depth, columns})};
       expect_as_in_float64([](const Inputs& in) { return in[0].addmm(in[1], in[2]); }, x);
       EXPECT_TRUE(x[1].mm(x[2]).equal(x[1].mm(x[2])));

@@ -109,7 +109,7 @@ TEST_F(Training, LbfgsMatchesAHandLoop) {
   });
   Net model;
   model.optimizers = [&](Context&) { return torch::optim::LBFGS(model.parameters(), 0.5); };
-  Trainer(quiet({.max_epochs = 1})).fit(model, loader_of(16, {.batch_size = 16}));
+  Trainer(quiet({.max_epochs = 1, .tuned_kernels = false})).fit(model, loader_of(16, {.batch_size = 16}));
   EXPECT_EQ(distance(model, by_hand), 0);
 }
 
