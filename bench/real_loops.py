@@ -1,4 +1,7 @@
-"""real_loops.py LOOP MODEL STEPS: the counterparts of real_loops.cpp. LOOP is pytorch, torch_compile or lightning."""
+"""real_loops.py LOOP MODEL STEPS: the counterparts of real_loops.cpp.
+
+LOOP is pytorch, torch_compile or lightning.
+"""
 
 import itertools
 import os

@@ -52,8 +52,9 @@ bool draws_as_libtorch() {
 
 at::Tensor* bernoulli(at::Tensor& mask, double probability, const std::optional<at::Generator>& generator) {
   constexpr std::int64_t least_size = 256;  // Fewer would not pay for the copies of the state.
+  const bool is_probability = probability >= 0 && probability <= 1;
   if (!has_floats(mask) || mask.numel() < least_size || !mask.is_non_overlapping_and_dense() || generator ||
-      !(probability >= 0 && probability <= 1)) {
+      !is_probability) {
     return nullptr;
   }
   static const bool is_alike = draws_as_libtorch();

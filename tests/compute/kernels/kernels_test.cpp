@@ -9,9 +9,10 @@ namespace fulmen::testing {
 namespace {
 
 void check_products(Shapes& shapes) {
-  const std::int64_t rows = shapes.side();
-  const std::int64_t depth = shapes.side();
-  const std::int64_t columns = shapes.side();
+  const std::int64_t least = shapes.below(4) == 0 ? 64 : 0;  // With a shorter side, LibTorch may get it.
+  const std::int64_t rows = least + shapes.side();
+  const std::int64_t depth = least + shapes.side();
+  const std::int64_t columns = least + shapes.side();
   SCOPED_TRACE(::testing::Message() << rows << " x " << depth << " x " << columns);
   const torch::Tensor a = shapes.tensor({rows, depth}).clone(at::MemoryFormat::Preserve);
   const torch::Tensor b = shapes.tensor({depth, columns});
