@@ -13,7 +13,7 @@ LAYERS = {
     "plugins": ". callbacks loggers mlflow object_store tuner",
     "train": "loop step checkpoint metrics runs optim .",
     "data": "images tables loaders",
-    "compute": "exported recompute kernels devices runtimes",
+    "compute": "exported recompute kernels/vectorized kernels devices runtimes",
     "distributed": "parallel comm transport launch",
     "base": "formats core",
 }

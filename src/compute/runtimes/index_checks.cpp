@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/Operators.h>
 
-#include "fulmen/core/error.h"
+#include <fulmen/core/error.h>
 
 namespace fulmen::detail {
 namespace {
