@@ -204,7 +204,9 @@ ARCHITECTURES = {
         lambda m, x: m.model(x)[0],
         **{"image_size": 32, "patch_size": 8, "drop_path_rate": 0.3, **SMALL},
     ),
-    "resnet": vision("test_resnet", images, drop_rate=0.2, drop_path_rate=0.2),
+    # Among a million inputs of ReLU, float32 often rounds one to the wrong side of zero. PyTorch then ends
+    # 4e-5 from its own float64. So the network with ReLU has a test of its own, in float64.
+    "resnet": vision("test_resnet", images, act_layer=nn.SiLU, drop_rate=0.2, drop_path_rate=0.2),
     "efficientnet": vision("test_efficientnet", images, drop_rate=0.2, drop_path_rate=0.3),
     "convnext": vision("test_convnext", drop_path_rate=0.3),
     "nfnet": vision("test_nfnet"),

@@ -5,7 +5,7 @@ import copy
 import fulmen_export
 import pytest
 import torch
-from architectures import ARCHITECTURES, Call, Reverse, Untouched, rows
+from architectures import ARCHITECTURES, Call, Reverse, Untouched, images, rows, vision
 from jobs import BUILD, Job
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -86,6 +86,14 @@ def test_outputs_gradients_and_ten_steps_are_pytorchs_in_both_modes(name):
         compare(model, inputs, False, type="bfloat16", tolerance=0.1)
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_resnet_with_relu_is_pytorchs_in_float64(training):
+    torch.manual_seed(0)
+    model, inputs = vision("test_resnet", images, drop_rate=0.2, drop_path_rate=0.2)()
+    export(model.train(), inputs)
+    compare(model, inputs, training, type="float64", tolerance=1e-10)
+
+
 @pytest.mark.parametrize("name", ["dropouts", "norms", "fourier", "regions", "indexing", "llama", "resnet"])
 def test_a_checked_file_needs_no_derived_evaluation(name):
     model, inputs = make(name)
@@ -132,13 +140,13 @@ def test_convolutions_take_channels_last_by_default_and_nothing_can_tell(between
         hidden = m.second(between(m.norm(m.first(x)) + 1))
         return hidden, nn.functional.max_pool2d(hidden, 2).flatten(1)
 
-    def images(batch, length):
+    def squares(batch, length):
         return [torch.randn(batch, 3, 8, 8)]
 
     torch.manual_seed(0)
     model = Call(run, first=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), second=nn.Conv2d(4, 5, 3))
-    export(model.train(), images, decompose=decompose)
-    assert "fulmen: aten::convolution_backward" in compare(model, images, True, tolerance=2e-5)
+    export(model.train(), squares, decompose=decompose)
+    assert "fulmen: aten::convolution_backward" in compare(model, squares, True, tolerance=2e-5)
     result = torch.load("result.pt")
     assert all(x.is_contiguous() for x in (*result["outputs"], *result["state"].values()))
 
