@@ -10,8 +10,10 @@ namespace fulmen::detail::CPU_CAPABILITY {
                                                     std::int64_t to_stride, auto height, auto width) {
   std::array<Floats, lanes> rows;
 #pragma GCC unroll 16
-  for (int i = 0; i < lanes; ++i)
+  for (int i = 0; i < lanes; ++i) {
+    __builtin_prefetch(from + (i * from_stride) + 48, 0, 2);  // No hardware follows so many rows.
     rows[i] = i < width ? Floats::loadu(from + (i * from_stride), height) : Floats(0);
+  }
 #pragma GCC unroll 4
   for (int round = 1; round < lanes; round *= 2) {
     const std::array<Floats, lanes> before = rows;
@@ -49,6 +51,7 @@ namespace fulmen::detail::CPU_CAPABILITY {
       continue;
     }
     in_vectors(to.columns, [&](std::int64_t first, auto count) {
+      __builtin_prefetch(from.row(i + 16) + first, 0, 2);  // The next band of a panel.
       (from.column_stride == 1 ? Floats::loadu(source + first, count) : Floats(*source))
           .store(target + first, count);
     });

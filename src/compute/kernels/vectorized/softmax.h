@@ -23,8 +23,12 @@ template <class Value>
 [[gnu::flatten]] inline void log_softmax(std::int64_t size, float* result, const float* input) {
   const auto load = [&](std::int64_t first, auto count) { return Floats::loadu(input + first, count); };
   const Floats greatest(greatest_over(size, load));
-  const Floats log_sum(logf(
-      sum_over(size, [&](std::int64_t first, auto count) { return exp(load(first, count) - greatest); })));
+  const Floats log_sum(logf(sum_over(size, [&](std::int64_t first, auto count) {
+    // While the core is busy, it fetches the place of the results, and the next row.
+    __builtin_prefetch(result + first, 0, 2);
+    __builtin_prefetch(input + size + first, 0, 2);
+    return exp(load(first, count) - greatest);
+  })));
   map(size, result, [&](Floats x) { return x - greatest - log_sum; }, input);
 }
 
