@@ -8,8 +8,10 @@ import os
 import sys
 from collections.abc import Callable
 
+import real_models  # First, as it prepares the import of torchvision, which Lightning makes.
+
+# isort: split
 import lightning as L
-import real_models
 import torch
 from turns import Timer
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy
 import torch
+import vision  # noqa: F401
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -28,7 +29,6 @@ class Classifier(nn.Module):
 
 
 def classifier(name: str, batch_size: int, side: int) -> Subject:
-    import vision  # noqa: F401
     from torchvision import models
 
     batch = [torch.randn(batch_size, 3, side, side), torch.randint(100, (batch_size,))]
