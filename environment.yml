@@ -16,6 +16,7 @@ dependencies:
   - libparquet
   - libjpeg-turbo
   - libpng
+  - libnetcdf
   - gtest
   - nlohmann_json
   - cli11

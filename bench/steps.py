@@ -4,6 +4,7 @@ Both programs stay alive on one core, and take turns of 20 steps, so that a nois
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -57,6 +58,7 @@ def main(build: Path) -> None:
     for name, samples in MODELS.items():
         widths = [int(width) for width in name.split("-")]
         export(widths)
+        shutil.copy("steps.pt2", f"{name}.pt2")  # For columns.cpp.
         sizes = [str(widths[0]), str(widths[-1]), str(samples)]
         commands = [
             [str(build / "bench/bench_steps"), "steps.pt2", *sizes],

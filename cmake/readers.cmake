@@ -1,4 +1,4 @@
-# Defines fulmen::libarrow and fulmen::libcodecs if their libraries are there, for this build and for find_package(fulmen) alike.
+# Defines fulmen::libarrow, fulmen::libcodecs and fulmen::libnetcdf if their libraries are there, for this build and for find_package(fulmen) alike.
 
 # pyarrow's wheel has no CMake files, and no library names without a version.
 function(fulmen_find_arrow)
@@ -42,9 +42,23 @@ function(fulmen_find_codecs)
   endif()
 endfunction()
 
+# Not every package of netCDF-C has its CMake files, and those that do ask for HDF5's.
+function(fulmen_find_netcdf)
+  find_path(FULMEN_NETCDF_INCLUDE_DIR netcdf.h)
+  find_library(FULMEN_NETCDF_LIBRARY netcdf)
+  if(FULMEN_NETCDF_INCLUDE_DIR AND FULMEN_NETCDF_LIBRARY)
+    add_library(fulmen::libnetcdf INTERFACE IMPORTED GLOBAL)
+    target_include_directories(fulmen::libnetcdf INTERFACE ${FULMEN_NETCDF_INCLUDE_DIR})
+    target_link_libraries(fulmen::libnetcdf INTERFACE ${FULMEN_NETCDF_LIBRARY})
+  endif()
+endfunction()
+
 if(NOT TARGET fulmen::libarrow)
   fulmen_find_arrow()
 endif()
 if(NOT TARGET fulmen::libcodecs)
   fulmen_find_codecs()
+endif()
+if(NOT TARGET fulmen::libnetcdf)
+  fulmen_find_netcdf()
 endif()

@@ -9,8 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 HEADERS = ROOT / "include/fulmen"
 PAGE = ROOT / "docs/api.md"
-FOLDERS = ["trainer", "data", "arrow", "images", "metrics", "optim", "checkpoint", "exported", "callbacks"]
-FOLDERS += ["tuner", "devices", "distributed", "core", "cli"]
+FOLDERS = ["trainer", "data", "arrow", "images", "netcdf", "metrics", "optim", "checkpoint", "exported"]
+FOLDERS += ["callbacks", "tuner", "devices", "distributed", "core", "cli"]
 # Other pages have these.
 LEFT_OUT = re.compile(r"\w*Options|Communicator|Hooks|Rendezvous")
 HIDDEN = re.compile(

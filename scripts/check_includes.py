@@ -12,7 +12,7 @@ LAYERS = {
     "frontends": "command python fortran c solver cli sweep recipe/data recipe/model config",
     "plugins": ". callbacks loggers mlflow object_store tuner",
     "train": "loop step checkpoint metrics runs optim .",
-    "data": "images tables loaders",
+    "data": "images netcdf tables loaders",
     "compute": "exported recompute kernels/vectorized kernels devices runtimes",
     "distributed": "parallel comm transport launch",
     "base": "formats core",
@@ -20,7 +20,7 @@ LAYERS = {
 FOLDERS = [str(Path(layer, name)) for layer, names in LAYERS.items() for name in names.split()]
 CORE = "base/core"
 # These use the public API, as a user's code would, and the helpers in core.
-CLIENTS = ("frontends", "plugins", "data/images", "data/tables")
+CLIENTS = ("frontends", "plugins", "data/images", "data/netcdf", "data/tables")
 # What they may include besides: whole folders, or single files.
 EXCEPTIONS = {
     "frontends/command": (
@@ -48,7 +48,7 @@ EXCEPTIONS = {
     "frontends/config": ("train/checkpoint/run_choice.h", "train/runs/manifest.h"),
     # A sweep starts and watches processes.
     "frontends/sweep": ("frontends/", "distributed/launch/"),
-    "frontends/recipe/data": ("frontends/", "data/loaders/tokens.h"),
+    "frontends/recipe/data": ("frontends/", "data/loaders/tokens.h", "data/loaders/windows.h"),
     # The public API does not say what a model's loss is a mean of, and cannot run a model without a trace.
     "frontends/recipe/model": (
         "frontends/",
@@ -73,7 +73,9 @@ PUBLIC_FOLDERS = {Path(folder).name: folder for folder in FOLDERS} | {
     "distributed": "distributed/comm",
     "trainer": "train/loop",
 }
-HIDDEN = re.compile(r'"|<(CLI/|arrow/|caffe2/|curl/|nlohmann/|parquet/|yaml-cpp/|torch/csrc/distributed/)')
+HIDDEN = re.compile(
+    r'"|<(CLI/|arrow/|caffe2/|curl/|netcdf\.h|nlohmann/|parquet/|yaml-cpp/|torch/csrc/distributed/)'
+)
 
 
 def includes(file: Path) -> list[str]:

@@ -112,6 +112,6 @@ configure_checks() {
   libtorch=$(package_folder python3 torch) || fail "python3 has no torch; activate an environment that has pip's"
   use_ccache "$PWD"
   CMAKE_PREFIX_PATH=$libtorch:$PWD/third_party cmake --fresh --preset pip --log-level=WARNING \
-    -DFULMEN_BUILD_{ARROW,EXAMPLES,IMAGES,MLFLOW,TESTS}=OFF -B "$@" ||
+    -DFULMEN_BUILD_{ARROW,EXAMPLES,IMAGES,MLFLOW,NETCDF,TESTS}=OFF -B "$@" ||
     fail "CMake has failed; if it lacks a library, bring the third_party/ that \`scripts/gpu-check gather\` makes"
 }

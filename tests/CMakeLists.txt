@@ -78,6 +78,10 @@ fulmen_add_program(convert interop/tools/convert.cpp)
 fulmen_add_program(exported_steps interop/exported/steps.cpp)
 fulmen_add_program(read_data interop/data/read_data.cpp)
 target_link_libraries(read_data PRIVATE fulmen::arrow fulmen::images)
+if(TARGET fulmen::netcdf)
+  fulmen_add_program(read_series interop/data/read_series.cpp)
+  target_link_libraries(read_series PRIVATE fulmen::netcdf)
+endif()
 
 # For scripts/test-solvers, whose programs have the system's compilers and MPI.
 add_library(solver_helpers SHARED solvers/helpers.cpp)

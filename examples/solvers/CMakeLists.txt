@@ -4,8 +4,10 @@ project(solvers C Fortran)
 find_package(fulmen REQUIRED)
 find_package(MPI REQUIRED COMPONENTS Fortran)
 
-add_executable(heat heat.f90)
-target_link_libraries(heat PRIVATE fulmen::fortran MPI::MPI_Fortran)
+foreach(name adjoint heat)
+  add_executable(${name} ${name}.f90)
+  target_link_libraries(${name} PRIVATE fulmen::fortran MPI::MPI_Fortran)
+endforeach()
 
 add_executable(pendulum pendulum.c)
 target_link_libraries(pendulum PRIVATE fulmen::c m)

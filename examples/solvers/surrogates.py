@@ -1,4 +1,4 @@
-"""Writes the untrained surrogates of both examples to the current folder."""
+"""Writes the untrained surrogates of heat.f90 and pendulum.c to the current folder."""
 
 import fulmen_export
 import torch

@@ -1,8 +1,8 @@
 #pragma once
 
 // All of Fulmen, and LibTorch. The optional targets have headers of their own: fulmen/arrow/table.h,
-// fulmen/c/fulmen.h, fulmen/cli/cli.h, fulmen/images/images.h and fulmen/loggers/mlflow_logger.h. So has MPI:
-// fulmen/distributed/mpi.h.
+// fulmen/c/fulmen.h, fulmen/cli/cli.h, fulmen/images/images.h, fulmen/loggers/mlflow_logger.h and
+// fulmen/netcdf/netcdf.h. So has MPI: fulmen/distributed/mpi.h.
 
 #include <torch/torch.h>
 
@@ -31,6 +31,7 @@
 #include <fulmen/data/indexed.h>
 #include <fulmen/data/stream.h>
 #include <fulmen/data/tokens.h>
+#include <fulmen/data/windows.h>
 #include <fulmen/exported/exported_module.h>
 #include <fulmen/loggers/csv_logger.h>
 #include <fulmen/loggers/svg_logger.h>

@@ -17,7 +17,7 @@ outputs:
       script:
         - cmake -B build -G Ninja $CMAKE_ARGS -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX=$PREFIX
           -DCMAKE_INSTALL_LIBDIR=lib -DFULMEN_BUILD_CHECKS=OFF -DFULMEN_BUILD_EXAMPLES=OFF -DFULMEN_BUILD_MLFLOW=ON
-          -DFULMEN_BUILD_ARROW=ON -DFULMEN_BUILD_IMAGES=ON -DFULMEN_BUILD_TESTS=OFF
+          -DFULMEN_BUILD_ARROW=ON -DFULMEN_BUILD_IMAGES=ON -DFULMEN_BUILD_NETCDF=ON -DFULMEN_BUILD_TESTS=OFF
         - cmake --build build --parallel $CPU_COUNT
         - cmake --install build
 
@@ -33,6 +33,7 @@ outputs:
         - libarrow >=25
         - libcurl
         - libjpeg-turbo
+        - libnetcdf
         - libparquet
         - libpng
         - libtorch ==${{ torch_version }} cpu*
@@ -46,7 +47,8 @@ outputs:
       - package_contents:
           bin: [fulmen]
           include: [fulmen/fulmen.h]
-          files: [lib/libfulmen.a, lib/libfulmen_arrow.a, lib/libfulmen_images.a, lib/cmake/fulmen/fulmenConfig.cmake]
+          files: [lib/libfulmen.a, lib/libfulmen_arrow.a, lib/libfulmen_images.a, lib/libfulmen_netcdf.a,
+                  lib/cmake/fulmen/fulmenConfig.cmake]
 
   - package:
       name: fulmen-python

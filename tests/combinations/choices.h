@@ -37,6 +37,8 @@ struct ModelChoices {
   bool dropout = false;
   /// Whether a part of the model comes from a .pt2 file.
   bool exported = false;
+  /// Whether it has a convolution, attention and norms, for which the CPU has kernels of Fulmen's own.
+  bool images = false;
   /// Whether the loss is a mean over tokens, of which some samples have none.
   bool loss_weights = false;
   bool manual = false;
@@ -46,7 +48,7 @@ struct ModelChoices {
   bool overflow = false;
   bool recompute = false;
   bool tied_weights = false;
-  FULMEN_FIELDS(batch_norm, complex_weights, dropout, exported, loss_weights, manual, outside_tensor,
+  FULMEN_FIELDS(batch_norm, complex_weights, dropout, exported, images, loss_weights, manual, outside_tensor,
                 overflow, recompute, tied_weights)
 };
 

@@ -182,6 +182,7 @@ Choices draw(std::int64_t seed) {
   choices.earlier_steps = dice.one_in(4) ? 2 : 0;
   choices.nan_at_step = dice.one_in(4) ? dice.between(2, 9) : 0;
   choices.loses_disk = choices.remote && dice.one_in(2);
+  choices.model.images = dice.one_in(3) && choices.accelerator == "cpu";
   make_acceptable(choices);
   return choices;
 }

@@ -17,6 +17,19 @@ std::vector<Tokens> parts_of(const TwoParts& batch) {
   return {std::get<0>(batch), std::get<1>(batch)};
 }
 
+/// Takes each row of 8 numbers for an image of two channels.
+torch::Tensor as_images(const torch::Tensor& rows, const torch::Tensor& stencil) {
+  const std::int64_t count = rows.size(0);
+  const torch::Tensor images = rows.view({count, 2, 2, 2}).permute({0, 3, 1, 2});
+  const torch::Tensor mixed = torch::conv2d(images, stencil, {}, /*stride=*/1, /*padding=*/1);
+  const torch::Tensor pixels = torch::silu(torch::group_norm(mixed, 1, {}, {}, /*eps=*/0.1))
+                                   .permute({0, 2, 3, 1})
+                                   .reshape({count, 1, 4, 2});
+  const torch::Tensor attended =
+      torch::scaled_dot_product_attention(pixels, pixels, pixels).reshape({count, 8});
+  return torch::layer_norm(attended, {8}, {}, {}, /*eps=*/0.1).to(rows.scalar_type());
+}
+
 }  // namespace
 
 template <class Batch>
@@ -36,6 +49,7 @@ DrawnModel<Batch>::DrawnModel(const Choices& choices) : choices_(choices) {
   }
   if (model.complex_weights)
     filter_ = this->register_parameter("filter", torch::randn({5}, torch::kComplexFloat));
+  if (model.images) stencil_ = this->register_parameter("stencil", torch::randn({2, 2, 3, 3}) / 4);
   if (model.tied_weights) decoder_ = this->register_parameter("decoder", backbone_->weight);
   if (model.outside_tensor) {
     const auto type = choices.precision == "fp64"        ? torch::kDouble
@@ -55,6 +69,7 @@ torch::Tensor DrawnModel<Batch>::forward(const torch::Tensor& x) {
   };
   torch::Tensor hidden = choices_.model.recompute ? recompute(encode, x) : encode(x);
   if (exported_) hidden = hidden + exported_->forward(x);
+  if (stencil_.defined()) hidden = hidden + as_images(hidden, stencil_);
   if (filter_.defined()) {
     const torch::Tensor padded = torch::constant_pad_nd(hidden, {0, 0, 1, 0});  // MKL takes no empty batch.
     const torch::Tensor modes = torch::fft::rfft(padded.to(c10::toRealValueType(filter_.scalar_type())));

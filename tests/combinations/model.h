@@ -39,6 +39,7 @@ class DrawnModel : public Model<Batch, Tokens> {
   std::shared_ptr<ExportedModule> exported_;
   torch::Tensor decoder_;
   torch::Tensor filter_;
+  torch::Tensor stencil_;
   torch::Tensor outside_;
 };
 

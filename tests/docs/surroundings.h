@@ -8,6 +8,7 @@
 #include <fulmen/fulmen.h>
 #include <fulmen/images/images.h>
 #include <fulmen/loggers/mlflow_logger.h>
+#include <fulmen/netcdf/netcdf.h>
 
 // What the docs' code takes for granted. None of it is ever run.
 

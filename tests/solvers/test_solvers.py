@@ -82,36 +82,35 @@ def test_the_library_exports_its_own_functions_and_needs_no_mpi(prefix):
         line.split()[-1].split("@")[0] for line in output("nm", "-D", "--defined-only", library).splitlines()
     }
     declared = set(re.findall(r"\b(fulmen_\w+)\(", (prefix / "include/fulmen/c/fulmen.h").read_text()))
-    assert exported - {"FULMEN_1"} == declared
+    assert exported - {"FULMEN_1", "FULMEN_2"} == declared
     assert "libmpi" not in output("ldd", library) and "MPI_" not in output("nm", "-Du", library)
 
 
 @pytest.mark.usefixtures("no_mpi_f08")
-def test_a_killed_fortran_solver_resumes_to_the_same_bits_and_uses_its_surrogate(prefix, examples):
+@pytest.mark.parametrize(("name", "steps"), [("heat", 3000), ("adjoint", 2000)])
+def test_a_killed_fortran_solver_resumes_to_the_same_bits_and_has_learnt(prefix, examples, name, steps):
     cmake = [ROOT / "scripts/env", "env", "-u", "LDFLAGS", "CC=gcc", "FC=gfortran", "cmake"]
     output(
         *cmake, "-S", examples, "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_BUILD_TYPE=Release"
     )
-    Job(*cmake, "--build", "build").succeed()
+    Job(*cmake, "--build", "build", "--target", name).succeed()
 
     def solve(folder):
-        os.makedirs(folder, exist_ok=True)
-        for name in ("heat.yaml", "heat.pt2"):
-            shutil.copy(examples / name, folder)
-        return Job(*MPIRUN, "-n", 2, Path("build/heat").absolute(), cwd=folder)
+        shutil.copytree(examples, folder, dirs_exist_ok=True)
+        return Job(*MPIRUN, "-n", 2, Path("build", name).absolute(), cwd=folder)
 
     killed = solve("killed")
-    wait_until(lambda: list(Path("killed").rglob("*.ckpt")) or killed.process.poll() is not None)
+    wait_until(lambda: list(Path("killed/runs", name).rglob("*.ckpt")) or killed.process.poll() is not None)
     assert killed.process.poll() is None, killed.err
     killed.kill()
     Job.started.remove(killed)
     resumed, whole = solve("killed").succeed(), solve("whole").succeed()
-    assert 0 < int(re.search(r"resuming from .* at step (\d+)", resumed.err)[1]) < 3000
+    assert 0 < int(re.search(r"resuming from .* at step (\d+)", resumed.err)[1]) < steps
     assert resumed.lines("surrogate") == whole.lines("surrogate")
     assert float(whole.lines("surrogate")[0][-1]) < 0.05
-    for name in ("checkpoints/last.ckpt", "metrics.csv"):
-        read = weights if name.endswith("ckpt") else Path.read_text
-        assert read(Path("killed/runs/heat", name)) == read(Path("whole/runs/heat", name))
+    for file in ("checkpoints/last.ckpt", "metrics.csv"):
+        read = weights if file.endswith("ckpt") else Path.read_text
+        assert read(Path("killed/runs", name, file)) == read(Path("whole/runs", name, file))
 
 
 @pytest.mark.usefixtures("no_mpi_f08")
@@ -251,6 +250,14 @@ def test_the_module_needs_no_more_than_fortran_2003(compiler, flags):
     job = Job(build([compiler], flags, "fixed_ranks.f90"))
     assert job.finish() == 1 and job.out.endswith("all is well\n"), job.err
     assert "fulmen: error: stat must be an int32 or an int64\n" in job.err
+
+
+@pytest.mark.usefixtures("lines")
+@pytest.mark.parametrize("flags", [STRICT_FORTRAN, AS_NVFORTRAN], ids=["Fortran 2018", "Fortran 2003"])
+def test_an_openmp_loop_predicts_and_differentiates_its_columns(flags):
+    # The module is compiled without OpenMP, and with the check that stops a second thread in a procedure.
+    program = build(["gfortran"], [*flags, "-fcheck=recursion"], "columns.f90", "-fopenmp")
+    assert Job(program, env={"OMP_NUM_THREADS": 4}).succeed().out.endswith("all is well\n")
 
 
 @pytest.mark.usefixtures("lines")

@@ -11,7 +11,8 @@
 extern "C" {
 #endif
 
-/** One fit, with its model. Use it from one thread at a time. */
+/** One fit, with its model. Any number of threads may predict with it at once, and ask for derivatives or
+ * metrics. Any other call needs it alone: if two calls clash, the later one is refused. */
 typedef struct fulmen_trainer fulmen_trainer;
 
 /** A kind of model that is written in C++. fulmen/c/model.h makes one. */
@@ -39,7 +40,11 @@ enum {
   FULMEN_UINT8 = 7
 };
 
-/** Describes memory of yours. In inputs, targets and outputs, the first dimension counts the samples. */
+/** Add it to an array's type if its memory is on the fit's device. See `fulmen_set_stream`. */
+enum { FULMEN_ON_DEVICE = 256 };
+
+/** Describes memory of yours. In inputs, targets and outputs, the first dimension counts the samples. Arrays
+ * may differ in it, as a graph's nodes and edges do. */
 typedef struct fulmen_array {
   /** The element whose indices are all 0. It may be null if there are no elements. */
   void* data;
@@ -62,6 +67,9 @@ typedef struct fulmen_communicator {
 
 /** Why this thread's latest failed call has failed. The text lasts until the next one fails. */
 const char* fulmen_last_error(void);
+
+/** For a binding in another language: makes `why` this thread's last error, and returns FULMEN_REFUSED. */
+int fulmen_refuse(const char* why);
 
 /** Collective. Starts or resumes the fit that the YAML file `config` describes, and sets `*trainer`, to null
  * on failure. Without a `communicator`, the ranks are those that a launcher has started, if any. Without a
@@ -87,6 +95,30 @@ int fulmen_validate(fulmen_trainer* trainer, const fulmen_array* inputs, size_t 
 /** Writes the model's first outputs to `outputs`. It involves no other rank, and leaves the fit as it is. */
 int fulmen_predict(fulmen_trainer* trainer, const fulmen_array* inputs, size_t input_count,
                    const fulmen_array* outputs, size_t output_count);
+
+/** The product of `output_gradients` with the Jacobian of `fulmen_predict`, as an adjoint needs it. It writes
+ * the gradients of the first inputs. An array without elements leaves its input out. It involves no other
+ * rank. */
+int fulmen_input_gradient(fulmen_trainer* trainer, const fulmen_array* inputs, size_t input_count,
+                          const fulmen_array* output_gradients, size_t output_count,
+                          const fulmen_array* input_gradients, size_t gradient_count);
+
+/** The same with each sample's whole matrix, for the output with that number, from 0. Each of `jacobians` has
+ * the shape [samples, output..., input...]. It is refused if the samples depend on each other. */
+int fulmen_jacobian(fulmen_trainer* trainer, const fulmen_array* inputs, size_t input_count, size_t output,
+                    const fulmen_array* jacobians, size_t jacobian_count);
+
+/** Collective. Begins a step whose loss is yours: writes what the model gives in training mode. */
+int fulmen_forward(fulmen_trainer* trainer, const fulmen_array* inputs, size_t input_count,
+                   const fulmen_array* outputs, size_t output_count);
+
+/** Collective. Takes that step, with the gradient of your loss with respect to this rank's outputs. The
+ * ranks' parts add up. */
+int fulmen_backward(fulmen_trainer* trainer, const fulmen_array* output_gradients, size_t output_count);
+
+/** Names the stream, such as a cudaStream_t, that your arrays on the device belong to; null is the default
+ * one. Each call then comes after the work that is queued there, and before what you queue next. */
+int fulmen_set_stream(fulmen_trainer* trainer, void* stream);
 
 /** Logs a value. It involves no other rank. From the next step, validation or finish on, the mean of the
  * ranks that logged it is a metric. */

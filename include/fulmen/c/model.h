@@ -29,6 +29,9 @@ struct Batch {
 
 namespace fulmen::detail {
 
+/// Gives a model's outputs for its inputs.
+using Predictor = std::function<std::vector<at::Tensor>(const c::Batch&)>;
+
 /// The model behind a handle, with its type erased.
 class SolverModel {
  public:
@@ -43,6 +46,17 @@ class SolverModel {
   virtual AnyBatch batch_of(c::Batch arrays) const = 0;
   /// If the model can, has `predict` compute the loss, which shows whether a batch would end the fit.
   virtual void try_loss(const std::function<void()>& /*predict*/) {}
+
+  /// For one thread, and for batches of the example's types and shapes, until the model changes. It does what
+  /// `predict_step` does, while other threads run theirs. It is empty if the model cannot promise that.
+  virtual Predictor predictor(const c::Batch& /*example*/, Context& /*ctx*/) { return {}; }
+  /// Collective. Shows a `LazyModel` this rank's first batch, and the arrays for its `outputs`.
+  virtual void show_data(const std::optional<c::Batch>& /*first*/, const std::vector<at::Tensor>& /*outputs*/,
+                         Context& /*ctx*/) {}
+  /// The `loss` that a step has trained on, as a validation would give it. `logged` are that step's metrics.
+  virtual double in_users_units(double loss, const Metrics& /*logged*/) const { return loss; }
+  /// Whether it has weights that are worth using without a checkpoint.
+  virtual bool has_own_weights() const { return false; }
 };
 
 fulmen_trainer* create_handle(std::unique_ptr<SolverModel> model, const char* config,

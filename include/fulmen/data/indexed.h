@@ -237,8 +237,8 @@ Loader<Batch> transform_loader(const Loader<Batch>& loader, Transform transform)
 }
 
 /// Deals the samples of a tensor or dataset loader into loaders with the same options. The split depends on
-/// `seed` alone, so every rank and every restart gets the same one. Windows that overlap, from `token_loader`
-/// or from a tensor's `unfold`, are split as by `ordered_split`.
+/// `seed` alone, so every rank and every restart gets the same one. Windows that overlap, from
+/// `window_loader`, `token_loader` or a tensor's `unfold`, are split as by `ordered_split`.
 ///
 ///     auto [train, val] = fulmen::random_split(all, {0.9, 0.1});
 template <class Batch, std::size_t Parts>

@@ -71,7 +71,8 @@ class Model : public ModelBase {
   /// Returns the loss, a scalar. An undefined tensor skips the batch.
   virtual at::Tensor training_step(const Batch& /*batch*/, Context& /*ctx*/) { lacks("training_step"); }
 
-  /// These run in evaluation mode and without gradients. They report through `ctx.log` and `ctx.collect`.
+  /// These run in evaluation mode, and without gradients unless `gradients_in_evaluation` is set. They report
+  /// through `ctx.log` and `ctx.collect`.
   virtual void validation_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("validation_step"); }
   virtual void test_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("test_step"); }
   virtual void predict_step(const EvalBatch& /*batch*/, Context& /*ctx*/) { lacks("predict_step"); }

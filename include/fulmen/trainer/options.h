@@ -73,6 +73,9 @@ struct TrainerOptions {
   ClipAlgorithm gradient_clip_algorithm = ClipAlgorithm::norm;
   /// The limit to which gradients are clipped before each optimizer step.
   std::optional<double> gradient_clip_val = std::nullopt;
+  /// Whether autograd records in validation, test and predict steps, as a model needs that differentiates
+  /// there: a force field, or a physics-informed network.
+  bool gradients_in_evaluation = false;
   /// Whether SIGINT, SIGTERM and SLURM's warning make `fit` save a checkpoint before they take effect.
   bool handle_signals = true;
   /// These say how much of each loader is used. A limit of 0 skips that loop.

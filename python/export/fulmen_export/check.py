@@ -114,8 +114,7 @@ class Check:
         for module in (self.exported, self.model):
             given = example.copy()
             try:
-                with torch.no_grad():
-                    module(*given.args, **given.kwargs)
+                module(*given.args, **given.kwargs)
             except Exception:
                 return False
         return True

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from . import archive
 from .check import Check
+from .derivatives import Watch, differentiates, written_out
 from .errors import ExportError, describe, describe_owner, raised_in
 from .examples import Example
 from .state import Snapshot, named_tensors
@@ -30,6 +31,8 @@ def export(
     `args` and `kwargs` are an example of its inputs. The batch size may vary, unless `dynamic_shapes` says
     otherwise in the form that `torch.export.export` takes. The model gets `train()` for its graph
     of training. If it was in that mode already, any submodule that evaluates stays so.
+
+    Its `forward` may call `torch.autograd.grad`. The file then has that derivative as operators.
 
     Outputs, buffers and gradients are compared with the model's, in both modes and at a second batch size. If
     they differ, this raises an `ExportError` and writes nothing. The model is left as it was.
@@ -84,17 +87,21 @@ def in_order(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def checked_program(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
     before = Snapshot(model)
+    has_derivatives = differentiates(model, example)
+    before.restore()
     try:
-        program = torch.export.export(
-            model, example.args, example.kwargs, dynamic_shapes=shapes, strict=False
-        )
+        with written_out(model, example) if has_derivatives else contextlib.nullcontext():
+            program = torch.export.export(
+                model, example.args, example.kwargs, dynamic_shapes=shapes, strict=False
+            )
     except Exception as error:
         mode = "training" if model.training else "evaluation"
         cause = str(error).strip().partition("\n\n")[0]
         culprit = describe(model, culprit_of(model, example, error))
         raise ExportError(f"cannot export {culprit} in {mode}: {cause}{advice_on(cause)}") from error
     before.restore()
-    Check(model, program).compare_all(example)
+    with Watch() if has_derivatives else contextlib.nullcontext():
+        Check(model, program).compare_all(example)
     return program
 
 

@@ -12,10 +12,8 @@
 namespace fulmen::detail {
 namespace {
 
-/// glibc is quicker with smaller blocks, and keeps them.
-constexpr std::size_t least_cached_bytes = 16U << 10U;
-
-thread_local bool uses_cache = false;
+/// This thread's smaller blocks come from LibTorch's allocator.
+thread_local std::size_t least_cached_bytes = SIZE_MAX;
 
 class CachingAllocator final : public c10::Allocator {
  public:
@@ -26,7 +24,7 @@ class CachingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t size) override {
-    void* const block = uses_cache && size >= least_cached_bytes ? take(size) : nullptr;
+    void* const block = size >= least_cached_bytes ? take(size) : nullptr;
     if (block == nullptr) return usual_.load()->allocate(size);
     c10::profiledCPUMemoryReporter().New(block, size);
     return {block, block, release, at::kCPU};
@@ -102,10 +100,11 @@ void BlockCache::trim() {
   CachingAllocator::instance().trim();
 }
 
-BlockCache::Use::Use(const BlockCache& cache) : outer_(std::exchange(uses_cache, cache.is_needed_)) {}
+BlockCache::Use::Use(const BlockCache& cache, std::size_t least_bytes)
+    : outer_(std::exchange(least_cached_bytes, cache.is_needed_ ? least_bytes : SIZE_MAX)) {}
 
 BlockCache::Use::~Use() {
-  uses_cache = outer_;
+  least_cached_bytes = outer_;
 }
 
 }  // namespace fulmen::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 namespace fulmen::detail {
 
 /// Keeps the memory of a step's tensors for the next step. glibc gives it back to the system, and takes a
@@ -20,16 +22,17 @@ class BlockCache {
   /// Gives the system the pages that hold no tensor.
   static void trim();
 
-  /// While it lives, this thread's tensors come from the cache.
+  /// While it lives, this thread's tensors come from the cache. glibc is quicker with small blocks, and keeps
+  /// them.
   class Use {
    public:
-    explicit Use(const BlockCache& cache);
+    explicit Use(const BlockCache& cache, std::size_t least_bytes = 16U << 10U);
     Use(const Use&) = delete;
     Use& operator=(const Use&) = delete;
     ~Use();
 
    private:
-    bool outer_;
+    std::size_t outer_;
   };
 
  private:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
+#include <span>
 #include <unordered_set>
 
 #include <ATen/Dispatch.h>
@@ -66,6 +68,13 @@ at::Tensor first_spoilt_value(const at::Tensor& tensor, at::ScalarType type) {
       (tensor.is_complex() && real == type)) {
     return {};
   }
+  // A solver's float64 comes here at every call, and the operators below would take longer than its network.
+  if (tensor.scalar_type() == at::kDouble && type == at::kFloat && tensor.is_cpu() &&
+      tensor.layout() == at::kStrided && tensor.is_contiguous()) {
+    const std::span values(tensor.const_data_ptr<double>(), static_cast<std::size_t>(tensor.numel()));
+    const auto overflows = [](double value) { return std::abs(value) > std::numeric_limits<float>::max(); };
+    if (std::ranges::none_of(values, overflows)) return {};
+  }
   const at::Tensor given = tensor.detach().to_dense().resolve_conj();
   const at::Tensor converted = keeping_extremes(given, type);
   // LibTorch has no comparisons for its smallest floating-point types, nor for its wider unsigned ones.
@@ -82,6 +91,11 @@ at::Tensor first_spoilt_value(const at::Tensor& tensor, at::ScalarType type) {
     spoilt = after.to(at::kDouble) != before;
   }
   return spoilt.any().item<bool>() ? before.masked_select(spoilt)[0] : at::Tensor();
+}
+
+bool same_but_for_ones(at::IntArrayRef a, at::IntArrayRef b) {
+  const auto others = std::views::filter([](std::int64_t size) { return size != 1; });
+  return std::ranges::equal(a | others, b | others);
 }
 
 std::vector<std::vector<at::Tensor>> overlapping_sets(const std::vector<at::Tensor>& tensors) {

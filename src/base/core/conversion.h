@@ -23,6 +23,9 @@ at::Tensor keeping_extremes(const at::Tensor& tensor, at::ScalarType type);
 /// whole numbers. It is undefined if there is none.
 at::Tensor first_spoilt_value(const at::Tensor& tensor, at::ScalarType type);
 
+/// Whether two shapes differ by dimensions of size 1 at most, as [8] and [8, 1] do.
+bool same_but_for_ones(at::IntArrayRef a, at::IntArrayRef b);
+
 /// Gives each tensor the data that `convert` makes of it. Tensors that overlap in memory, such as a weight
 /// and its transpose, still do afterwards: `convert` gets the memory that they span, as one row.
 void convert_in_place(const std::vector<at::Tensor>& tensors,

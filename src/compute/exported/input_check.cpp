@@ -152,7 +152,6 @@ void InputCheck::check(const std::vector<at::Tensor>& given, const std::vector<a
     std::ranges::transform(inputs_, std::back_inserter(names), &Input::name);
     throw Error("it takes (", join(names), "), and the number of inputs given is ", given.size());
   }
-  Symbols symbols;
   for (std::size_t i = 0; i < given.size(); ++i) {
     const Input& input = inputs_[i];
     const at::Tensor& tensor = given[i];
@@ -165,21 +164,8 @@ void InputCheck::check(const std::vector<at::Tensor>& given, const std::vector<a
       throw Error("the input ", std::quoted(input.name), " is ", tensor_text(tensor), ", and must be ",
                   type_text(types[i]), "; convert it, or export the model with an example of that type");
     }
-    if (std::cmp_not_equal(tensor.dim(), input.is_number ? 0 : input.sizes.size())) {
-      throw Error("the input ", std::quoted(input.name), " is ", tensor_text(tensor),
-                  ", and must have the shape ", input.shape,
-                  "; reshape it, or export the model with an example of ", tensor.dim(), " dimensions");
-    }
   }
-  const auto check_sizes = [&] {
-    for (std::size_t i = 0; i < given.size(); ++i) {
-      for (std::size_t dimension = 0; dimension < inputs_[i].sizes.size(); ++dimension) {
-        check_size(i, dimension, given[i], symbols);
-      }
-    }
-  };
-  check_sizes();
-  if (symbols.size() > 1) check_sizes();  // A size with two new symbols had to wait for others to give them.
+  check_sizes(given);
   for (const Guard& guard : guards_) {
     const auto size = [&](const std::string& variable) {
       const auto [input, dimension] = guard.sources.at(variable);
@@ -191,6 +177,50 @@ void InputCheck::check(const std::vector<at::Tensor>& given, const std::vector<a
                 ", and the export holds only where ", guard.text,
                 "; export it with an example of such a size, and dynamic_shapes that cover it");
   }
+}
+
+bool InputCheck::can_complete(std::size_t count) const {
+  std::set<std::string> known;
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    for (const Formula& size : inputs_[i].sizes) {
+      const std::set<std::string> own = size.variables();
+      if (i < count && own.size() == 1) known.insert(*own.begin());
+      if (i >= count && (inputs_[i].is_number || !std::ranges::includes(known, own))) return false;
+    }
+  }
+  return true;
+}
+
+std::vector<std::int64_t> InputCheck::next_shape(const std::vector<at::Tensor>& given) const {
+  const Symbols symbols = check_sizes(given);
+  std::vector<std::int64_t> shape;
+  for (const Formula& size : inputs_.at(given.size()).sizes)
+    shape.push_back(
+        size.value([&](const std::string& name) { return symbols.at(name); }).toScalar().toLong());
+  return shape;
+}
+
+InputCheck::Symbols InputCheck::check_sizes(const std::vector<at::Tensor>& given) const {
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    const Input& input = inputs_[i];
+    const at::Tensor& tensor = given[i];
+    if (std::cmp_not_equal(tensor.dim(), input.is_number ? 0 : input.sizes.size())) {
+      throw Error("the input ", std::quoted(input.name), " is ", tensor_text(tensor),
+                  ", and must have the shape ", input.shape,
+                  "; reshape it, or export the model with an example of ", tensor.dim(), " dimensions");
+    }
+  }
+  Symbols symbols;
+  const auto check_each = [&] {
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      for (std::size_t dimension = 0; dimension < inputs_[i].sizes.size(); ++dimension) {
+        check_size(i, dimension, given[i], symbols);
+      }
+    }
+  };
+  check_each();
+  if (symbols.size() > 1) check_each();  // A size with two new symbols had to wait for others to give them.
+  return symbols;
 }
 
 void InputCheck::check_size(std::size_t input, std::size_t dimension, const at::Tensor& given,

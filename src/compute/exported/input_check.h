@@ -36,6 +36,11 @@ class InputCheck {
   /// `types` are those that the inputs must have now.
   void check(const std::vector<at::Tensor>& given, const std::vector<at::ScalarType>& types) const;
 
+  /// Whether the sizes of the first `count` inputs settle those of the others.
+  bool can_complete(std::size_t count) const;
+  /// The shape of the input that follows the `given` ones.
+  std::vector<std::int64_t> next_shape(const std::vector<at::Tensor>& given) const;
+
  private:
   using Symbols = std::map<std::string, std::int64_t>;
   struct Guard {
@@ -47,6 +52,7 @@ class InputCheck {
 
   void add_input(const nlohmann::json& argument, const nlohmann::json& graph);
   void add_guard(const std::string& text, const std::map<std::string, std::size_t>& paths);
+  Symbols check_sizes(const std::vector<at::Tensor>& given) const;
   /// Checks one size, and learns a symbol from it if it has one that is new.
   void check_size(std::size_t input, std::size_t dimension, const at::Tensor& given, Symbols& symbols) const;
 

@@ -170,6 +170,15 @@ std::set<std::string> survey_modes(const Graph& graph, const StateNames& state, 
   return modules;
 }
 
+bool is_repeatable(const Graph& graph) {
+  bool repeats = true;
+  for_each_node(graph, [&](const Node& node) {
+    const std::optional<ModeArgument> mode = mode_argument(node);
+    repeats = repeats && !draws_at_random(node) && !(mode && mode->matters && mode->training != false);
+  });
+  return repeats;
+}
+
 std::set<std::string> layers_in_training(const Graph& graph) {
   std::set<std::string> layers;
   for_each_node(graph, [&](const Node& node) {

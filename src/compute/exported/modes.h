@@ -57,6 +57,9 @@ class FileModes {
 std::set<std::string> survey_modes(const Graph& graph, const std::vector<std::string>& state,
                                    FileModes& modes);
 
+/// Whether it neither draws random numbers nor updates a norm's statistics.
+bool is_repeatable(const Graph& graph);
+
 /// The dropout layers and norms that were in training mode during the export.
 std::set<std::string> layers_in_training(const Graph& graph);
 

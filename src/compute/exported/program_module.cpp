@@ -176,13 +176,13 @@ void ProgramModule::to(torch::Device device, bool non_blocking) {
   }
 }
 
-ProgramRunner::Results ProgramModule::results(const std::vector<at::Tensor>& given) {
+ProgramRunner& ProgramModule::runner() {
   const auto trains = [](const Module* module) { return module->is_training(); };
   const bool is_mixed = is_checked_ && std::ranges::any_of(submodules_ | std::views::values, trains);
-  if (evaluation_ && !is_training() && !is_mixed) return evaluation_->run(given);
+  if (evaluation_ && !is_training() && !is_mixed) return *evaluation_;
   if (!derives_evaluation) expect_derivable();
   if (!is_checked_) runner_->modes().expect(is_training(), file_);
-  return runner_->run(given);
+  return *runner_;
 }
 
 void ProgramModule::expect_derivable() const {

@@ -15,7 +15,11 @@ class ProgramModule final : public ExportedModule, public BufferRules {
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& given) override {
     return results(given).outputs;
   }
-  ProgramRunner::Results results(const std::vector<at::Tensor>& given);
+  ProgramRunner::Results results(const std::vector<at::Tensor>& given) { return runner().run(given); }
+  /// That of the modes which the modules are in. Throws if the file cannot give those.
+  ProgramRunner& runner();
+  /// That of a model which evaluates as a whole.
+  const ProgramRunner& evaluation_runner() const { return evaluation_ ? *evaluation_ : *runner_; }
   std::vector<Input> inputs() const override { return runner_->inputs(/*exact=*/false); }
   std::vector<Input> exact_inputs() const { return runner_->inputs(/*exact=*/true); }
 

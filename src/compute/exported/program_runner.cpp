@@ -113,14 +113,16 @@ std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(const T
   is_state.flip();
   pin_layouts(graph, is_state);
   if (rearranges) convolve_with_channels_last(graph);
+  const bool is_pure = program_.mutations.empty() && changed_inputs(graph).empty() && is_repeatable(graph);
   if (!recomputed_.empty()) recompute_modules(graph, recomputed_);
   prepare(graph);
   if (variants_.size() == most_variants) variants_.erase(variants_.begin());
   return variants_.emplace_back(
-      std::make_shared<Variant>(Variant{target, training, rearranges, std::move(graph)}));
+      std::make_shared<Variant>(Variant{target, training, rearranges, std::move(graph), is_pure}));
 }
 
-ProgramRunner::Results ProgramRunner::run(const std::vector<at::Tensor>& inputs) {
+std::shared_ptr<const ProgramRunner::Variant> ProgramRunner::variant_for(
+    const std::vector<at::Tensor>& inputs) {
   const Target target = target_of(leader_, inputs, program_.exported);
   std::vector<at::ScalarType> types = input_types(target);
   const std::vector<at::ScalarType> exact_types = input_types(exactly(target));
@@ -132,8 +134,58 @@ ProgramRunner::Results ProgramRunner::run(const std::vector<at::Tensor>& inputs)
   } catch (const Error& error) {
     throw Error(file_, ": ", error.what());
   }
-  const std::shared_ptr<const Variant> variant = variant_for(target);
+  return variant_for(target);
+}
 
+ProgramRunner::Inference ProgramRunner::inference_for(const std::vector<at::Tensor>& inputs) {
+  const std::shared_ptr<const Variant> variant = variant_for(inputs);
+  if (!variant->is_pure || std::ranges::any_of(program_.check.inputs(), &InputCheck::Input::is_number))
+    return {};
+  std::vector<c10::IValue> given;
+  std::vector<std::size_t> places;
+  for (const ExportedProgram::Input& input : program_.inputs) {
+    if (input.kind == InputKind::user) places.push_back(given.size());
+    given.emplace_back(input.tensor.defined() ? input.tensor.variable_data() : input.tensor);
+  }
+  return [this, variant, given, places](const std::vector<at::Tensor>& tensors) mutable {
+    for (std::size_t i = 0; i < places.size(); ++i) given[places[i]] = tensors[i];
+    const std::vector<c10::IValue> results = interpret(variant->graph, given);
+    std::vector<at::Tensor> outputs(results.size() - terms_.size());
+    for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i] = output_tensor(results[i]);
+    return Results{.outputs = std::move(outputs), .keys = program_.output_keys};
+  };
+}
+
+std::vector<bool> ProgramRunner::of_own_outputs(const std::vector<bool>& flags) const {
+  std::vector<bool> own;
+  for (std::size_t i = 0; i + terms_.size() < flags.size(); ++i) {
+    if (!program_.mutations.contains(i)) own.push_back(flags[i]);
+  }
+  return own;
+}
+
+std::vector<bool> ProgramRunner::outputs_needing_more_than(std::size_t count) const {
+  std::vector<bool> sources = program_.inputs_of(InputKind::user);
+  for (std::size_t i = 0, seen = 0; i < sources.size(); ++i) sources[i] = sources[i] && seen++ >= count;
+  return of_own_outputs(dependent_outputs(program_.graph, sources));
+}
+
+std::vector<bool> ProgramRunner::scalar_outputs() const {
+  std::vector<bool> has_dimensions(program_.graph.slots);
+  const auto note = [&](const Operand& value) {
+    if (!value.dim_order.empty()) has_dimensions[value.slot] = true;
+  };
+  for_each_leaf(program_.graph.inputs, note);
+  for (const Node& node : program_.graph.nodes) for_each_leaf(node.outputs, note);
+  std::vector<bool> scalars;
+  scalars.reserve(program_.graph.outputs.size());
+  for (const Operand& output : program_.graph.outputs)
+    scalars.push_back(!output.is_computed() || !has_dimensions[output.slot]);
+  return of_own_outputs(scalars);
+}
+
+ProgramRunner::Results ProgramRunner::run(const std::vector<at::Tensor>& inputs) {
+  const std::shared_ptr<const Variant> variant = variant_for(inputs);
   std::vector<c10::IValue> given;
   given.reserve(program_.inputs.size());
   for (std::size_t next = 0; const ExportedProgram::Input& input : program_.inputs) {

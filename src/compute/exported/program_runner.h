@@ -32,6 +32,9 @@ class ProgramRunner {
     std::vector<LossTerm> terms = {};
   };
 
+  /// Runs the program without gradients, on inputs of the types and shapes that it was made for.
+  using Inference = std::function<Results(const std::vector<at::Tensor>&)>;
+
   /// The program's tensors must be those of the module, and `leader` its `leading_tensor`. `find_module`
   /// gives the module whose mode applies to the calls of a submodule.
   ProgramRunner(ExportedProgram program, std::string file, at::Tensor leader, const FindModule& find_module,
@@ -41,6 +44,16 @@ class ProgramRunner {
   /// With `exact`, no input has a narrower type than in the export. `run` takes either.
   std::vector<ExportedModule::Input> inputs(bool exact) const;
   Results run(const std::vector<at::Tensor>& inputs);
+  /// For one thread, until the module changes. It shares no count of references with another thread's, as
+  /// those would make the threads wait for each other. It is empty if the program draws random numbers or has
+  /// state.
+  Inference inference_for(const std::vector<at::Tensor>& inputs);
+
+  const InputCheck& input_check() const { return program_.check; }
+  /// For each of the model's outputs, whether it depends on the value of an input after the first `count`.
+  std::vector<bool> outputs_needing_more_than(std::size_t count) const;
+  /// For each, whether it has no dimensions.
+  std::vector<bool> scalar_outputs() const;
 
  private:
   /// The graph for one such state.
@@ -49,6 +62,8 @@ class ProgramRunner {
     std::vector<bool> training;
     bool rearranges_images;
     Graph graph;
+    /// Whether a run changes nothing outside it.
+    bool is_pure;
   };
 
   /// `target`, but in no narrower type than the export's.
@@ -57,6 +72,10 @@ class ProgramRunner {
   /// Whether Fulmen's convolutions are in force, and would miss the weights' layout.
   bool should_rearrange_images(const Target& target) const;
   std::shared_ptr<const Variant> variant_for(const Target& target);
+  /// Throws if the program does not take them.
+  std::shared_ptr<const Variant> variant_for(const std::vector<at::Tensor>& inputs);
+  /// Of one flag for each output of the graph, those of the model's own.
+  std::vector<bool> of_own_outputs(const std::vector<bool>& flags) const;
 
   ExportedProgram program_;
   std::string file_;

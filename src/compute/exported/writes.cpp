@@ -104,6 +104,39 @@ std::set<std::size_t> changed_inputs(const Graph& graph) {
   return changed;
 }
 
+std::vector<bool> dependent_outputs(const Graph& graph, const std::vector<bool>& sources) {
+  const std::vector<Slot> bases = Writes(graph).bases;
+  std::vector<bool> dependent(graph.slots);
+  const auto mark = [&](Slot slot) { dependent[bases[slot]] = true; };
+  const auto any_depends = [&](const std::vector<Operand>& operands) {
+    bool depends = false;
+    for_each_slot(operands, [&](Slot slot) { depends = depends || dependent[bases[slot]]; });
+    return depends;
+  };
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i]) for_each_slot({graph.inputs[i]}, mark);
+  }
+  for (const Node& node : graph.nodes) {
+    if (node.name == "aten::sym_size" || node.name == "aten::sym_numel" || !any_depends(node.inputs))
+      continue;
+    // Python's losses call this, and an export then takes its results for the tensors themselves.
+    if (node.name == "aten::broadcast_tensors" && node.outputs.size() == 1) {
+      const std::vector<Operand>& given = node.inputs.front().items;
+      const std::vector<Operand>& results = node.outputs.front().items;
+      for (std::size_t i = 0; i < results.size(); ++i) {
+        if (given.size() != results.size() || any_depends({given[i]})) for_each_slot({results[i]}, mark);
+      }
+      continue;
+    }
+    for_each_slot(node.outputs, mark);  // One that is written to in place is among them.
+    if (node.outputs.empty() && node.op && node.op->schema().is_mutable()) for_each_slot(node.inputs, mark);
+  }
+  std::vector<bool> outputs;
+  outputs.reserve(graph.outputs.size());
+  for (const Operand& output : graph.outputs) outputs.push_back(any_depends({output}));
+  return outputs;
+}
+
 void pin_layouts(Graph& graph, const std::vector<bool>& is_state) {
   const std::set<Slot> pinned = Writes(graph).written_after_reshape;
   const auto is_pinned = [&](const Operand& value) {

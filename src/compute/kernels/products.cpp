@@ -52,9 +52,25 @@ std::optional<at::Tensor> added_product(const at::Tensor& start, const at::Tenso
   return product_of(dims, &start, a, b);
 }
 
+/// `linear` gets here only in inference mode. For a few rows, its views and copies would take most of the
+/// time.
+std::optional<at::Tensor> small_linear(const at::Tensor& input, const at::Tensor& weight,
+                                       const std::optional<at::Tensor>& bias) {
+  if (!has_floats(input) || !has_floats(weight) || input.dim() != 2 || weight.dim() != 2 ||
+      input.size(1) != weight.size(1) || !is_absent_or_vector(bias, weight.size(0)) ||
+      input.size(0) * weight.numel() > work_of_a_thread / 2) {
+    return {};
+  }
+  at::Tensor result = empty_floats({input.size(0), weight.size(0)});
+  own_product(matrix_of(result), {floats_or_null(bias), input.size(0), weight.size(0), 0}, matrix_of(input),
+              matrix_of(weight).t());
+  return result;
+}
+
 }  // namespace
 
 void route_products() {
+  route<at::_ops::linear, small_linear>();
   route<at::_ops::mm, plain_product<2>>();
   route<at::_ops::bmm, plain_product<3>>();
   route<at::_ops::addmm, added_product<2>>();

@@ -53,6 +53,11 @@ int on_handle(const char* function, const fulmen_trainer* trainer, const Work& w
   });
 }
 
+fulmen_trainer_2& in_version_2(fulmen_trainer* trainer) {
+  if (auto* const newer = dynamic_cast<fulmen_trainer_2*>(trainer)) return *newer;
+  throw Error("the model in C++ was built with a release of Fulmen that lacks this call; build it again");
+}
+
 template <class T>
 T* given(T* pointer, const char* name) {
   if (pointer == nullptr) throw Error(name, " is null");
@@ -67,6 +72,13 @@ fulmen_trainer::Arrays arrays(const fulmen_array* first, std::size_t count, cons
 
 const char* fulmen_last_error() {
   return last_error.c_str();
+}
+
+int fulmen_refuse(const char* why) try {
+  last_error = why != nullptr ? why : "";
+  return FULMEN_REFUSED;
+} catch (const std::bad_alloc&) {
+  return failed("refuse", FULMEN_REFUSED);
 }
 
 int fulmen_create(fulmen_trainer** trainer, const char* config, const fulmen_communicator* communicator,
@@ -103,6 +115,42 @@ int fulmen_predict(fulmen_trainer* trainer, const fulmen_array* inputs, size_t i
   return on_handle("predict", trainer, [&] {
     trainer->predict(arrays(inputs, input_count, "inputs"), arrays(outputs, output_count, "outputs"));
   });
+}
+
+int fulmen_input_gradient(fulmen_trainer* trainer, const fulmen_array* inputs, size_t input_count,
+                          const fulmen_array* output_gradients, size_t output_count,
+                          const fulmen_array* input_gradients, size_t gradient_count) {
+  return on_handle("input_gradient", trainer, [&] {
+    in_version_2(trainer).input_gradient(arrays(inputs, input_count, "inputs"),
+                                         arrays(output_gradients, output_count, "output_gradients"),
+                                         arrays(input_gradients, gradient_count, "input_gradients"));
+  });
+}
+
+int fulmen_jacobian(fulmen_trainer* trainer, const fulmen_array* inputs, size_t input_count, size_t output,
+                    const fulmen_array* jacobians, size_t jacobian_count) {
+  return on_handle("jacobian", trainer, [&] {
+    in_version_2(trainer).jacobian(arrays(inputs, input_count, "inputs"), output,
+                                   arrays(jacobians, jacobian_count, "jacobians"));
+  });
+}
+
+int fulmen_forward(fulmen_trainer* trainer, const fulmen_array* inputs, size_t input_count,
+                   const fulmen_array* outputs, size_t output_count) {
+  return on_handle("forward", trainer, [&] {
+    in_version_2(trainer).forward(arrays(inputs, input_count, "inputs"),
+                                  arrays(outputs, output_count, "outputs"));
+  });
+}
+
+int fulmen_backward(fulmen_trainer* trainer, const fulmen_array* output_gradients, size_t output_count) {
+  return on_handle("backward", trainer, [&] {
+    in_version_2(trainer).backward(arrays(output_gradients, output_count, "output_gradients"));
+  });
+}
+
+int fulmen_set_stream(fulmen_trainer* trainer, void* stream) {
+  return on_handle("set_stream", trainer, [&] { in_version_2(trainer).set_stream(stream); });
 }
 
 int fulmen_log(fulmen_trainer* trainer, const char* name, double value) {

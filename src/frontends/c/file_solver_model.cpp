@@ -15,9 +15,8 @@ struct ScoringFileModel final : FileModel {
     if (!scores) {
       FileModel::predict_step(batch, ctx);
     } else if (!trial_loss(batch, &ctx).isfinite().item<bool>() &&
-               !all_moderate(changed(batch, [](const at::Tensor& tensor) {
-                 return tensor.to(at::kCPU, at::kFloat).contiguous();
-               }))) {
+               !all_moderate(changed(
+                   batch, [](const at::Tensor& tensor) { return tensor.to(at::kFloat).contiguous(); }))) {
       throw Error(
           "an input or a target has a NaN, an infinity or a huge value, which would spoil the weights; leave "
           "those samples out");
@@ -48,6 +47,18 @@ class FileSolverModel final : public SolverModel {
     model_->scores = true;
     predict();
   }
+
+  Predictor predictor(const c::Batch& example, Context& ctx) override {
+    return model_->predictor(example, ctx);
+  }
+  void show_data(const std::optional<c::Batch>& first, const std::vector<at::Tensor>& outputs,
+                 Context& ctx) override {
+    model_->fit_to_first(first, outputs, ctx);
+  }
+  double in_users_units(double loss, const Metrics& logged) const override {
+    return model_->options().standardize == true ? logged.at("train_loss") : loss;
+  }
+  bool has_own_weights() const override { return !options_.file.empty() || !options_.weights.empty(); }
 
  private:
   FileModel::Options options_;

@@ -12,7 +12,7 @@ set_target_properties(
              UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(fulmen_command PRIVATE ../.. ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(fulmen_command PRIVATE fulmen::cli fulmen_json CLI11::CLI11)
-foreach(part arrow images)
+foreach(part arrow images netcdf)
   if(TARGET fulmen::${part})
     target_sources(fulmen_command PRIVATE ../recipe/data/${part}_present.cpp)
     target_link_libraries(fulmen_command PRIVATE fulmen::${part})

@@ -65,10 +65,11 @@ int run_command(int argc, const char* const* argv) {
                         .draws_data = false};
   return run_cli(
       argc, argv, program,
-      {.description = "Trains an MLP, or a model that Python exported, on arrays, tables, images or tokens.\n"
-                      "`fulmen runs [ROOT]` lists runs, and `fulmen report [ROOT]` draws them.\n"
-                      "`fulmen inspect FILE` prints what a model, a checkpoint or an array file holds.\n"
-                      "`fulmen --version` prints the release."});
+      {.description =
+           "Trains an MLP, or a model that Python exported, on arrays, tables, images, tokens or series.\n"
+           "`fulmen runs [ROOT]` lists runs, and `fulmen report [ROOT]` draws them.\n"
+           "`fulmen inspect FILE` prints what a model, a checkpoint or an array file holds.\n"
+           "`fulmen --version` prints the release."});
 }
 
 }  // namespace

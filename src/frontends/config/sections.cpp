@@ -83,6 +83,7 @@ Binding bind_trainer(TrainerOptions& o) {
                       O(fused_optimizers),
                       O(gradient_clip_algorithm),
                       O(gradient_clip_val),
+                      O(gradients_in_evaluation),
                       O(handle_signals),
                       O(limit_predict_batches),
                       O(limit_test_batches),

@@ -1,10 +1,13 @@
 #include "frontends/solver/own_generators.h"
 
-#include <mutex>
-
 #include "base/core/random.h"
 
 namespace fulmen::detail {
+
+std::recursive_mutex& OwnGenerators::turns() {
+  static std::recursive_mutex mutex;
+  return mutex;
+}
 
 void OwnGenerators::seed(std::uint64_t seed, Accelerator& accelerator) {
   set_global_seed(seed);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>
 
@@ -13,10 +15,12 @@ class OwnGenerators {
  public:
   OwnGenerators() : engine_(c10::detail::getNonDeterministicRandom()) {}
 
-  /// LibTorch draws from these states for as long as the result lives.
+  /// LibTorch draws from these states for as long as the result lives. It has one generator for the whole
+  /// process, so a call of another handle on another thread waits until then.
   auto use() {
+    std::unique_lock turn(turns());
     swap();
-    return c10::make_scope_exit([this] { swap(); });
+    return c10::make_scope_exit([this, held = std::move(turn)] { swap(); });
   }
 
   /// Call it once, while they are in use. From here on, the generators of the accelerator's devices are among
@@ -26,6 +30,7 @@ class OwnGenerators {
   void adopt(Accelerator& accelerator) { add_generators(accelerator, std::nullopt); }
 
  private:
+  static std::recursive_mutex& turns();
   void add_generators(Accelerator& accelerator, std::optional<std::uint64_t> seed);
   void swap();
 

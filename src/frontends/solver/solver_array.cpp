@@ -1,11 +1,14 @@
 #include "frontends/solver/solver_array.h"
 
 #include <array>
+#include <cstring>
 #include <span>
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/alignment.h>
 #include <c10/util/safe_numerics.h>
+#include <c10/util/strides.h>
 #include <torch/types.h>
 
 #include <fulmen/core/error.h>
@@ -22,18 +25,35 @@ constexpr std::int32_t most_dimensions = 64;
 /// More than any machine has, and little enough to add up.
 constexpr std::uint64_t most_elements = std::uint64_t{1} << 48U;
 
+/// For one column, LibTorch's `copy_` would take as long as a layer of the network.
+void copy_values(const at::Tensor& to, const at::Tensor& from) {
+  const auto is_plain = [](const at::Tensor& tensor) {
+    return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_neg() && tensor.numel() > 0;
+  };
+  if (is_plain(to) && is_plain(from) && to.scalar_type() == from.scalar_type()) {
+    std::memmove(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+  } else {
+    to.copy_(from);
+  }
+}
+
 }  // namespace
 
-SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_t number)
+SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_t number,
+                         const ArrayDevice& device)
     : role_(role), number_(number) {
-  if (array.type < 1 || array.type > std::ssize(element_types)) {
+  const bool is_on_device = array.type > FULMEN_ON_DEVICE;
+  const std::int32_t element = is_on_device ? array.type - FULMEN_ON_DEVICE : array.type;
+  if (element < 1 || element > std::ssize(element_types)) {
     throw Error(name(), " has the type ", array.type, "; set it to FULMEN_FLOAT32 or one of its kin");
   }
+  if (is_on_device && !device)
+    throw Error(name(), " is on the device; first name the stream that it belongs to, with set_stream");
   if (array.dimensions < 0 || array.dimensions > most_dimensions) {
     throw Error(name(), " has ", array.dimensions, " dimensions; it must have from 0 to ", most_dimensions);
   }
   if (array.dimensions > 0 && array.shape == nullptr) throw Error(name(), " has a null shape");
-  const at::ScalarType type = element_types.at(static_cast<std::size_t>(array.type) - 1);
+  const at::ScalarType type = element_types.at(static_cast<std::size_t>(element) - 1);
   const at::IntArrayRef shape(array.shape, static_cast<std::size_t>(array.dimensions));
   std::uint64_t elements = 0;
   if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; }) ||
@@ -45,12 +65,10 @@ SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_
     return;
   }
   if (array.data == nullptr) throw Error(name(), " has the shape ", shape, ", but its data is null");
-  if (array.strides == nullptr) {
-    view_ = at::from_blob(array.data, shape, at::TensorOptions(type));
-    return;
-  }
 
-  std::vector<std::int64_t> strides(array.strides, array.strides + array.dimensions);
+  at::DimVector strides = array.strides != nullptr
+                              ? at::DimVector(array.strides, array.strides + array.dimensions)
+                              : c10::contiguous_strides(shape);
   auto* lowest = static_cast<char*>(array.data);
   for (std::size_t i = 0; i < strides.size(); ++i) {
     if (std::abs(static_cast<double>(strides[i])) * static_cast<double>(shape[i]) > most_elements) {
@@ -61,13 +79,22 @@ SolverArray::SolverArray(const fulmen_array& array, const char* role, std::size_
     strides[i] = -strides[i];
     backwards_.push_back(static_cast<std::int64_t>(i));
   }
-  view_ = at::from_blob(lowest, shape, strides, at::TensorOptions(type));
+  const at::Device place = is_on_device ? *device : at::kCPU;
+  // For CUDA, LibTorch asks the driver whether the memory is there.
+  view_ = at::for_blob(lowest, shape)
+              .strides(at::IntArrayRef(strides))
+              .options(at::TensorOptions(type).device(place))
+              .target_device(place.is_cuda() ? std::nullopt : std::optional(place))
+              .make_tensor();
 }
 
 at::Tensor SolverArray::read() const {
   at::Tensor dense = (backwards_.empty() ? view_ : view_.flip(backwards_)).contiguous();
-  if (reinterpret_cast<std::uintptr_t>(dense.const_data_ptr()) % c10::gAlignment != 0) return dense.clone();
-  return dense;
+  if (reinterpret_cast<std::uintptr_t>(dense.const_data_ptr()) % c10::gAlignment == 0) return dense;
+  if (!dense.is_cpu()) return dense.clone();
+  at::Tensor copy = at::detail::empty_cpu(dense.sizes(), dense.scalar_type());
+  copy_values(copy, dense);
+  return copy;
 }
 
 void SolverArray::expect_writable() const {
@@ -76,8 +103,8 @@ void SolverArray::expect_writable() const {
 }
 
 void SolverArray::write(const at::Tensor& values) const {
-  const at::Tensor shaped = values.reshape(view_.sizes());
-  view_.copy_(backwards_.empty() ? shaped : shaped.flip(backwards_));
+  const at::Tensor shaped = values.sizes() == view_.sizes() ? values : values.reshape(view_.sizes());
+  copy_values(view_, backwards_.empty() ? shaped : shaped.flip(backwards_));
 }
 
 std::string SolverArray::name() const {

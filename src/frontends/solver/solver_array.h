@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,11 +10,15 @@
 
 namespace fulmen::detail {
 
+/// Where the arrays with `FULMEN_ON_DEVICE` are, once the solver has named its stream there.
+using ArrayDevice = std::optional<at::Device>;
+
 /// Memory of a solver's.
 class SolverArray {
  public:
-  /// Throws if the description makes no sense. It is array `number` of those that are called `role`.
-  SolverArray(const fulmen_array& array, const char* role, std::size_t number);
+  /// Throws if the description makes no sense. It is array `number` of those that are called `role`. Without
+  /// a `device`, it must be in the host's memory.
+  SolverArray(const fulmen_array& array, const char* role, std::size_t number, const ArrayDevice& device);
 
   /// It has the array's type and shape, but may run backwards.
   const at::Tensor& view() const { return view_; }

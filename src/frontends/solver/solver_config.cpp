@@ -41,8 +41,14 @@ void read_solver_config(Config& config, const char* file) {
 }
 
 /// A program that only predicts loads the weights as an evaluation does, and writes nothing.
-void keep_from_writing(Config& config) {
-  if (config.run.ckpt_path.empty()) throw Error("predict_only needs a ckpt_path: a file, last or best");
+void keep_from_writing(Config& config, const SolverModel& model) {
+  if (config.run.ckpt_path.empty() && !config.trainer.run_name.empty()) {
+    throw Error(
+        "predict_only has a run_name, and so needs a ckpt_path: last or best; for the weights in the model's "
+        "file, leave run_name out");
+  }
+  if (config.run.ckpt_path.empty() && !model.has_own_weights())
+    throw Error("predict_only needs a ckpt_path, or a model.file that has its weights");
   config.callbacks.clear();
   config.loggers.clear();
   TrainerOptions& options = config.trainer;
@@ -93,7 +99,7 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
     read_solver_config(config, config_file);
     OptionCheck("replay").at_least(1, "batch_size", replay.batch_size);
     OptionCheck("replay").at_least(0, "capacity", replay.capacity);
-    predict_only ? keep_from_writing(config) : save_at_the_end(config);
+    predict_only ? keep_from_writing(config, model) : save_at_the_end(config);
     config.leave_run_of_file();
   } catch (const Error&) {
     failure = std::current_exception();
@@ -105,7 +111,8 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
   generators.seed(config.settle_seed(trainer, {"model"}, /*draws_data_for=*/std::nullopt),
                   *trainer.options().accelerator.resolve());
   build_together(model, trainer);
-  if (predict_only) model.load_weights(trainer, std::exchange(config.run, {}));
+  if (predict_only && !config.run.ckpt_path.empty())
+    model.load_weights(trainer, std::exchange(config.run, {}));
 
   SolverSetup setup{
       .trainer = std::move(trainer), .run = config.run, .replay = {}, .predict_only = predict_only};

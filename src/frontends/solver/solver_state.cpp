@@ -13,9 +13,8 @@ SolverState::SolverState() {
       [this](const Value& saved) { from_value(saved, unclaimed_); }, {.per_rank = true});
 }
 
-void SolverState::add(const std::string& name, const fulmen_array& memory) {
+void SolverState::add(const std::string& name, const SolverArray& block) {
   const std::string called = concat("the state ", std::quoted(printable(name)));
-  const SolverArray block(memory, "the block", 0);
   block.expect_writable();
   if (const auto earlier = blocks_.find(name); earlier != blocks_.end()) {
     earlier->second = block;

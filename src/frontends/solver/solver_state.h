@@ -15,7 +15,7 @@ class SolverState final : public Callback {
   SolverState();
 
   /// Writes to the block what the checkpoint has for it. A known name only gets the new memory.
-  void add(const std::string& name, const fulmen_array& memory);
+  void add(const std::string& name, const SolverArray& block);
   /// The fit goes on: warns of saved blocks that the solver has not asked for.
   void close();
 

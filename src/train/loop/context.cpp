@@ -130,13 +130,13 @@ void Context::log_text(const std::string& name, const std::string& text) {
 }
 
 void Context::collect(const std::string& name, const at::Tensor& rows) {
-  if (run_.phase.scope != Scope::eval_batch) {
+  if (run_.phase.scope != Scope::eval_batch && run_.phase.prediction == nullptr) {
     throw Error("collect: ", std::quoted(name), " cannot be collected from ", run_.activity.name(),
                 "; collect in validation, test or predict steps");
   }
   if (!rows.defined()) throw Error("collect: ", std::quoted(name), " is an undefined tensor");
   if (Outputs* prediction = run_.phase.prediction) {
-    const at::Tensor own = torch::atleast_1d(rows.detach());
+    const at::Tensor own = torch::atleast_1d(run_.phase.differentiates ? rows : rows.detach());
     (*prediction)[name] = prediction->contains(name) ? torch::cat({prediction->at(name), own}) : own.clone();
     return;
   }

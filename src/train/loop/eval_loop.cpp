@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
+#include "base/core/messages.h"
 #include "base/core/random.h"
 #include "distributed/launch/signals.h"
 #include "train/loop/eval_meeting.h"
@@ -27,10 +28,6 @@ EvalHooks hooks_of(Stage stage) {
   return FULMEN_EVAL_HOOKS(validation);
 }
 
-void evaluation_step(Run& run, const char* name) {
-  run.call_step(name, [&] { ModelAccess::evaluation_step(run.participants.model(), run.context); });
-}
-
 void evaluate_batch(Run& run, const EvalHooks& hooks, const RankBatch& batch) {
   run.phase.batch = &batch;
   run.metrics.open_loss_weight(batch.samples);
@@ -39,10 +36,6 @@ void evaluate_batch(Run& run, const EvalHooks& hooks, const RankBatch& batch) {
   run.fix_loss_weight(/*is_weighed=*/false);
   run.hooks.call(hooks.batch_end);
   run.placement.accelerator().end_of_step(run.placement.device());
-}
-
-void enter_evaluation_mode(Run& run) {
-  run.hooks.call_model("on_model_eval", [&] { run.participants.model().on_model_eval(run.context); });
 }
 
 PassState run_pass(Run& run, const EvalHooks& hooks, OpenLoader& loader, bool interruptible) {
@@ -101,6 +94,28 @@ std::function<void()> undo_point(Run& run) {
 
 }  // namespace
 
+void enter_evaluation_mode(Run& run) {
+  run.hooks.call_model("on_model_eval", [&] { run.participants.model().on_model_eval(run.context); });
+}
+
+void evaluation_step(Run& run, const char* name) {
+  const bool has_gradients = run.options.gradients_in_evaluation || run.phase.differentiates;
+  const torch::AutoGradMode mode(has_gradients);
+  const auto name_the_option = [&] {
+    const std::string fault = describe(std::current_exception());
+    if (has_gradients || fault.find("does not require grad") == std::string::npos) throw;
+    throw Error(name, " runs without gradients, and the model asks for one; set the Trainer's ",
+                "gradients_in_evaluation. LibTorch says: ", fault);
+  };
+  try {
+    run.call_step(name, [&] { ModelAccess::evaluation_step(run.participants.model(), run.context); });
+  } catch (const c10::Error&) {
+    name_the_option();
+  } catch (const std::runtime_error&) {  // As TorchScript passes it on.
+    name_the_option();
+  }
+}
+
 std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   const Profiler::Part part(run.profiler, "evaluation");
   const bool interruptible = on_signal == OnSignal::abandon && run.options.handle_signals;
@@ -151,34 +166,6 @@ std::optional<Metrics> evaluate(Run& run, OnSignal on_signal) {
   run.model_state.end_evaluation();
   run.hooks.call_model("on_model_train", [&] { run.participants.model().on_model_train(run.context); });
   return logged;
-}
-
-Outputs predict_batch(Run& run, const AnyBatch& batch, Prediction kind) {
-  // The step is part of the seed, so that a rank that a resume has added repeats no earlier rank's numbers.
-  const Value generators = run.placement.begin_prediction(
-      mix({run.progress.seed, hash_of("predict"), static_cast<std::uint64_t>(run.group.rank()),
-           static_cast<std::uint64_t>(run.progress.global_step)}));
-  const auto leave = c10::make_scope_exit([&, activity = run.activity] {
-    run.weight_swap.swap_out();
-    run.model_state.end_evaluation();
-    run.placement.end_prediction(generators, /*advances=*/kind == Prediction::real);
-    run.activity = activity;
-  });
-  run.model_state.begin_evaluation();
-  run.weight_swap.swap_in();
-
-  Outputs collected;
-  const RankBatch own = counted_batch(batch, run.progress.older_defaults);
-  const torch::NoGradGuard no_grad;
-  const PhaseGuard phase(run.phase, Scope::eval_batch);
-  phase->batch = &own;
-  phase->evaluating = true;
-  phase->prediction = &collected;
-  enter_evaluation_mode(run);
-  run.transfer(batch);
-  evaluation_step(run, "predict_step");
-  run.placement.accelerator().end_of_step(run.placement.device());
-  return collected;
 }
 
 void sanity_check(Run& run) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fulmen/trainer/stepper.h>
-
 #include "train/loop/run.h"
 
 namespace fulmen::detail {
@@ -12,8 +10,9 @@ enum class OnSignal : std::uint8_t { go_on, abandon };
 /// what it logged. If it gives up, it returns nothing, and leaves the run as it was before.
 std::optional<Metrics> evaluate(Run& run, OnSignal on_signal = OnSignal::go_on);
 
-/// `Stepper::predict`.
-Outputs predict_batch(Run& run, const AnyBatch& batch, Prediction kind);
+/// Two parts of that, for a stepper's predictions.
+void enter_evaluation_mode(Run& run);
+void evaluation_step(Run& run, const char* name);
 
 /// A few validation batches that leave no trace in the metrics or the generators.
 void sanity_check(Run& run);

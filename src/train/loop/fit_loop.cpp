@@ -4,7 +4,6 @@
 
 #include "distributed/comm/values.h"
 #include "train/loop/eval_loop.h"
-#include "train/loop/train_step.h"
 
 namespace fulmen::detail {
 
@@ -96,11 +95,11 @@ void FitLoop::fetch_stand_in(RankBatch& empty) {
   undo();
 }
 
-void FitLoop::take_batch(std::optional<RankBatch> batch) {
+void FitLoop::take_batch(std::optional<RankBatch> batch, const LossOf& loss_of) {
   if (run_.loaders.agree_on_batch(batch, at_.exhausted)) {
     if (run_.loaders.lacks_stand_in()) fetch_stand_in(*batch);
     at_.validation_owed = at_.validation_owed || run_.loaders.validation_follows();
-    train_batch(run_, *batch);
+    train_batch(run_, *batch, loss_of);
   } else {
     run_out_of_data();
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/loop/run.h"
+#include "train/loop/train_step.h"
 
 namespace fulmen::detail {
 
@@ -30,7 +30,7 @@ class FitLoop {
   void wrap_up_step();
   void wrap_up_epoch();
   /// Trains on the batch if every rank has one, and otherwise ends the data.
-  void take_batch(std::optional<RankBatch> batch);
+  void take_batch(std::optional<RankBatch> batch, const LossOf& loss_of = loss_of_training_step);
   /// Ends an epoch whose last batch was not known to be the last.
   void run_out_of_data();
   /// Calls `on_train_epoch_end`. An epoch that has data left counts as ended, but a resume goes on within it.

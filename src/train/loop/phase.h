@@ -24,8 +24,10 @@ struct Phase {
   bool rank_on_standby = false;
   Value* checkpoint = nullptr;
   std::exception_ptr exception = nullptr;
-  /// In `Stepper::predict`, where `collect` puts its rows.
+  /// Where `collect` puts its rows, while a stepper runs `predict_step`.
   Outputs* prediction = nullptr;
+  /// Whether those keep their graph.
+  bool differentiates = false;
 
   bool in_batch() const { return scope == Scope::train_batch || scope == Scope::eval_batch; }
 };

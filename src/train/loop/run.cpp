@@ -98,7 +98,7 @@ Run::ThreadScope Run::enter() const {
                                   .intercepts = intercepts})};
 }
 
-LoadedCheckpoint Run::open(const FitResult& last_fit) {
+LoadedCheckpoint Run::find_checkpoint(const FitResult& last_fit) {
   const bool fitting = stage == Stage::fit;
   LoadedCheckpoint saved = checkpointer.open(
       [&] {
@@ -112,6 +112,11 @@ LoadedCheckpoint Run::open(const FitResult& last_fit) {
   if (saved) on_rank_zero("the comparison of graphs", [&] { identity.expect_same_graph(saved); });
   if (saved) restore_before_setup(saved);
   if (!fitting) progress = {.epoch = last_fit.current_epoch, .global_step = last_fit.global_step};
+  return saved;
+}
+
+LoadedCheckpoint Run::open(LoadedCheckpoint saved) {
+  const bool fitting = stage == Stage::fit;
   from_value(from_rank_zero(group, "prepare_data", fitting ? global_seed : evaluation_seed), progress.seed);
 
   ranks_drew_apart = group.size() > 1 &&
@@ -306,7 +311,7 @@ void Run::begin_collective(std::string_view name) {
                 " is collective, and the other ranks are waiting for this one; call it before or after "
                 "on_rank_zero or prepare_data");
   }
-  if (phase.prediction != nullptr) {
+  if (phase.prediction != nullptr && phase.evaluating) {
     throw Error(
         name, " is collective, and each rank calls a stepper's predict alone; call it outside predict_step");
   }

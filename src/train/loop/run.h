@@ -104,9 +104,10 @@ struct Run : Call {
     KernelScope kernels;
   };
   ThreadScope enter() const;
-  /// Picks the folder and the checkpoint, calls `prepare_data` and `setup`, restores the model, and makes the
-  /// ranks' models alike.
-  LoadedCheckpoint open(const FitResult& last_fit);
+  /// Picks the folder and the checkpoint, and hands out what that knows of the data.
+  LoadedCheckpoint find_checkpoint(const FitResult& last_fit);
+  /// Calls `prepare_data` and `setup`, restores the model, and makes the ranks' models alike.
+  LoadedCheckpoint open(LoadedCheckpoint saved);
   void open_loaders();
   /// Calls `teardown`, closes the loggers and returns the result.
   FitResult close();

@@ -1,10 +1,13 @@
+#include <c10/core/InferenceMode.h>
+
 #include <fulmen/trainer/stepper.h>
 
 #include "base/core/messages.h"
 #include "distributed/launch/signals.h"
 #include "train/loop/eval_loop.h"
 #include "train/loop/fit_loop.h"
-#include "train/loop/train_step.h"
+#include "train/loop/prediction.h"
+#include "train/loop/split_step.h"
 #include "train/loop/trainer_state.h"
 
 namespace fulmen {
@@ -39,6 +42,7 @@ struct StepperBase::State {
   template <class Work>
   auto guarded(const Work& work) {
     expect_running();
+    held_evaluation.reset();
     const auto call = enter_call();
     try {
       const detail::Run::ThreadScope scope = run.enter();
@@ -52,9 +56,14 @@ struct StepperBase::State {
     }
   }
 
+  void find_checkpoint() {
+    run.phase.scope = Scope::none;
+    waiting = run.find_checkpoint(trainer.last_fit);
+  }
+
   void begin() {
     run.phase.scope = Scope::none;
-    const detail::LoadedCheckpoint saved = run.open(trainer.last_fit);
+    const detail::LoadedCheckpoint saved = run.open(std::exchange(waiting, std::nullopt).value());
     loop.begin_fit(saved);
     run.phase.scope = Scope::train_epoch;
     loop.begin_training(saved);
@@ -69,11 +78,9 @@ struct StepperBase::State {
   }
 
   /// Returns why it has refused the batch, if it has.
-  std::optional<std::string> step(const detail::AnyBatch& batch) {
-    open_epoch();
-    run.transfer(batch);
+  std::optional<std::string> take_batch(const detail::RankBatch& batch, const detail::LossOf& loss_of) {
     try {
-      loop.take_batch(detail::counted_batch(batch, run.progress.older_defaults));
+      loop.take_batch(batch, loss_of);
       return std::nullopt;
     } catch (const StepRefused& refusal) {
       run.activity = {};
@@ -81,6 +88,26 @@ struct StepperBase::State {
       run.step_rewind.rewind(run.participants.model().automatic_optimization);
       return refusal.what();
     }
+  }
+
+  std::optional<std::string> step(const detail::AnyBatch& batch) {
+    open_epoch();
+    run.transfer(batch);
+    return take_batch(detail::counted_batch(batch, run.progress.older_defaults),
+                      detail::loss_of_training_step);
+  }
+
+  /// Runs `work` with the model as a prediction has it.
+  template <class Work>
+  auto predicting(const Work& work) {
+    expect_running();
+    if (run.phase.scope != Scope::none) {
+      throw Error("a stepper cannot predict from ", run.activity.name(), "; call it between steps");
+    }
+    const detail::Run::ThreadScope scope = run.enter();
+    std::optional<detail::EvaluationScope> own;
+    if (!held_evaluation) own.emplace(run);
+    return work();
   }
 
   EvalResult validate(const std::vector<detail::SourcePtr>& sources) {
@@ -121,6 +148,10 @@ struct StepperBase::State {
   detail::Run run;
   detail::FitLoop loop{run};
   detail::SignalCatcher catcher;
+  /// What the fit will begin from, while its model awaits data.
+  std::optional<detail::LoadedCheckpoint> waiting;
+  std::optional<detail::SplitStep> split_step;
+  std::optional<detail::EvaluationScope> held_evaluation;
   bool failed = false;
 };
 
@@ -130,6 +161,26 @@ StepperBase::StepperBase(detail::TrainerState& trainer, ModelBase& model, const 
   }
   state_ = std::make_unique<State>(trainer, model, options);
   trainer.finished_fit.reset();
+  state_->guarded([&] { state_->find_checkpoint(); });
+  const auto* lazy = dynamic_cast<const detail::LazyModel*>(&model);
+  if (lazy == nullptr || !lazy->awaits_data()) state_->guarded([&] { state_->begin(); });
+}
+
+bool StepperBase::has_ended() const {
+  return !state_ || state_->failed;
+}
+
+bool StepperBase::has_begun() const {
+  return !state().waiting;
+}
+
+void StepperBase::begin(const std::function<void(Context&)>& show_data) {
+  try {
+    const auto call = state().enter_call();
+    show_data(context());
+  } catch (const JobError&) {
+    state_->guarded([] { throw; });
+  }
   state_->guarded([&] { state_->begin(); });
 }
 
@@ -158,8 +209,9 @@ Context& StepperBase::context() const {
   return state().run.context;
 }
 
-at::Tensor StepperBase::step_any(detail::AnyBatch batch) {
-  if (const auto refusal = state().guarded([&] { return state_->step(batch); })) throw StepRefused(*refusal);
+at::Tensor StepperBase::end_step(const std::optional<std::string>& refusal) {
+  if (refusal) throw StepRefused(*refusal);
+  state_->split_step.reset();
   at::Tensor loss = state_->run.learner.loss();
   // A signal takes effect here, unless the program has a handler, in which case `should_stop` tells of it.
   detail::StopRule& stop = state_->run.stop;
@@ -167,17 +219,60 @@ at::Tensor StepperBase::step_any(detail::AnyBatch batch) {
   return loss;
 }
 
+at::Tensor StepperBase::step_any(detail::AnyBatch batch) {
+  return end_step(state().guarded([&] { return state_->step(batch); }));
+}
+
+Outputs StepperBase::forward_any(const detail::AnyBatch& batch) {
+  state().expect_running();
+  detail::SplitStep::expect_possible(state_->run);
+  return state_->guarded([&] {
+    state_->open_epoch();
+    return state_->split_step.emplace(state_->run, batch).outputs();
+  });
+}
+
+void StepperBase::backward(const Outputs& dy) {
+  state().expect_running();
+  const std::optional<detail::SplitStep>& step = state_->split_step;
+  if (!step) throw Error("no forward has come since the last step; call that first");
+  const detail::LossOf loss_of = step->loss_for(dy);
+  end_step(state_->guarded([&] {
+    state_->open_epoch();
+    return state_->take_batch(step->batch(), loss_of);
+  }));
+}
+
 EvalResult StepperBase::validate_any(const std::vector<detail::SourcePtr>& sources) {
   return state().guarded([&] { return state_->validate(sources); });
 }
 
 Outputs StepperBase::predict_any(const detail::AnyBatch& batch, detail::Prediction kind) {
-  state().expect_running();
-  if (state_->run.phase.scope != Scope::none) {
-    throw Error("a stepper cannot predict from ", state_->run.activity.name(), "; call it between steps");
-  }
-  const detail::Run::ThreadScope scope = state_->run.enter();
-  return detail::predict_batch(state_->run, batch, kind);
+  return state().predicting([&] { return detail::predict_batch(state_->run, batch, kind); });
+}
+
+std::vector<at::Tensor> StepperBase::input_gradient_any(const detail::AnyBatch& batch, const Outputs& dy) {
+  return state().predicting([&] { return detail::input_gradients(state_->run, batch, dy); });
+}
+
+std::vector<at::Tensor> StepperBase::jacobian_any(const detail::AnyBatch& batch, const std::string& output) {
+  return state().predicting([&] { return detail::input_jacobians(state_->run, batch, output); });
+}
+
+void StepperBase::hold_evaluation() {
+  if (state().held_evaluation) return;
+  state_->held_evaluation.emplace(state_->run);
+  detail::enter_evaluation_mode(state_->run);
+}
+
+void StepperBase::run_inference(c10::function_ref<void()> work) const {
+  const detail::Run& run = state_->run;
+  const detail::Run::ThreadScope scope = run.enter();
+  // For smaller blocks, threads would spend their time at the cache's lock.
+  const detail::BlockCache::Use memory(run.blocks, /*least_bytes=*/128U << 10U);
+  const c10::InferenceMode inference;
+  const detail::Autocast autocast(run.options.precision, run.placement.device().type(), true);
+  work();
 }
 
 void StepperBase::log(const std::string& name, double value) {
@@ -192,7 +287,8 @@ void StepperBase::end_epoch() {
 
 std::filesystem::path StepperBase::save_checkpoint(const std::filesystem::path& path,
                                                    const SaveOptions& options) {
-  const auto call = state().enter_call();
+  state().held_evaluation.reset();
+  const auto call = state_->enter_call();
   const detail::Run::ThreadScope scope = state_->run.enter();
   std::filesystem::path written = context().save_checkpoint(path, options);
   state_->run.save_requested();

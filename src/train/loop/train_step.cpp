@@ -8,21 +8,9 @@
 namespace fulmen::detail {
 namespace {
 
-/// The model's step. A rank that has no samples stays out, unless the others reach a collective in theirs.
-Learner::WeightedLoss forward(Run& run) {
-  const RankBatch& batch = *run.phase.batch;
+Learner::WeightedLoss forward(Run& run, const LossOf& loss_of) {
   at::Tensor loss;
-  if (!batch.some_rank_is_empty || batch.samples > 0 || run.wake_standby_ranks(false)) {
-    run.phase.rank_on_standby = batch.some_rank_is_empty && batch.samples > 0;
-    run.call_step("training_step", [&] {
-      const Profiler::Part part(run.profiler, "forward");
-      const RunningStep* step = run.group.size() > 1 ? &run.step_for_layers : nullptr;
-      const auto leave =
-          c10::make_scope_exit([outer = std::exchange(running_step, step)] { running_step = outer; });
-      loss = ModelAccess::training_step(run.participants.model(), run.context);
-    });
-    if (run.phase.rank_on_standby) run.wake_standby_ranks(false);
-  }
+  call_training_step(run, [&] { loss = loss_of(run); });
   run.fix_loss_weight(run.group.size() > 1 || run.accumulation.group_size() > 1);
   if (run.participants.model().automatic_optimization) check_loss(run, loss);
   return {.loss = loss, .weight = run.metrics.loss_weight(), .is_given = !run.metrics.has_default_weight()};
@@ -56,6 +44,24 @@ void step_and_count(Run& run, const Work& work, const Count& count) {
 
 }  // namespace
 
+at::Tensor loss_of_training_step(Run& run) {
+  return ModelAccess::training_step(run.participants.model(), run.context);
+}
+
+void call_training_step(Run& run, const std::function<void()>& work) {
+  const RankBatch& batch = *run.phase.batch;
+  if (batch.some_rank_is_empty && batch.samples == 0 && !run.wake_standby_ranks(false)) return;
+  run.phase.rank_on_standby = batch.some_rank_is_empty && batch.samples > 0;
+  run.call_step("training_step", [&] {
+    const Profiler::Part part(run.profiler, "forward");
+    const RunningStep* step = run.group.size() > 1 ? &run.step_for_layers : nullptr;
+    const auto leave =
+        c10::make_scope_exit([outer = std::exchange(running_step, step)] { running_step = outer; });
+    work();
+  });
+  if (run.phase.rank_on_standby) run.wake_standby_ranks(false);
+}
+
 void check_loss(Run& run, const at::Tensor& loss) {
   if (run.learner.recomputing()) return;  // A line search may overshoot.
   std::optional<std::string> fault = run.metrics.loss_weight() > 0 ? run.finite.fault_of(loss) : std::nullopt;
@@ -80,7 +86,7 @@ void check_loss(Run& run, const at::Tensor& loss) {
   }
 }
 
-void train_batch(Run& run, const RankBatch& batch) {
+void train_batch(Run& run, const RankBatch& batch, const LossOf& loss_of) {
   Progress& at = run.progress;
   const torch::AutoGradMode with_gradients(true);
   const PhaseGuard phase(run.phase, Scope::train_batch);
@@ -96,7 +102,7 @@ void train_batch(Run& run, const RankBatch& batch) {
 
   run.run_hook(FULMEN_HOOK(on_train_batch_start));
   step_and_count(
-      run, [&] { run.learner.train([&] { return forward(run); }); },
+      run, [&] { run.learner.train([&] { return forward(run, loss_of); }); },
       [&] {
         ++at.total_batches;
         at.position = position_after(at.position, batch);

@@ -20,9 +20,9 @@ Outcome run_call(Run& run, const FitResult& last_fit) {
   try {
     const Run::ThreadScope scope = run.enter();
     if (run.stage == Stage::fit) {
-      FitLoop(run).fit(run.open(last_fit));
+      FitLoop(run).fit(run.open(run.find_checkpoint(last_fit)));
     } else {
-      run.open(last_fit);
+      run.open(run.find_checkpoint(last_fit));
       run.open_loaders();
       if (run.group.rank() == 0 && run.stage != Stage::predict)
         run.loggers.open(run.checkpointer.log_target(), {});

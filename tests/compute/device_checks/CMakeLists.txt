@@ -17,7 +17,7 @@ add_dependencies(device_rigs pretend_backend)
 fulmen_add_program(device_checks checks.cpp frontend_checks.cpp one_device_checks.cpp pretend_checks.cpp rank_checks.cpp
                    tpu_checks.cpp)
 target_include_directories(device_checks PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(device_checks PRIVATE device_rigs fulmen::c fulmen::cli fulmen_json)
+target_link_libraries(device_checks PRIVATE device_rigs fulmen::c fulmen::cli fulmen_json ${CMAKE_DL_LIBS})
 target_compile_definitions(device_checks PRIVATE FULMEN_COMMAND="$<TARGET_FILE:fulmen_command>"
                                                  TEST_DATA="${PROJECT_SOURCE_DIR}/tests/fixtures")
 add_dependencies(device_checks fulmen_command)
@@ -25,7 +25,7 @@ set_target_properties(pretend_backend device_checks PROPERTIES UNITY_BUILD ON)
 
 set(checks backend_alone batches choice command copies exact_resume exported exported_recurrent fine_tuning generators launches
            module_overrides moving_checkpoints no_waits no_waits_in_the_command norms not_finite optimizers own_optimizer precision
-           ranks_on_one_device recompute recurrent resident_data seeding toolbox)
+           ranks_on_one_device recompute recurrent resident_data seeding solver_on_device toolbox)
 set(on_two_devices early_failure large_shards loader_threads no_waits_on_two_devices two_devices uneven_backward)
 if(FULMEN_CHECK_ACCELERATOR STREQUAL pretend)
   list(APPEND checks failure_ahead_of_the_device hardness network_settings stuck)

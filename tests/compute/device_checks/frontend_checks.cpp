@@ -1,5 +1,8 @@
+#include <bit>
+#include <dlfcn.h>
 #include <fstream>
 
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <fulmen/c/fulmen.h>
@@ -133,15 +136,50 @@ class Solver {
   double step() {
     const torch::Tensor x = samples(6).data;
     const torch::Tensor y = x.repeat({1, 2});
-    const fulmen_array input{x.data_ptr(), FULMEN_FLOAT32, 2, x.sizes().data(), nullptr};
-    const fulmen_array target{y.data_ptr(), FULMEN_FLOAT32, 2, y.sizes().data(), nullptr};
     double loss = 0;
-    must(fulmen_step(handle_.get(), &input, 1, &target, 1, &loss));
+    must(fulmen_step(handle(), described(x).data(), 1, described(y).data(), 1, &loss));
     return loss;
   }
 
- private:
+  /// Each kind of call once, on arrays that it fills and reads on the `stream`. Returns the results.
+  torch::Tensor use_every_call(const at::Device& place, std::optional<c10::Stream> stream = {}) {
+    c10::OptionalStreamGuard as_the_solver(stream);
+    const torch::Tensor given = samples(6).data.to(place);
+    const torch::Tensor x = torch::zeros_like(given);
+    const torch::Tensor y = torch::zeros({6, 8}, place);
+    const torch::Tensor dx = torch::zeros_like(given);
+    std::vector<torch::Tensor> results;
+    const auto call = [&](const std::function<int()>& work) {
+      x.copy_(given * std::ssize(results) + 1);
+      as_the_solver.reset();
+      must(work());
+      if (stream) as_the_solver.reset_stream(*stream);
+      x.fill_(NAN);
+      results.push_back(torch::cat({y, dx}, 1));
+    };
+    const auto [in, out, gradient] = std::tuple(described(x), described(y), described(dx));
+    call([&] { return fulmen_register_state(handle(), "dx", gradient.data()); });
+    call([&] { return fulmen_predict(handle(), in.data(), 1, out.data(), 1); });
+    call([&] { return fulmen_step(handle(), in.data(), 1, out.data(), 1, nullptr); });
+    call([&] { return fulmen_input_gradient(handle(), in.data(), 1, out.data(), 1, gradient.data(), 1); });
+    call([&] { return fulmen_forward(handle(), in.data(), 1, out.data(), 1); });
+    call([&] { return fulmen_backward(handle(), out.data(), 1); });
+    call([&] { return fulmen_predict(handle(), in.data(), 1, out.data(), 1); });
+    call([&] { return fulmen_save(handle(), "solver.ckpt"); });
+    const Value rank = read_checkpoint("solver.ckpt").at("fulmen").at("resume").at("ranks").as_list().front();
+    require(rank.at("state").at("SolverState").at("blocks").at("dx").as_tensor().equal(dx.cpu()),
+            "the state is saved");
+    return torch::stack(results).cpu();
+  }
+
+  fulmen_trainer* handle() const { return handle_.get(); }
   static void must(int status) { require(status == FULMEN_OK, fulmen_last_error()); }
+
+ private:
+  static std::array<fulmen_array, 1> described(const torch::Tensor& matrix) {
+    const int type = FULMEN_FLOAT32 + (matrix.is_cpu() ? 0 : FULMEN_ON_DEVICE);
+    return {{{matrix.data_ptr(), type, 2, matrix.sizes().data(), nullptr}}};
+  }
 
   std::unique_ptr<fulmen_trainer, void (*)(fulmen_trainer*)> handle_{nullptr, fulmen_destroy};
 };
@@ -165,6 +203,37 @@ void check_solver(const std::string& name) {
   }
 }
 
+/// The address of a stream that the driver has made, as a solver's would be.
+c10::StreamId new_cuda_stream() {
+  constexpr unsigned non_blocking = 1;
+  void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  require(driver != nullptr, "CUDA's driver loads");
+  const auto create = reinterpret_cast<int (*)(void**, unsigned)>(dlsym(driver, "cuStreamCreate"));
+  void* stream = nullptr;
+  require(create != nullptr && create(&stream, non_blocking) == 0, "the driver makes a stream");
+  return std::bit_cast<c10::StreamId>(stream);
+}
+
+/// The solver's kernels run on a stream of its own, and the host waits for none of them.
+void check_solver_on_device(const std::string& name) {
+  const at::Device device = first_device(name);
+  const torch::Tensor expected = Solver(name, 0).use_every_call(at::kCPU);
+  require(expected.isfinite().all().item<bool>() && expected[-1].all().item<bool>(),
+          "each call writes its results");
+  require_error("set_stream", [&] { Solver(name, 0).use_every_call(device); });
+
+  const c10::impl::VirtualGuardImpl streams(device.type());
+  const c10::StreamId own =
+      device.is_cuda() ? new_cuda_stream() : streams.getStreamFromGlobalPool(device).id();
+  for (const c10::StreamId number : {c10::StreamId{0}, own}) {
+    Solver solver(name, 0);
+    Solver::must(fulmen_set_stream(solver.handle(), std::bit_cast<void*>(number)));
+    const c10::Stream stream(c10::Stream::UNSAFE, device, number);
+    require(solver.use_every_call(device, stream).equal(expected),
+            "arrays on the device give the bits of the host's");
+  }
+}
+
 }  // namespace
 
 Checks frontend_checks() {
@@ -172,7 +241,8 @@ Checks frontend_checks() {
           {"exported", check_exported},
           {"exported_recurrent", check_exported_recurrent},
           {"no_waits_in_the_command", check_no_waits_in_the_command},
-          {"solver", check_solver}};
+          {"solver", check_solver},
+          {"solver_on_device", check_solver_on_device}};
 }
 
 }  // namespace fulmen::testing

@@ -48,6 +48,25 @@ TEST_F(Kernels, ProductsOfAnyShapeAndStrides) {
   expect_served({"mm", "addmm", "bmm", "baddbmm"}, 15);
 }
 
+TEST_F(Kernels, SmallLinearLayersInInferenceMode) {
+  for (unsigned seed = 0; seed < 150; ++seed) {
+    Shapes shapes(seed);
+    const torch::Tensor x = shapes.tensor({shapes.below(4), shapes.side()}).clone(at::MemoryFormat::Preserve);
+    const torch::Tensor weight = shapes.tensor({shapes.side(), x.size(1)});
+    const torch::Tensor bias = seed % 3 == 0 ? torch::Tensor() : torch::randn({weight.size(0)});
+    if (x.numel() > 0 && seed % 5 == 0) x[0][0] = NAN;
+    const auto wide = [](const torch::Tensor& tensor) {
+      return tensor.defined() ? tensor.to(torch::kDouble) : tensor;
+    };
+    within_a_call({}, [&] {
+      const c10::InferenceMode inference;
+      EXPECT_TRUE(is_close(torch::linear(x, weight, bias), torch::linear(wide(x), wide(weight), wide(bias))))
+          << seed;
+    });
+  }
+  expect_served({"linear"}, 50);
+}
+
 TEST_F(Kernels, ProductsOnSixtyFourThreads) {
   at::set_num_threads(64);
   within_a_call({}, [] {

@@ -48,6 +48,19 @@ inline int predict(const Handle& handle, const Tensors& x, const Tensors& y) {
   return fulmen_predict(handle.get(), described(x).data(), x.size(), described(y).data(), y.size());
 }
 
+inline int forward(const Handle& handle, const Tensors& x, const Tensors& y) {
+  return fulmen_forward(handle.get(), described(x).data(), x.size(), described(y).data(), y.size());
+}
+
+inline int backward(const Handle& handle, const Tensors& dy) {
+  return fulmen_backward(handle.get(), described(dy).data(), dy.size());
+}
+
+inline int input_gradient(const Handle& handle, const Tensors& x, const Tensors& dy, const Tensors& dx) {
+  return fulmen_input_gradient(handle.get(), described(x).data(), x.size(), described(dy).data(), dy.size(),
+                               described(dx).data(), dx.size());
+}
+
 inline std::string quiet_config() {
   return "seed: 0\n"
          "trainer.accelerator: cpu\n"

@@ -71,7 +71,8 @@ TEST_F(CApi, ABadCallIsRefusedAndChangesNothing) {
     for (int round = 0; round < 2; ++round) {
       refused(step(handle, {waves(5, 3)}, {y}), ", 3]");
       refused(step(handle, {x}, {waves(5, 7)}), "for a target of float32[");
-      refused(step(handle, {x}, {waves(4, 8)}), "must count the same samples");
+      refused(step(handle, {x}, {waves(4, 8)}),
+              more.empty() ? "for a target of float32[4, 8]" : "must count the same samples");
       refused(step(handle, {x, x}, {y}), "2");
       refused(step(handle, {x}, {}), "0 targets");
       refused(step(handle, {x}, {y, y}), "2 targets for the model's 1 output");
@@ -174,7 +175,9 @@ TEST_F(CApi, ValidationsRankCheckpointsAndStopTheFit) {
 TEST_F(CApi, ALaterProgramPredictsWithTheFinalWeightsAndWritesNothing) {
   const std::string config = block_config() + "ckpt_path: last\ncallbacks.EMAWeightAveraging.decay: 0.5\n";
   EXPECT_ERROR("there is no checkpoint", create(config + "predict_only: true"));
-  EXPECT_ERROR("needs a ckpt_path", create(block_config() + "predict_only: true"));
+  EXPECT_ERROR("needs a ckpt_path",
+               create(block_config() + "predict_only: true\ntrainer.run_name: version_0"));
+  EXPECT_ERROR("needs a ckpt_path", create(quiet_config() + "predict_only: true\nmodel.mlp: [4]"));
   const torch::Tensor then = torch::zeros({3, 8});
   const torch::Tensor now = torch::zeros({3, 8});
   const Handle trained = create(config + "optimizer: {name: SGD, lr: 0.1}\nreplay.batch_size: 3");

@@ -5,23 +5,6 @@
 namespace fulmen::detail {
 namespace {
 
-/// From an .npz file, or from a folder of .npy files.
-StateDict read_arrays(const std::filesystem::path& path, const std::vector<std::string>& wanted) try {
-  if (extension_of(path) == ".npy") {
-    throw Error("cannot read ", path, ": it is a single array; give an .npz file, or a folder with ",
-                wanted.front(), ".npy in it, or set data.tokens.length if it holds tokens");
-  }
-  if (!std::filesystem::is_directory(path)) return read_npz(path, wanted);
-  StateDict arrays;
-  for (const std::string& name : wanted) {
-    if (!arrays.contains(name)) arrays.insert(name, read_npy(path / (name + ".npy")));
-  }
-  return arrays;
-} catch (const Error& error) {
-  throw Error("the data needs the arrays ", join(wanted),
-              ", from data.inputs and data.target: ", error.what());
-}
-
 void expect_inputs(const std::vector<std::string>& given, const DataRequest& request) {
   std::vector<std::string> names = given;
   if (request.target_is_input(given.size())) names.push_back(request.options.target.names.front());
@@ -37,6 +20,30 @@ void expect_inputs(const std::vector<std::string>& given, const DataRequest& req
 }
 
 }  // namespace
+
+bool has_arrays(const std::filesystem::path& path) {
+  const auto is_array = [](const std::filesystem::path& file) {
+    return extension_of(file) == ".npy" || extension_of(file) == ".npz";
+  };
+  return std::filesystem::is_directory(path) ? std::ranges::any_of(visible_entries(path), is_array)
+                                             : is_array(path);
+}
+
+StateDict read_arrays(const std::filesystem::path& path, const std::vector<std::string>& wanted) try {
+  if (extension_of(path) == ".npy") {
+    throw Error("cannot read ", path, ": it is a single array; give an .npz file, or a folder with ",
+                wanted.front(), ".npy in it, or set data.tokens.length if it holds tokens");
+  }
+  if (!std::filesystem::is_directory(path)) return read_npz(path, wanted);
+  StateDict arrays;
+  for (const std::string& name : wanted) {
+    if (!arrays.contains(name)) arrays.insert(name, read_npy(path / (name + ".npy")));
+  }
+  return arrays;
+} catch (const Error& error) {
+  throw Error("the data needs the arrays ", join(wanted),
+              ", from data.inputs and data.target: ", error.what());
+}
 
 Samples read_array_data(const DataRequest& request, DataSchema& schema) {
   std::vector<std::string> names = request.options.inputs;

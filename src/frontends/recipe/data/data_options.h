@@ -6,9 +6,9 @@
 
 namespace fulmen::detail {
 
-enum class DataFormat : std::uint8_t { arrays, images, table, tokens };
+enum class DataFormat : std::uint8_t { arrays, images, table, tokens, series };
 inline std::vector<std::string> option_names(DataFormat /*unused*/) {
-  return {"arrays", "images", "table", "tokens"};
+  return {"arrays", "images", "table", "tokens", "series"};
 }
 
 enum class TokenType : std::uint8_t { uint8, uint16, uint32 };
@@ -42,6 +42,18 @@ struct TokenSection {
   FULMEN_FIELDS(dtype, header_bytes, length, stride, vocab_size)
 };
 
+/// Each is 1 unless it is set, here or in the checkpoint.
+struct WindowSection {
+  /// The steps that the model gives, and that it takes.
+  std::optional<std::int64_t> future, past;
+  /// How often the model runs for one window, each time on its own outputs.
+  std::optional<std::int64_t> rollout;
+  std::optional<std::int64_t> stride;
+  FULMEN_FIELDS(future, past, rollout, stride)
+
+  bool is_set() const { return future || past || rollout || stride; }
+};
+
 /// The `data` section. docs/python-models.md describes it.
 struct DataOptions {
   std::optional<bool> allow_missing;
@@ -51,6 +63,7 @@ struct DataOptions {
   std::vector<std::string> classes;
   bool drop_last = false;
   std::optional<DataFormat> format;
+  std::optional<std::int64_t> grid_dimensions;
   ImageSection images;
   std::vector<std::string> inputs;
   NameList keep;
@@ -62,13 +75,15 @@ struct DataOptions {
   TableOptions table;
   NameList target;
   std::filesystem::path test;
+  std::string time_dimension;
   TokenSection tokens;
   std::filesystem::path train;
   std::filesystem::path val;
   std::optional<double> val_fraction;
-  FULMEN_FIELDS(allow_missing, batch_size, categories, classes, drop_last, format, images, inputs, keep,
-                num_workers, predict, prepare, shuffle, split, table, target, test, tokens, train, val,
-                val_fraction)
+  WindowSection window;
+  FULMEN_FIELDS(allow_missing, batch_size, categories, classes, drop_last, format, grid_dimensions, images,
+                inputs, keep, num_workers, predict, prepare, shuffle, split, table, target, test,
+                time_dimension, tokens, train, val, val_fraction, window)
 };
 
 }  // namespace fulmen::detail

@@ -24,7 +24,8 @@ struct DataRequest {
     return has_loss(Loss::output) && model.inputs().size() == given + 1;
   }
   bool needs_target(std::size_t given) const {
-    return target_is_input(given) || (!has_loss(Loss::output) && !predicts);
+    if (target_is_input(given)) return !predicts || !model.predicts_from(given);
+    return !has_loss(Loss::output) && !predicts;
   }
   /// Throws if a target is among the `inputs`, unless they are the same, as an autoencoder's are.
   void expect_hidden_targets(const std::vector<std::string>& inputs,
@@ -48,8 +49,16 @@ inline Samples samples_in(const ArrayBatch& all) {
 /// These fill in what `schema` leaves open.
 Samples read_array_data(const DataRequest& request, DataSchema& schema);
 Samples read_image_data(const DataRequest& request, DataSchema& schema);
+Samples read_series_data(const DataRequest& request, DataSchema& schema);
 Samples read_table_data(const DataRequest& request, DataSchema& schema);
 Samples read_token_data(const DataRequest& request, DataSchema& schema);
+
+/// Whether it is an .npz or .npy file, or a folder with any.
+bool has_arrays(const std::filesystem::path& path);
+/// From an .npz file, or from a folder of .npy files.
+StateDict read_arrays(const std::filesystem::path& path, const std::vector<std::string>& wanted);
+Series read_netcdf_series(const std::filesystem::path& path, const std::vector<std::string>& variables,
+                          const DataOptions& options);
 
 /// These two need Arrow as well.
 std::vector<std::string> columns_of_table(const std::filesystem::path& path);

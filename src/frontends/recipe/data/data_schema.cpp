@@ -40,6 +40,15 @@ void DataSchema::rule(DataOptions& options) const {
     take_settled("data.images.size", options.images.size, images.size);
     take_settled("data.images.std", options.images.std, images.std);
   }
+  if (format == DataFormat::series) {
+    const WindowSection& window = series.window;
+    fill_in(options.grid_dimensions, series.grid_dimensions);
+    fill_in(options.time_dimension, series.time_dimension);
+    take_settled("data.window.future", options.window.future, window.future);
+    take_settled("data.window.past", options.window.past, window.past);
+    fill_in(options.window.rollout, window.rollout);
+    fill_in(options.window.stride, window.stride);
+  }
   if (format == DataFormat::tokens) {
     fill_in(options.tokens.dtype, tokens.dtype);
     fill_in(options.tokens.length, tokens.length);

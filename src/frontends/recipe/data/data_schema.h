@@ -22,6 +22,19 @@ struct DataSplit {
   FULMEN_FIELDS(fraction, order)
 };
 
+/// What a model of a series has been trained on.
+struct SeriesSchema {
+  WindowSection window;
+  std::optional<std::int64_t> grid_dimensions;
+  std::string time_dimension;
+  /// The variable of each channel of one step of the target.
+  std::vector<std::string> target_channels;
+  /// As in `Series`.
+  std::map<std::string, std::string> descriptions;
+  std::optional<double> interval;
+  FULMEN_FIELDS(window, grid_dimensions, time_dimension, target_channels, descriptions, interval)
+};
+
 /// What the fit has done to its data, and so what is done to all later data. Every checkpoint has it.
 struct DataSchema {
   std::optional<DataFormat> format;
@@ -34,6 +47,7 @@ struct DataSchema {
   TableOptions table;
   ImageSection images;
   TokenSection tokens;
+  SeriesSchema series;
   /// Where the training data was, and its contents.
   std::filesystem::path source;
   std::string fingerprint;
@@ -42,7 +56,7 @@ struct DataSchema {
   /// A checkpoint of that format has only the columns, the classes and that count. Its run goes on as it was.
   bool is_from_version_1 = false;
   FULMEN_FIELDS(format, columns, targets, classes, encodings, allow_missing, table, source, fingerprint,
-                images, tokens, split, is_from_version_1, training_samples)
+                images, tokens, split, is_from_version_1, training_samples, series)
 
   /// Fills in the `options` that are left out. Throws if one contradicts the fit.
   void rule(DataOptions& options) const;

@@ -18,7 +18,8 @@ DataFormat format_of(const std::filesystem::path& path, const DataOptions& optio
     return std::ranges::any_of(
         files, [&](const std::filesystem::path& file) { return extensions.contains(extension_of(file)); });
   };
-  if (has({".npy", ".npz"})) return DataFormat::arrays;
+  if (has({".npy", ".npz"})) return options.window.is_set() ? DataFormat::series : DataFormat::arrays;
+  if (has({".nc", ".nc4"})) return DataFormat::series;
   // A folder of tables may have a plot, and one of classes may have a list.
   const bool is_flat = std::ranges::all_of(
       files, [&](const std::filesystem::path& file) { return file.parent_path() / "" == path / ""; });
@@ -26,6 +27,17 @@ DataFormat format_of(const std::filesystem::path& path, const DataOptions& optio
       (!is_flat || !has({".arrow", ".csv", ".feather", ".gz", ".jsonl", ".parquet", ".tsv"})))
     return DataFormat::images;
   return has({".bin"}) ? DataFormat::tokens : DataFormat::table;
+}
+
+/// A series' own future is its usual target.
+void add_defaults_of_data(DataOptions& options) {
+  if (options.target.names.empty() && !options.inputs.empty()) {
+    for (const std::filesystem::path& path : {options.train, options.val, options.test, options.predict}) {
+      if (!path.empty() && format_of(path, options) == DataFormat::series)
+        options.target.names = options.inputs;
+    }
+  }
+  add_defaults(options);
 }
 
 /// It is an empty dictionary if there is none, as a machine that only predicts need not have the training
@@ -59,7 +71,9 @@ FileData::FileData(DataOptions options, FileModel& model, bool fits)
 Value FileData::run_identity() const {
   if (options_.train.empty()) return {};
   DataOptions options = options_;
-  if (fits_) add_defaults(options);
+  if (fits_) add_defaults_of_data(options);
+  if (!fits_)
+    options.window.rollout = options.window.stride = std::nullopt;  // Any run can be evaluated with those.
   Value facts =
       Value::Dict{{"data.train", contents_at(options.train)}, {"validation.data", contents_at(options.val)}};
   const auto defaults = flatten(show(DataOptions()));
@@ -101,6 +115,8 @@ void FileData::keep_split() {
         "other data, with data.val");
   }
   take_settled("data.val_fraction", options_.val_fraction, std::optional(schema_.split->fraction));
+  take_settled("data.window.rollout", options_.window.rollout, schema_.series.window.rollout);
+  take_settled("data.window.stride", options_.window.stride, schema_.series.window.stride);
   take_settled("data.split", options_.split, std::optional(schema_.split->order));
 }
 
@@ -108,7 +124,7 @@ void FileData::setup(Context& ctx) {
   const Stage stage = ctx.stage();
   if (!has_checkpoint_) inherit_schema();
   if (stage == Stage::fit || stage == Stage::validate) keep_split();
-  add_defaults(options_);
+  add_defaults_of_data(options_);
   if (!options_.classes.empty()) schema_.classes = options_.classes;
 
   // Other data may lack some classes, or have its columns in another order.
@@ -139,7 +155,7 @@ void FileData::setup(Context& ctx) {
 
 void FileData::read_labels() {
   if (evaluated_.loader) return;
-  add_defaults(options_);
+  add_defaults_of_data(options_);
   evaluated_ = read_held_out("predict", options_.predict);
 }
 
@@ -148,6 +164,10 @@ Samples FileData::read(const DataRequest& request, DataFormat format) {
     throw Error("data.prepare is for tables, and ", request.path,
                 " is none; give a table, or fit with model.standardize in its place");
   }
+  if (format == DataFormat::series) return read_series_data(request, schema_);
+  if (options_.window.is_set())
+    throw Error("data.window is for NetCDF files and arrays, and ", request.path,
+                " is neither; convert it, or leave that out");
   if (format == DataFormat::arrays) return read_array_data(request, schema_);
   if (format == DataFormat::tokens) return read_token_data(request, schema_);
   const bool knew_classes = !schema_.classes.empty();

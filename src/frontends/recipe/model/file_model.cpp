@@ -1,5 +1,5 @@
-// How a `FileModel` comes to be: from a file, from the data's sizes, or from a checkpoint.
-// file_model_steps.cpp has its steps.
+// How a `FileModel` comes to be, from a file or from a checkpoint. The files beside this one have what it
+// takes from the data, its steps, and its predictions.
 #include "frontends/recipe/model/file_model.h"
 
 #include "base/core/checkpoint.h"
@@ -30,15 +30,11 @@ std::shared_ptr<ExportedModule> load_model(const FileModel::Options& options) {
   return load_torchscript(options.file);
 }
 
-void expect_sound(const ModelOptions& options, FileModel::Use use) {
+void expect_sound(const ModelOptions& options) {
   if (options.mlp && !options.file.empty())
     throw Error("both model.file and model.mlp are set; leave one out");
   if (options.activation && !options.file.empty())
     throw Error("model.activation is for model.mlp; leave it out");
-  if (use == FileModel::Use::solver && (options.mlp || options.standardize.value_or(false)))
-    throw Error(
-        "model.mlp and model.standardize need data.train, which a solver has not; export a model that does "
-        "their work");
   if (options.mlp && options.loss == Loss::output)
     throw Error("model.mlp returns no loss; choose another model.loss");
   const OptionCheck check("model");
@@ -52,22 +48,6 @@ void expect_sound(const ModelOptions& options, FileModel::Use use) {
         "bce_with_logits; leave them out");
 }
 
-/// The shape of the output that one sample's target asks for.
-std::vector<std::int64_t> output_for(const Loader<c::Batch>& training, Loss loss, std::int64_t classes) {
-  std::vector<std::int64_t> shape;
-  for (const c::Batch& batch : training.epoch()) {
-    if (batch.targets.size() != 1)
-      throw Error("model.mlp has one output, and there are ", batch.targets.size(),
-                  " targets; put them into one array");
-    const at::Tensor& target = batch.targets.front();
-    shape = target.sizes().slice(1).vec();
-    if (loss != Loss::cross_entropy || target.numel() > target.size(0))
-      return shape.empty() ? std::vector<std::int64_t>{1} : shape;
-    classes = std::max(classes, target.max().item<std::int64_t>() + 1);
-  }
-  return {std::max<std::int64_t>(classes, 2)};
-}
-
 }  // namespace
 
 FileModel::FileModel(Options options, const OptimizerConfig& optimization, Use use)
@@ -75,7 +55,7 @@ FileModel::FileModel(Options options, const OptimizerConfig& optimization, Use u
       optimization_(optimization),
       use_(use),
       modes_(2, {OwnLoss({.output = options_.loss_output, .weight = options_.loss_weight})}) {
-  expect_sound(options_, use);
+  expect_sound(options_);
   strict_loading = options_.strict_loading;
   if (!options_.file.empty()) adopt(load_model(options_));
   // A machine that only evaluates a checkpoint need not have them.
@@ -171,36 +151,10 @@ std::vector<ExportedModule::Input> FileModel::inputs() const {
   return net_ ? net_->inputs() : std::vector<ExportedModule::Input>{{"x"}};
 }
 
-bool FileModel::awaits_data() const {
-  return (!net_ && options_.mlp) || (options_.standardize.value_or(false) && !schema_.scales);
-}
-
 Loss FileModel::chosen_loss() const {
   if (!options_.loss)
     throw Error("there is no loss; set --model.loss to one of ", join(option_names(Loss())));
   return *options_.loss;
-}
-
-void FileModel::fit_to(const Loader<Batch>& training, std::int64_t classes, bool has_prepared_inputs) {
-  const Loss loss = chosen_loss();
-  const Batch first = *training.epoch().begin();
-  if (!net_ && options_.mlp) {
-    Mlp::Shape shape{.activation = options_.activation.value_or(Activation::relu),
-                     .hidden = *options_.mlp,
-                     .output = output_for(training, loss, classes)};
-    for (const at::Tensor& input : first.inputs) shape.inputs += input.numel() / input.size(0);
-    adopt(std::make_shared<Mlp>(schema_.mlp.emplace(shape)));
-  }
-  if (!options_.standardize.value_or(false) || schema_.scales) return;
-  // An input that the model takes as whole numbers has ids, or the like.
-  const std::vector<ExportedModule::Input> wanted = inputs();
-  std::vector<bool> is_scaled(first.inputs.size(), !has_prepared_inputs);
-  for (std::size_t i = 0; i < std::min(wanted.size(), is_scaled.size()) && !schema_.mlp; ++i)
-    is_scaled[i] =
-        is_scaled[i] && c10::isFloatingType(wanted[i].type.value_or(first.inputs[i].scalar_type()));
-  Standardization scales = Standardization::of(training, is_scaled, loss == Loss::mse || loss == Loss::l1);
-  if (!inherited_scales_.empty()) scales.inputs = inherited_scales_;
-  schema_.scales = std::move(scales);
 }
 
 void FileModel::train(bool on) {
@@ -242,8 +196,7 @@ void FileModel::setup(Context& ctx) {
     throw Error(
         "there is no model; set --model.file to a .pt2 file, or --model.mlp to hidden widths such as "
         "[64,64]");
-  expect_sound(options_, use_);
-  loss_options_ = {options_.class_dim, options_.class_weights, options_.label_smoothing.value_or(0)};
+  expect_sound(options_);
   schema_.loss = options_.loss;
   schema_.class_weights = options_.class_weights;
   schema_.freeze = options_.freeze.value_or(NameList()).names;

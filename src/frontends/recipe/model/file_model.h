@@ -6,11 +6,12 @@
 #include "frontends/recipe/model/model_options.h"
 #include "frontends/recipe/model/optimizer_config.h"
 #include "frontends/recipe/model/output_roles.h"
+#include "frontends/recipe/model/rollout.h"
 
 namespace fulmen::detail {
 
 /// The model that a config describes, and its loss. Its state has exactly the Python model's names.
-class FileModel : public Model<c::Batch>, public BufferRules {
+class FileModel : public Model<c::Batch>, public BufferRules, public LazyModel {
  public:
   using Options = ModelOptions;
 
@@ -30,11 +31,21 @@ class FileModel : public Model<c::Batch>, public BufferRules {
 
   /// The schema of the data that `model.weights` was trained on, which that file has under `key`.
   Value schema_of_weights(const std::string& key) const;
-  /// Whether it has yet to see the training data.
-  bool awaits_data() const;
-  /// Takes its sizes and its scales from there.
+  bool awaits_data() const override;
+  /// Takes its sizes and its scales from the training data.
   void fit_to(const Loader<Batch>& training, std::int64_t classes, bool has_prepared_inputs);
+  /// Collective. The same from the first batches of a solver's ranks, of which some may have none. A batch
+  /// without targets comes with the `outputs` that are wanted of it.
+  void fit_to_first(const std::optional<Batch>& own, const std::vector<at::Tensor>& outputs,
+                    Collectives& ranks);
+  /// From now on, its batches are those of a `Rollout`.
+  void take_windows(Rollout rollout);
   void name_classes(std::vector<std::string> names) { classes_ = std::move(names); }
+
+  /// Whether it computes all but its scalars, such as a loss, from its first `count` inputs.
+  bool predicts_from(std::size_t count) const;
+  /// `SolverModel::predictor`. The model is in evaluation mode.
+  Predictor predictor(const Batch& example, Context& ctx);
 
   Value run_identity() const override;
   Value save_schema() const override { return to_value(schema_); }
@@ -67,6 +78,10 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   };
 
   void adopt(std::shared_ptr<ExportedModule> net);
+  Mlp::Shape mlp_for(const Batch& batch, std::vector<std::int64_t> output) const;
+  /// Adds the tensors that `model.standardize` is for.
+  void measure(const Batch& batch, StandardizationMeter& meter, bool has_prepared_inputs = false) const;
+  void take_scales(Standardization scales);
   /// Takes on what the fit of `model.weights` has settled.
   void inherit_schema();
   /// What the weights are of no use without.
@@ -78,14 +93,25 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   /// Throws if there is none.
   Loss chosen_loss() const;
   void expect_no_pitfalls(bool trains);
+  /// Throws unless its file takes the batch. Returns whether the loss, if there is one, is NaN. It leaves no
+  /// trace.
+  bool try_out(const Batch& batch);
   Mode& mode() { return modes_.at(net_->is_training() ? 1 : 0); }
   /// With the inputs as `forward` takes them. The functions below want such a batch, with its targets on the
   /// CPU.
-  Batch prepared(const Batch& batch) const;
+  Batch prepared(const Batch& batch) const { return prepared(batch, inputs()); }
+  Batch prepared(const Batch& batch, const std::vector<ExportedModule::Input>& wanted) const;
   ProgramRunner::Results results_for(const Batch& batch);
+  /// Zeros for the targets of a model that returns its loss, if a prediction comes without them.
+  std::vector<at::Tensor> stand_ins_after(std::vector<at::Tensor> given) const;
+  /// In the user's units.
+  std::vector<at::Tensor> predictions_in(ProgramRunner::Results results, std::int64_t samples,
+                                         Mode& known) const;
   /// Each target goes with the output in its place, and the losses add up.
   Score compared(const std::vector<at::Tensor>& outputs, const std::vector<at::Tensor>& targets,
                  const Context* ctx) const;
+  /// Throws if ranks or accumulated batches would not equal one batch.
+  void expect_one_length(const std::vector<at::Tensor>& targets, const Context& ctx) const;
   /// Also gives the `results`. `is_split` says that the gradient will be averaged with others.
   Score score_of(const Batch& batch, ProgramRunner::Results& results, Context* ctx, bool is_split = false);
   at::Tensor step(const std::string& stage, const Batch& batch, Context& ctx);
@@ -93,7 +119,6 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   Options options_;
   const OptimizerConfig& optimization_;
   Use use_;
-  LossOptions loss_options_;
   ModelSchema schema_;
   /// Those in `model.weights`, by their owners.
   Value schemas_of_weights_;
@@ -101,6 +126,7 @@ class FileModel : public Model<c::Batch>, public BufferRules {
   std::vector<Scale> inherited_scales_;
   bool has_checkpoint_ = false;
   std::vector<std::string> classes_;
+  std::optional<Rollout> rollout_;
   /// It is null until an `Mlp` has its sizes.
   std::shared_ptr<ExportedModule> net_;
   /// The same, if it is from a .pt2 file.

@@ -18,9 +18,9 @@ void without_trace(const std::function<void()>& work) {
 
 }  // namespace
 
-FileModel::Batch FileModel::prepared(const Batch& batch) const {
+FileModel::Batch FileModel::prepared(const Batch& batch,
+                                     const std::vector<ExportedModule::Input>& wanted) const {
   // NumPy's usual types are float64 and, on some systems, int32. The model's follow the Trainer's precision.
-  const std::vector<ExportedModule::Input> wanted = this->inputs();
   std::vector<at::Tensor> inputs =
       schema_.scales ? standardized(batch.inputs, schema_.scales->inputs) : batch.inputs;
   if (options_.loss == Loss::output) std::ranges::copy(batch.targets, std::back_inserter(inputs));
@@ -53,11 +53,34 @@ void FileModel::expect_no_pitfalls(bool trains) {
 }
 
 ProgramRunner::Results FileModel::results_for(const Batch& batch) {
-  ProgramRunner::Results results = program_ != nullptr
-                                       ? program_->results(batch.inputs)
-                                       : ProgramRunner::Results{.outputs = net_->run(batch.inputs)};
-  if (results.outputs.empty()) throw Error("the model has no output");
-  return results;
+  const auto run = [this](const std::vector<at::Tensor>& inputs) {
+    ProgramRunner::Results results = program_ != nullptr
+                                         ? program_->results(inputs)
+                                         : ProgramRunner::Results{.outputs = net_->run(inputs)};
+    if (results.outputs.empty()) throw Error("the model has no output");
+    return results;
+  };
+  if (!rollout_) return run(batch.inputs);
+  if (options_.loss == Loss::output) {
+    std::vector<at::Tensor> inputs = batch.inputs;
+    inputs.front() = Rollout::filled(inputs.front());
+    return run(inputs);
+  }
+  return {.outputs = {rollout_->run(batch.inputs, [&](const at::Tensor& window) {
+            return mode().roles.rows(run({window}), window.size(0)).front();
+          })}};
+}
+
+bool FileModel::try_out(const Batch& batch) {
+  at::Tensor loss;
+  without_trace([&] {
+    if (batch.targets.empty() && options_.loss != Loss::output) {
+      results_for(prepared(batch));
+    } else {
+      loss = trial_loss(prepared(batch), nullptr);
+    }
+  });
+  return loss.defined() && loss.isnan().item<bool>();
 }
 
 at::Tensor FileModel::trial_loss(const Batch& batch, Context* ctx) {
@@ -112,12 +135,27 @@ Score FileModel::compared(const std::vector<at::Tensor>& outputs, const std::vec
     return tensor;
   };
   const Loss loss = chosen_loss();
-  Score total = score(loss, outputs.front(), targets.front(), loss_options_, to_device);
+  const LossOptions how{.class_dim = options_.class_dim,
+                        .class_weights = options_.class_weights,
+                        .label_smoothing = options_.label_smoothing.value_or(0),
+                        .masks_missing = rollout_.has_value()};
+  Score total = score(loss, outputs.front(), targets.front(), how, to_device);
   for (std::size_t i = 1; i < targets.size(); ++i) {
-    total.loss = total.loss + score(loss, outputs[i], targets[i], loss_options_, to_device).loss;
+    total.loss = total.loss + score(loss, outputs[i], targets[i], how, to_device).loss;
     total.weight.reset();
   }
   return total;
+}
+
+void FileModel::expect_one_length(const std::vector<at::Tensor>& targets, const Context& ctx) const {
+  const auto differs = [&](const at::Tensor& target) { return rows_in(target) != rows_in(targets.front()); };
+  const bool is_split =
+      ctx.world_size() > 1 || ctx.options().accumulate_grad_batches > 1 || ctx.accumulating();
+  if (!is_split || options_.loss_weight || std::ranges::none_of(targets, differs)) return;
+  throw Error(
+      "the targets have different lengths, so no weight makes ranks or accumulated batches equal one large "
+      "batch; "
+      "train without them, or weigh by the first target with model.loss_weight: samples");
 }
 
 Score FileModel::score_of(const Batch& batch, ProgramRunner::Results& results, Context* ctx, bool is_split) {
@@ -129,9 +167,18 @@ Score FileModel::score_of(const Batch& batch, ProgramRunner::Results& results, C
     if (!with_gradients) own.loss = own.loss.detach();
     return own;
   }
+  if (ctx != nullptr) expect_one_length(batch.targets, *ctx);
   results = results_for(batch);
-  return compared(mode().roles.rows(results, batch.inputs.front().size(0)),
-                  schema_.scales ? standardized(batch.targets, schema_.scales->targets) : batch.targets, ctx);
+  Score total =
+      compared(mode().roles.rows(results, rows_in(batch.inputs.front())),
+               schema_.scales ? standardized(batch.targets, schema_.scales->targets) : batch.targets, ctx);
+  // The loss is a mean over the target's rows, however long a graph's other arrays are.
+  const std::int64_t rows = rows_in(batch.targets.front());
+  const auto differs = [rows](const at::Tensor& tensor) { return rows_in(tensor) != rows; };
+  if (!total.weight.defined() &&
+      (std::ranges::any_of(batch.inputs, differs) || std::ranges::any_of(batch.targets, differs)))
+    total.weight = torch::scalar_tensor(rows, at::kLong);
+  return total;
 }
 
 at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
@@ -143,8 +190,7 @@ at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context
   Score shown = score_of(batch, results, &ctx, is_split);
   const at::Tensor loss = shown.loss;
   if (shown.weight.defined()) ctx.set_loss_weight(shown.weight);
-  const at::Tensor& first = batch.inputs.front();
-  const std::int64_t samples = first.dim() > 0 ? first.size(0) : 1;
+  const std::int64_t samples = rows_in(batch.inputs.front());
   if (schema_.scales && !schema_.scales->targets.empty()) {  // In the user's units.
     const torch::NoGradGuard no_grad;
     shown =
@@ -180,22 +226,6 @@ void FileModel::on_validation_epoch_end(Context& ctx) {
 
 void FileModel::on_test_epoch_end(Context& ctx) {
   record_confusion_matrix("test", classes_, ctx);
-}
-
-void FileModel::predict_step(const Batch& batch, Context& ctx) {
-  expect_no_pitfalls(/*trains=*/false);
-  ProgramRunner::Results results = results_for(batch);
-  if (options_.loss == Loss::output) results = {.outputs = mode().own_loss.predictions(results)};
-  std::vector<at::Tensor> outputs = mode().roles.rows(results, batch.inputs.front().size(0));
-  if (schema_.scales) outputs = restored(outputs, schema_.scales->targets);
-  std::erase_if(outputs, [](const at::Tensor& output) { return !output.defined(); });
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].dim() == 0 || outputs[i].size(0) != batch.inputs.front().size(0)) {
-      throw Error("the model gives ", tensor_text(outputs[i]),
-                  ", and predict needs a row for each sample; export the model without that output");
-    }
-    ctx.collect(i == 0 ? "output" : concat("output_", i), outputs[i]);
-  }
 }
 
 }  // namespace fulmen::detail

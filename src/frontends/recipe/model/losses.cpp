@@ -13,7 +13,7 @@ namespace {
 
 at::Tensor shaped_like(const at::Tensor& output, const at::Tensor& target) {
   if (output.sizes() == target.sizes()) return with_type(target, output.scalar_type(), "the target");
-  if (!same_but_for_ones(output.sizes().vec(), target.sizes().vec())) {
+  if (!same_but_for_ones(output.sizes(), target.sizes())) {
     refuse_shapes(output, target, "give the target that shape, or choose another model.loss");
   }
   return with_type(target, output.scalar_type(), "the target").reshape(output.sizes());
@@ -27,7 +27,7 @@ bool has_classes_in(std::int64_t dimension, const at::Tensor& logits, const at::
   }
   std::vector<std::int64_t> rest = logits.sizes().vec();
   rest.erase(rest.begin() + dimension);
-  return same_but_for_ones(rest, target.sizes().vec());
+  return same_but_for_ones(rest, target.sizes());
 }
 
 /// PyTorch has the classes in the second dimension, and language models have them in the last.
@@ -124,6 +124,14 @@ Score score(Loss loss, const at::Tensor& output, const at::Tensor& target, const
   if (loss == Loss::bce_with_logits) return score_binary(wide, target, options, to_device);
   const at::Tensor wanted = shaped_like(wide, target);
   const at::Tensor moved = to_device(wanted);
+  if (options.masks_missing) {
+    const at::Tensor errors = (wide - moved).masked_fill(moved.isnan(), 0).abs();
+    const at::Tensor count = wanted.isnan().logical_not().sum();
+    return {.loss = (loss == Loss::mse ? errors.square() : errors).sum() / count.clamp_min(1),
+            .weight = count,
+            .predictions = wide,
+            .targets = wanted};
+  }
   if (loss == Loss::mse && wide.is_complex())
     return {.loss = at::view_as_real(wide - moved).square().sum(-1).mean(),
             .predictions = wide,
@@ -131,12 +139,6 @@ Score score(Loss loss, const at::Tensor& output, const at::Tensor& target, const
   return {.loss = loss == Loss::mse ? torch::mse_loss(wide, moved) : torch::l1_loss(wide, moved),
           .predictions = wide,
           .targets = wanted};
-}
-
-bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b) {
-  std::erase(a, 1);
-  std::erase(b, 1);
-  return a == b;
 }
 
 at::Tensor with_type(const at::Tensor& tensor, at::ScalarType type, std::string_view name) {

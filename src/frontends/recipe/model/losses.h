@@ -32,6 +32,8 @@ struct LossOptions {
   std::optional<std::int64_t> class_dim;
   std::vector<double> class_weights;
   double label_smoothing = 0;
+  /// For `mse` and `l1`: whether a NaN in the target is a missing value, and counts for nothing.
+  bool masks_missing = false;
 };
 
 using ToDevice = std::function<at::Tensor(at::Tensor)>;
@@ -41,9 +43,6 @@ using ToDevice = std::function<at::Tensor(at::Tensor)>;
 /// target on the CPU, nothing waits for a device.
 Score score(Loss loss, const at::Tensor& output, const at::Tensor& target, const LossOptions& options,
             const ToDevice& to_device);
-
-/// Whether two shapes differ by dimensions of size 1 at most, as [8] and [8, 1] do.
-bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b);
 
 /// `tensor` in another type, unless that would overflow, change whole numbers or drop fractions. `name` is
 /// for an error.

@@ -20,7 +20,34 @@ at::Tensor activated(const at::Tensor& values, Activation activation) {
   return values.relu();
 }
 
+template <class Linear>
+at::Tensor through_layers(const Mlp::Shape& shape, const std::vector<at::Tensor>& given, const Linear& linear,
+                          at::ScalarType type) {
+  Mlp::expect_rows(given);
+  std::vector<at::Tensor> rows;
+  rows.reserve(given.size());
+  for (const at::Tensor& input : given)
+    rows.push_back((input.dim() == 2 ? input : input.reshape({input.size(0), -1})).to(type));
+  at::Tensor values = rows.size() == 1 ? rows.front() : torch::cat(rows, 1);
+  if (values.size(1) != shape.inputs) {
+    throw Error("the model was trained on ", shape.inputs, " inputs, and a sample has ", values.size(1),
+                "; give it data like the training data");
+  }
+  for (std::size_t i = 0; i < shape.hidden.size(); ++i)
+    values = activated(linear(i, values), shape.activation);
+  values = linear(shape.hidden.size(), values);
+  return shape.output.size() == 1 ? values : values.unflatten(1, shape.output);
+}
+
 }  // namespace
+
+void Mlp::expect_rows(const std::vector<at::Tensor>& arrays) {
+  for (const at::Tensor& array : arrays) {
+    if (array.dim() > 0 && array.size(0) == arrays.front().size(0)) continue;
+    throw Error("model.mlp gets ", tensor_text(array), " beside ", tensor_text(arrays.front()),
+                "; the first dimension of each must count the same samples");
+  }
+}
 
 Mlp::Mlp(Shape shape) : shape_(std::move(shape)) {
   constexpr double most_weights = 1e9;
@@ -42,18 +69,22 @@ Mlp::Mlp(Shape shape) : shape_(std::move(shape)) {
 }
 
 std::vector<at::Tensor> Mlp::run(const std::vector<at::Tensor>& given) {
-  std::vector<at::Tensor> rows;
-  rows.reserve(given.size());
-  for (const at::Tensor& input : given)
-    rows.push_back(input.reshape({input.size(0), -1}).to(layers_.front()->weight.scalar_type()));
-  at::Tensor values = rows.size() == 1 ? rows.front() : torch::cat(rows, 1);
-  if (values.size(1) != shape_.inputs) {
-    throw Error("the model was trained on ", shape_.inputs, " inputs, and a sample has ", values.size(1),
-                "; give it data like the training data");
-  }
-  for (torch::nn::Linear& layer : layers_)
-    values = &layer == &layers_.back() ? layer(values) : activated(layer(values), shape_.activation);
-  return {shape_.output.size() == 1 ? values : values.unflatten(1, shape_.output)};
+  return {through_layers(
+      shape_, given, [&](std::size_t i, const at::Tensor& values) { return layers_[i](values); },
+      layers_.front()->weight.scalar_type())};
+}
+
+std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)> Mlp::inference() const {
+  std::vector<std::pair<at::Tensor, std::optional<at::Tensor>>> weights;
+  weights.reserve(layers_.size());
+  for (const torch::nn::Linear& layer : layers_)
+    weights.emplace_back(layer->weight.variable_data(), layer->bias.variable_data());
+  return [this, weights](const std::vector<at::Tensor>& given) {
+    const auto linear = [&](std::size_t i, const at::Tensor& values) {
+      return at::linear(values, weights[i].first, weights[i].second);
+    };
+    return std::vector{through_layers(shape_, given, linear, weights.front().first.scalar_type())};
+  };
 }
 
 }  // namespace fulmen::detail

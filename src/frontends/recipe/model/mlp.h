@@ -24,8 +24,12 @@ class Mlp final : public ExportedModule {
   };
 
   explicit Mlp(Shape shape);
+  /// Throws unless each has a row for each sample.
+  static void expect_rows(const std::vector<at::Tensor>& arrays);
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& given) override;
+  /// `ProgramRunner::inference_for`.
+  std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)> inference() const;
   std::vector<Input> inputs() const override { return {{"x"}}; }
 
  private:

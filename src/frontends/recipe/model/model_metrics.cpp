@@ -46,8 +46,13 @@ void log_metrics(const std::vector<MetricName>& metrics, const std::string& stag
     const at::Tensor counted = target.ne(ignored_class);
     scores = scores.index_select(0, counted.nonzero().flatten().to(scores.device()));
     target = target.index({counted});
-    if (target.numel() == 0) return;
+  } else if (score.weight.defined() &&
+             target.isnan().any().item<bool>()) {  // The loss has left those out too.
+    const at::Tensor counted = target.isnan().logical_not();
+    scores = scores.flatten().index_select(0, counted.flatten().nonzero().flatten().to(scores.device()));
+    target = target.index({counted});
   }
+  if (target.numel() == 0) return;
   ctx.to_device(target, {.keep_type = true});
   for (const MetricName name : std::set(metrics.begin(), metrics.end()))
     ctx.log(concat(stage, '_', option_names(name).at(static_cast<std::size_t>(name))),

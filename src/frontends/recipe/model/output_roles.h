@@ -4,6 +4,10 @@
 
 namespace fulmen::detail {
 
+inline std::int64_t rows_in(const at::Tensor& tensor) {
+  return tensor.dim() > 0 ? tensor.size(0) : 1;
+}
+
 /// Tells a model's outputs that have a row for each sample from its scalars. It serves one mode.
 class OutputRoles {
  public:

@@ -8,7 +8,9 @@ namespace fulmen::detail {
 struct Scale {
   /// Both are float64. They are undefined for a tensor that stays as it is.
   at::Tensor mean, deviation;
-  FULMEN_FIELDS(mean, deviation)
+  /// Whether a tensor has these channels once for each step of a window.
+  bool repeats = false;
+  FULMEN_FIELDS(mean, deviation, repeats)
 
   at::Tensor standardized(const at::Tensor& values) const;
   /// Turns a model's output into the units of the target that this was measured on.
@@ -16,23 +18,31 @@ struct Scale {
 };
 
 /// Adds up batches. A NaN counts for nothing, and a constant gets the deviation 1.
-class ScaleMeter {
- public:
+struct ScaleMeter {
   void add(const at::Tensor& batch);
+  void add(const ScaleMeter& other);
   Scale scale() const;
+  std::int64_t constant_channels() const;
 
- private:
-  /// The sums are of the distances from `origin_`, which keeps them exact where the mean is large.
-  at::Tensor origin_, count_, sum_, squares_;
+  /// The sums are of the distances from `origin`, which keeps them exact where the mean is large.
+  at::Tensor origin, count, sum, squares;
+  FULMEN_FIELDS(origin, count, sum, squares)
 };
 
 /// `model.standardize`.
 struct Standardization {
   std::vector<Scale> inputs, targets;
   FULMEN_FIELDS(inputs, targets)
+};
 
-  /// Measures those of the `training` data that are marked.
-  static Standardization of(const Loader<c::Batch>& training, const std::vector<bool>& inputs, bool targets);
+/// Measures those of a batch's tensors that are marked.
+struct StandardizationMeter {
+  void add(const c::Batch& batch, const std::vector<bool>& scales_input, bool scales_targets);
+  void add(const StandardizationMeter& other);
+  Standardization result() const;
+
+  std::vector<ScaleMeter> inputs, targets;
+  FULMEN_FIELDS(inputs, targets)
 };
 
 /// Each tensor by the scale in its place, if there is one.
