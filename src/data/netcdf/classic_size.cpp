@@ -1,10 +1,11 @@
 #include "data/netcdf/classic_size.h"
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <netcdf.h>
 
-#include "data/netcdf/netcdf_file.h"
+#include "data/netcdf/status.h"
 
 namespace fulmen::detail {
 namespace {

@@ -10,6 +10,7 @@
 #include "base/core/files.h"
 #include "base/core/text.h"
 #include "data/netcdf/classic_size.h"
+#include "data/netcdf/status.h"
 
 namespace fulmen::detail {
 namespace {
@@ -60,11 +61,6 @@ void add_names(int group, const std::string& start, std::vector<std::string>& na
 std::unique_lock<std::recursive_mutex> lock_netcdf() {
   static std::recursive_mutex mutex;
   return std::unique_lock(mutex);
-}
-
-void expect_netcdf(int status) {
-  if (status != NC_NOERR)
-    throw Error(nc_strerror(status), "; check that the file is whole, and that nothing is writing to it");
 }
 
 NetcdfFile::NetcdfFile(const std::filesystem::path& path) {

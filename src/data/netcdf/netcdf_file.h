@@ -64,7 +64,4 @@ class NetcdfFile {
   int id_ = -1;
 };
 
-/// Throws netCDF-C's message, unless the status is that of success.
-void expect_netcdf(int status);
-
 }  // namespace fulmen::detail
