@@ -9,11 +9,11 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # The layers from the top down, and in each its folders from the top down. "." has a layer's own files.
 LAYERS = {
-    "frontends": "command python fortran c solver cli sweep recipe/data recipe/model config",
+    "frontends": "command python fortran c/parts c solver cli sweep recipe/data recipe/model config",
     "plugins": ". callbacks loggers mlflow object_store tuner",
     "train": "loop step checkpoint metrics runs optim .",
     "data": "images netcdf tables loaders",
-    "compute": "exported recompute kernels/vectorized kernels devices runtimes",
+    "compute": "capture exported recompute kernels/vectorized kernels devices runtimes",
     "distributed": "parallel comm transport launch",
     "base": "formats core",
 }
@@ -27,6 +27,7 @@ EXCEPTIONS = {
         "frontends/",
         # It reads the files that runs and exports leave.
         "base/formats/json.h",
+        "compute/capture/",
         "compute/exported/archive.h",
         "compute/exported/program.h",
         "plugins/loggers/csv_text.h",
@@ -41,7 +42,8 @@ EXCEPTIONS = {
         "train/optim/fused_step.h",
         "train/runs/remote_store.h",
     ),
-    "frontends/c": ("frontends/",),
+    "frontends/c/parts": ("frontends/",),
+    "frontends/c": ("frontends/", "compute/runtimes/shared_library.h", "train/runs/remote_store.h"),
     "frontends/solver": ("frontends/",),
     "frontends/cli": ("frontends/",),
     # A config within a run's folder names that run, and one without a seed takes its run's.
@@ -53,6 +55,7 @@ EXCEPTIONS = {
     "frontends/recipe/model": (
         "frontends/",
         "base/formats/json.h",
+        "compute/capture/",
         "compute/exported/",
         "compute/recompute/side_effects.h",
     ),

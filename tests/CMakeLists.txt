@@ -76,6 +76,8 @@ add_subdirectory(tpu)
 # For scripts/test-interop.
 fulmen_add_program(convert interop/tools/convert.cpp)
 fulmen_add_program(exported_steps interop/exported/steps.cpp)
+fulmen_add_program(save_models interop/exported/save_models.cpp)
+target_include_directories(save_models PRIVATE . ${PROJECT_SOURCE_DIR}/examples)
 fulmen_add_program(read_data interop/data/read_data.cpp)
 target_link_libraries(read_data PRIVATE fulmen::arrow fulmen::images)
 if(TARGET fulmen::netcdf)

@@ -23,7 +23,11 @@ int main(int argc, char** argv) try {
     std::cout << "\nStep " << ctx.global_step() << ": " << model.sample(prompt, 70) << '\n';
   };
   trainer.add<fulmen::EveryNSteps>({.action = show, .rank_zero_only = true, .steps = 100});
-  trainer.fit(model, passages);
+  const fulmen::FitResult fit = trainer.fit(model, passages);
+  if (!trainer.is_global_zero()) return 0;
+  fulmen::save_exported(
+      model, [&](const torch::Tensor& bytes) { return model.forward(bytes); }, prompt.unsqueeze(0),
+      fit.log_dir / "gpt.pt2");
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

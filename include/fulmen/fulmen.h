@@ -33,6 +33,7 @@
 #include <fulmen/data/tokens.h>
 #include <fulmen/data/windows.h>
 #include <fulmen/exported/exported_module.h>
+#include <fulmen/exported/save_exported.h>
 #include <fulmen/loggers/csv_logger.h>
 #include <fulmen/loggers/svg_logger.h>
 #include <fulmen/loggers/tensorboard_logger.h>

@@ -48,7 +48,7 @@ outputs:
           bin: [fulmen]
           include: [fulmen/fulmen.h]
           files: [lib/libfulmen.a, lib/libfulmen_arrow.a, lib/libfulmen_images.a, lib/libfulmen_netcdf.a,
-                  lib/cmake/fulmen/fulmenConfig.cmake]
+                  lib/fulmen/libfulmen_yaml.so, lib/cmake/fulmen/fulmenConfig.cmake]
 
   - package:
       name: fulmen-python

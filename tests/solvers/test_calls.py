@@ -331,3 +331,24 @@ def test_a_traced_derivative_is_refused_at_a_size_for_which_it_does_not_hold():
     trainer.results("predict", [torch.ones(10, 3)], like=[torch.ones(10, 3)])
     with pytest.raises(RuntimeError, match="must be at most 10"):
         trainer.results("predict", [torch.ones(11, 3)], like=[torch.ones(11, 3)])
+
+
+def test_a_solvers_run_is_exported_and_then_needs_no_config():
+    x = 300 + torch.randn(16, 3)
+    y = 5 * x[:, :2]
+    more = f"trainer.remote_dir: file://{Path.cwd()}/remote\nreplay: {{capacity: 20}}\n"
+    trainer = Trainer(f"model: {{mlp: [8], activation: tanh, loss: mse, standardize: true}}\n{SGD}{more}")
+    for _ in range(5):
+        trainer.loss("step", [x], [y])
+    [expected] = trainer.results("predict", [x], like=[y])
+    trainer.call("finish")
+    assert list(Path("remote").rglob("last.ckpt"))
+    Job(FULMEN, "export", "--config=runs/version_0/config.yaml", "--output=trained.pt2").succeed()
+    model = torch.export.load("trained.pt2").module()
+    torch.testing.assert_close(model(x), expected)
+
+    LIBRARY.fulmen_destroy(trainer.handle)
+    check(LIBRARY.fulmen_create(ctypes.byref(trainer.handle), b"trained.pt2", None, None))
+    torch.testing.assert_close(trainer.results("predict", [x], like=[y]), [expected])
+    gradient = trainer.results("input_gradient", [x], [torch.ones_like(y)], like=[x])
+    torch.testing.assert_close(gradient, [vjp(model, x, torch.ones_like(y))[1]])

@@ -86,6 +86,61 @@ def test_the_library_exports_its_own_functions_and_needs_no_mpi(prefix):
     assert "libmpi" not in output("ldd", library) and "MPI_" not in output("nm", "-Du", library)
 
 
+def test_the_library_alone_runs_the_manuals_programs_with_no_config(prefix):
+    library = next(prefix.rglob("libfulmen_c.so.1"))
+    needed = set(re.findall(r"NEEDED.*\[(.*?)\.so", output("readelf", "-d", library)))
+    runtime = {"ld-linux-x86-64", "libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++"}
+    assert all(name in runtime or name.startswith(("libc10", "libtorch")) for name in needed), needed
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    fulmen_export.export(model, (torch.ones(2, 3),), "trained.pt2")
+    expected = model.eval()(torch.arange(1.0, 7).view(2, 3)).flatten().tolist()
+    page = (ROOT / "docs/deploying.md").read_text()
+    for language, name in [("c", "infer.c"), ("fortran", "infer.f90")]:
+        Path(name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.S)[1])
+    output("gcc", *STRICT_C, "infer.c", *pkg_config("--cflags", "--libs"), "-o", "in_c")
+    output(
+        "gfortran", *pkg_config("--variable=fortran_source"), "infer.f90", *pkg_config("--libs"), "-o", "in_f"
+    )
+    Path("alone").mkdir()
+    shutil.copy(library, "alone")
+    before = sorted(os.listdir())
+    # The second is one rank of a job whose others never come.
+    for program, place in [
+        ("./in_c", {}),
+        ("./in_f", {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2}),
+    ]:
+        job = Job(program, env={"LD_PRELOAD": "alone/libfulmen_c.so.1", **place}).succeed()
+        assert list(map(float, job.out.split())) == pytest.approx(expected, abs=1e-6) and not job.err
+    assert sorted(os.listdir()) == before
+
+
+def test_the_optional_parts_load_only_when_a_config_asks_for_them(prefix):
+    def create(config, library):
+        Path("config.yaml").write_text(f"{QUIET}model: {{mlp: [4], loss: mse}}\n{config}")
+        script = """if True:
+            import ctypes, sys
+            library, handle = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+            library.fulmen_last_error.restype = ctypes.c_char_p
+            library.fulmen_create(ctypes.byref(handle), b"config.yaml", None, None)
+            print(library.fulmen_last_error(), open("/proc/self/maps").read())
+            library.fulmen_destroy(handle)"""
+        return output(sys.executable, "-c", script, library)
+
+    library = next(prefix.rglob("libfulmen_c.so.1"))
+    for config, expected in [
+        ("", {"libyaml-cpp"}),
+        (f"trainer.remote_dir: file://{Path.cwd()}/remote", {"libyaml-cpp", "libarrow", "libcurl"}),
+        (
+            "loggers.MLFlowLogger: {tracking_uri: 'http://127.0.0.1:1', close_timeout: 0}",
+            {"libyaml-cpp", "libcurl"},
+        ),
+    ]:
+        seen = create(config, library)
+        assert seen.startswith("b''") and set(re.findall("libyaml-cpp|libarrow|libcurl", seen)) == expected
+    assert "a config needs yaml-cpp" in create("", Path(shutil.copy(library, ".")).absolute())
+
+
 @pytest.mark.usefixtures("no_mpi_f08")
 @pytest.mark.parametrize(("name", "steps"), [("heat", 3000), ("adjoint", 2000)])
 def test_a_killed_fortran_solver_resumes_to_the_same_bits_and_has_learnt(prefix, examples, name, steps):

@@ -73,7 +73,8 @@ int fulmen_refuse(const char* why);
 
 /** Collective. Starts or resumes the fit that the YAML file `config` describes, and sets `*trainer`, to null
  * on failure. Without a `communicator`, the ranks are those that a launcher has started, if any. Without a
- * `model`, it is the file that the config names. */
+ * `model`, it is the file that the config names. A .pt2 file in the config's place gives a handle that only
+ * predicts, and that needs no other rank unless it has a `communicator`. */
 int fulmen_create(fulmen_trainer** trainer, const char* config, const fulmen_communicator* communicator,
                   const fulmen_model* model);
 

@@ -8,6 +8,8 @@
 
 #include <torch/nn/module.h>
 
+#include <fulmen/core/value.h>
+
 // Models that were defined in Python. docs/python-models.md says how to export one.
 namespace fulmen {
 
@@ -33,6 +35,10 @@ class ExportedModule : public torch::nn::Module {
   /// Its operators in a line, which is the same for each export of one model. TorchScript gives none.
   virtual std::string graph_summary() const { return {}; }
 
+  /// What `fulmen export` has noted of the data, such as its "columns" and "classes". Other files have
+  /// nothing.
+  virtual Value description() const { return {}; }
+
   /// Unlike in LibTorch, a new type leaves whole numbers alone. Complex ones follow to float32 and float64.
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;
@@ -57,10 +63,10 @@ struct ExportedOptions {
   std::vector<std::string> recompute = {};
 };
 
-/// Reads a file of `fulmen_export.export` or `torch.export.save`, with its tensors on the CPU. The latter
-/// loads in the mode that it was exported in, and is refused if it shows that it has lost a backward pass or
-/// an input. A file can call only LibTorch's tensor operators: it runs no other code, and touches no other
-/// file.
+/// Reads a file of Fulmen, `fulmen_export.export` or `torch.export.save`, with its tensors on the CPU. The
+/// last loads in the mode that it was exported in, and is refused if it shows that it has lost a backward
+/// pass or an input. A file can call only LibTorch's tensor operators: it runs no other code, and touches no
+/// other file.
 std::shared_ptr<ExportedModule> load_exported(const std::filesystem::path& path,
                                               const ExportedOptions& options = {});
 

@@ -102,6 +102,22 @@ nlohmann::ordered_json to_json(const Value& value) {
   return array;
 }
 
+Value from_json(const Json& json) {
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_integer()) return json.get<std::int64_t>();
+  if (json.is_number()) return json.get<double>();
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_array()) {
+    Value::List items;
+    for (const Json& item : json) items.push_back(from_json(item));
+    return items;
+  }
+  if (!json.is_object()) return {};
+  Value::Dict entries;
+  for (const auto& [key, item] : json.items()) entries.emplace_back(key, from_json(item));
+  return entries;
+}
+
 std::string dump_json(const nlohmann::ordered_json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }

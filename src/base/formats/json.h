@@ -23,6 +23,7 @@ nlohmann::json parse_json(std::string_view text);
 
 /// A number that is not finite becomes null, and a tensor its number or its description.
 nlohmann::ordered_json to_json(const Value& value);
+Value from_json(const nlohmann::json& json);
 /// Broken UTF-8 becomes the replacement character.
 std::string dump_json(const nlohmann::ordered_json& json, int indent = -1);
 

@@ -124,6 +124,8 @@ Archive read_archive(const std::filesystem::path& path) {
   const std::string name = model_name(zip);
   Archive archive{.main = read_archived_graph(zip, "", name), .weights = {}};
   archive.weights = read_tensors(zip, "data/weights/", name + "_weights_config.json", archive.main.program);
+  if (zip.contains(description_record))
+    archive.description = from_json(read_json_record(zip, description_record));
   if (!zip.contains(checked_note)) return archive;
   const Json note = read_json_record(zip, checked_note);
   if (note.at("version") != 1) {
@@ -147,33 +149,6 @@ std::vector<at::Tensor> read_examples(const std::filesystem::path& path) {
     return Value();
   }).for_each_tensor([&](const at::Tensor& example) { examples.push_back(example); });
   return examples;
-}
-
-at::ScalarType element_type_of(const Json& number) {
-  static const std::map<std::int64_t, at::ScalarType> types = {{1, at::kByte},
-                                                               {2, at::kChar},
-                                                               {3, at::kShort},
-                                                               {4, at::kInt},
-                                                               {5, at::kLong},
-                                                               {6, at::kHalf},
-                                                               {7, at::kFloat},
-                                                               {8, at::kDouble},
-                                                               {9, at::kComplexHalf},
-                                                               {10, at::kComplexFloat},
-                                                               {11, at::kComplexDouble},
-                                                               {12, at::kBool},
-                                                               {13, at::kBFloat16},
-                                                               {28, at::kUInt16},
-                                                               {29, at::kFloat8_e4m3fn},
-                                                               {30, at::kFloat8_e5m2},
-                                                               {31, at::kFloat8_e4m3fnuz},
-                                                               {32, at::kFloat8_e5m2fnuz},
-                                                               {33, at::kFloat8_e8m0fnu},
-                                                               {34, at::kUInt32},
-                                                               {35, at::kUInt64}};
-  const auto found = types.find(number.get<std::int64_t>());
-  if (found == types.end()) throw Error("it has the unknown element type ", number.dump());
-  return found->second;
 }
 
 }  // namespace fulmen::detail

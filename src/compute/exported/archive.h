@@ -9,6 +9,10 @@
 #include <ATen/core/Tensor.h>
 #include <nlohmann/json.hpp>
 
+#include <fulmen/core/value.h>
+
+#include "compute/exported/tensor_meta.h"
+
 // A .pt2 file: a zip archive with a graph in JSON, and the bytes of its tensors.
 namespace fulmen::detail {
 
@@ -26,7 +30,12 @@ struct Archive {
   /// What `fulmen_export` adds: the graph of evaluation, and the modules that evaluate in the main one too.
   std::optional<ArchivedGraph> evaluation = std::nullopt;
   std::vector<std::string> always_evaluating = {};
+  /// Only a file that Fulmen has written has one. Its graph is that of evaluation.
+  Value description = {};
 };
+
+/// `torch.export.load` gives it among its `extra_files`.
+inline constexpr const char* description_record = "extra/fulmen.json";
 
 enum class ModelFormat : std::uint8_t { none, exported, torchscript };
 ModelFormat model_format(const std::filesystem::path& path);
@@ -37,8 +46,5 @@ Archive read_archive(const std::filesystem::path& path);
 /// The tensors that the export was given as examples, in order. There are none if the file does not hold
 /// them.
 std::vector<at::Tensor> read_examples(const std::filesystem::path& path);
-
-/// The file has numbers of its own for element types.
-at::ScalarType element_type_of(const nlohmann::json& number);
 
 }  // namespace fulmen::detail

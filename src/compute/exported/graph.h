@@ -62,6 +62,8 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Operand> outputs;
   std::size_t slots = 0;
+  /// What a file calls each slot.
+  std::vector<std::string> names = {};
 };
 
 struct Node {

@@ -32,13 +32,6 @@ double real_in(const Json& value) {
   return named ? *named : value.get<double>();
 }
 
-template <class Enum>
-Enum numbered(const Json& number, std::initializer_list<Enum> from_one) {
-  const auto place = number.get<std::uint64_t>() - 1;
-  if (place >= from_one.size()) throw Error("it has the unknown layout ", number.dump());
-  return from_one.begin()[place];
-}
-
 c10::IValue constant_in(const std::string& kind, const Json& value) {
   if (kind == "as_none") return {};
   if (kind == "as_int") return value.get<std::int64_t>();
@@ -50,14 +43,8 @@ c10::IValue constant_in(const std::string& kind, const Json& value) {
     const Json& index = value.at("index");
     return at::Device(value.at("type").get<std::string>() + (index.is_null() ? "" : ":" + index.dump()));
   }
-  if (kind == "as_memory_format") {
-    using enum at::MemoryFormat;
-    return numbered(value, {Contiguous, ChannelsLast, ChannelsLast3d, Preserve});
-  }
-  if (kind == "as_layout") {
-    using enum at::Layout;
-    return numbered(value, {Sparse, SparseCsr, SparseCsc, SparseBsr, SparseBsc, Mkldnn, Strided});
-  }
+  if (kind == "as_memory_format") return memory_format_of(value);
+  if (kind == "as_layout") return layout_of(value);
   throw Error("it has an argument of the kind ", std::quoted(printable(kind)),
               kind == "as_custom_obj"
                   ? ", which needs Python; export the model without custom objects"
@@ -102,13 +89,12 @@ class GraphReader {
     Graph graph;
     for (const Json& input : json_.at("inputs")) graph.inputs.push_back(operand(input, /*defines=*/true));
     for (const Json& node : json_.at("nodes")) {
-      // These hold the device and the types of the export, which are free to change.
-      if (node.at("target") != "torch.ops.aten._assert_tensor_metadata.default") {
-        graph.nodes.push_back(read_node(node));
-      }
+      if (node.at("target") != metadata_assertion) graph.nodes.push_back(read_node(node));
     }
     for (const Json& output : json_.at("outputs")) graph.outputs.push_back(operand(output));
     graph.slots = slots_.size();
+    graph.names.resize(graph.slots);
+    for (const auto& [name, slot] : slots_) graph.names[slot] = name;
     return graph;
   }
 

@@ -20,6 +20,9 @@ struct GraphNotes {
   std::map<std::string, std::string> foreign_modules;
 };
 
+/// Such nodes hold the device and the types of the export, which are free to change. They are not read.
+inline constexpr const char* metadata_assertion = "torch.ops.aten._assert_tensor_metadata.default";
+
 /// `namespaces` has those of the operators that are allowed beside ATen's.
 Graph read_graph(const nlohmann::json& graph, const std::vector<std::string>& namespaces, GraphNotes& notes);
 

@@ -30,6 +30,7 @@ class InputCheck {
   explicit InputCheck(const nlohmann::json& program);
 
   const std::vector<Input>& inputs() const { return inputs_; }
+  bool has_guards() const { return !guards_.empty(); }
   /// The conditions of the export that cannot be checked.
   const std::vector<std::string>& unread_guards() const { return unread_guards_; }
 

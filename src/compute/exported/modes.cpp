@@ -136,7 +136,8 @@ void FileModes::expect(bool training, const std::string& file) const {
     if (!warned_.exchange(true)) rank_zero_warn(concat(file, parts...));
   };
   constexpr std::string_view fixed = " was exported in evaluation mode";
-  constexpr std::string_view remedy = "; in Python, call model.train() before you export it";
+  const std::string_view remedy = is_of_evaluation_ ? "; to train on, start from the checkpoint of its run"
+                                                    : "; in Python, call model.train() before you export it";
   if (!exported_in_evaluation()) {
     if (training || doubts_.empty() || warned_) return;
     warn(" does this in evaluation too, which Python's code may do only in training: ",

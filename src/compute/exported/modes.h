@@ -39,12 +39,15 @@ class FileModes {
   void note_change(const std::string& name);
   const std::set<std::string>& changed_in_evaluation() const { return changed_; }
 
-  bool exported_in_evaluation() const { return evaluates_ && !trains_; }
+  /// The file says so itself, whatever its operators show.
+  void note_export_of_evaluation() { is_of_evaluation_ = true; }
+  bool exported_in_evaluation() const { return is_of_evaluation_ || (evaluates_ && !trains_); }
   /// Throws if the file cannot give that mode, and warns once if it may not.
   void expect(bool training, const std::string& file) const;
 
  private:
   std::string remedy_;
+  bool is_of_evaluation_ = false;
   bool trains_ = false;
   bool evaluates_ = false;
   bool matters_ = false;

@@ -7,7 +7,6 @@
 #include "base/core/text.h"
 #include "base/formats/json.h"
 #include "base/formats/limits.h"
-#include "compute/exported/archive.h"
 
 namespace fulmen::detail {
 namespace {
@@ -131,10 +130,23 @@ std::vector<bool> ExportedProgram::inputs_of(Input::Kind kind) const {
   return are;
 }
 
+std::vector<std::string> ExportedProgram::state_names() const {
+  std::vector<std::string> names;
+  names.reserve(inputs.size());
+  for (const Input& input : inputs) names.push_back(input.kind == Input::Kind::constant ? "" : input.name);
+  return names;
+}
+
+ExportedProgram program_of(const Archive& archive, const std::vector<std::string>& namespaces) {
+  ExportedProgram program = program_in(archive.main, archive.weights, namespaces);
+  program.description = archive.description;
+  return program;
+}
+
 ExportedProgram read_program(const std::filesystem::path& path, const std::vector<std::string>& namespaces) {
   try {
     const Archive archive = read_archive(path);
-    ExportedProgram program = program_in(archive.main, archive.weights, namespaces);
+    ExportedProgram program = program_of(archive, namespaces);
     if (!archive.evaluation) return program;
     program.evaluation =
         std::make_shared<ExportedProgram>(program_in(*archive.evaluation, archive.weights, namespaces));
@@ -183,13 +195,15 @@ Value describe_program(const ExportedProgram& program) {
   const auto listed = [](const std::set<std::string>& names) {
     return Value::List(names.begin(), names.end());
   };
-  return Value::Dict{{"inputs", inputs},
-                     {"outputs", std::ssize(program.graph.outputs) - std::ssize(program.mutations)},
-                     {"checked in both modes", program.evaluation != nullptr},
-                     {"parameters", tensors(parameter)},
-                     {"buffers", tensors(buffer)},
-                     {"missing operators", listed(program.notes.missing)},
-                     {"refused operators", listed(program.notes.refused)}};
+  Value shown = Value::Dict{{"inputs", inputs},
+                            {"outputs", std::ssize(program.graph.outputs) - std::ssize(program.mutations)},
+                            {"checked in both modes", program.evaluation != nullptr},
+                            {"parameters", tensors(parameter)},
+                            {"buffers", tensors(buffer)},
+                            {"missing operators", listed(program.notes.missing)},
+                            {"refused operators", listed(program.notes.refused)}};
+  if (!program.description.is_none()) shown["description"] = program.description;
+  return shown;
 }
 
 }  // namespace fulmen::detail

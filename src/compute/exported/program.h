@@ -7,6 +7,7 @@
 
 #include <fulmen/core/value.h>
 
+#include "compute/exported/archive.h"
 #include "compute/exported/graph_reader.h"
 #include "compute/exported/input_check.h"
 #include "compute/exported/retarget.h"
@@ -41,11 +42,17 @@ struct ExportedProgram {
   std::vector<std::string> output_keys;
   /// Only from `fulmen_export`, which has checked both programs against the model.
   std::shared_ptr<ExportedProgram> evaluation;
+  /// As in `Archive`.
+  Value description;
 
+  /// For each input, its name if it is a parameter or a buffer.
+  std::vector<std::string> state_names() const;
   /// For each input, whether it is of that kind.
   std::vector<bool> inputs_of(Input::Kind kind) const;
 };
 
+/// That of the main graph. It may throw the errors of `nlohmann::json` too.
+ExportedProgram program_of(const Archive& archive, const std::vector<std::string>& namespaces);
 ExportedProgram read_program(const std::filesystem::path& path, const std::vector<std::string>& namespaces);
 
 /// Throws unless all its operators can run.

@@ -89,8 +89,11 @@ ProgramModule::ProgramModule(const std::filesystem::path& path, const ExportedOp
     graph_summary_ = summarize_graph(evaluation ? *evaluation : program);
     dropouts_ = dropout_rates(program);
     is_checked_ = evaluation != nullptr;
-    if (!is_checked_) pitfalls_ = find_pitfalls(program, path);
-    if (!is_checked_) lost_autocast_ = devices_without_autocast(program);
+    description_ = program.description;
+    if (!is_checked_ && description_.is_none()) {
+      pitfalls_ = find_pitfalls(program, path);
+      lost_autocast_ = devices_without_autocast(program);
+    }
     recurrent_weights_ = recurrent_weights_of(program);
     add_training(std::move(program), options, counts_losses);
     if (is_checked_) add_evaluation(std::move(*evaluation), path, counts_losses);
@@ -129,7 +132,10 @@ void ProgramModule::add_training(ExportedProgram program, const ExportedOptions&
                                  .recomputed = modules_matching(options.recompute, program.graph)};
   runner_ = std::make_unique<ProgramRunner>(
       std::move(program), file_, leading_tensor(*this),
-      [this](const std::string& name) -> const Module& { return known_module(name); }, std::move(running));
+      [this](const std::string& name) -> const Module& {
+        return description_.is_none() ? known_module(name) : always_training_;
+      },
+      std::move(running));
   if (!is_checked_ && runner_->modes().exported_in_evaluation()) eval();
 }
 

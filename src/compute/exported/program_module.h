@@ -27,6 +27,7 @@ class ProgramModule final : public ExportedModule, public BufferRules {
   void to(torch::Device device, bool non_blocking = false) override;
 
   std::string graph_summary() const override { return graph_summary_; }
+  Value description() const override { return description_; }
   const std::vector<double>& dropouts() const { return dropouts_; }
   const Pitfalls& pitfalls() const { return pitfalls_; }
 
@@ -48,6 +49,7 @@ class ProgramModule final : public ExportedModule, public BufferRules {
 
   std::string file_;
   std::string graph_summary_;
+  Value description_;
   std::vector<double> dropouts_;
   /// Whether `fulmen_export` wrote the file.
   bool is_checked_ = false;

@@ -29,12 +29,11 @@ ProgramRunner::ProgramRunner(ExportedProgram program, std::string file, at::Tens
                              const FindModule& find_module, Options options)
     : program_(std::move(program)),
       file_(std::move(file)),
+      state_names_(program_.state_names()),
       leader_(std::move(leader)),
       recomputed_(std::move(options.recomputed)),
       constants_{at::kCPU, program_.exported.type} {
-  for (const ExportedProgram::Input& input : program_.inputs) {
-    state_names_.push_back(input.kind == InputKind::constant ? "" : input.name);
-  }
+  if (!program_.description.is_none()) modes_.note_export_of_evaluation();
   for (const std::string& name : survey_modes(program_.graph, state_names_, modes_)) {
     mode_owners_[name] = &find_module(name);
   }

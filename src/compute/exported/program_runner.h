@@ -79,7 +79,6 @@ class ProgramRunner {
 
   ExportedProgram program_;
   std::string file_;
-  /// For each input of the graph, its name if it is a parameter or a buffer.
   std::vector<std::string> state_names_;
   FileModes modes_{concat("export it with ", checked_export)};
   /// The modules on whose modes the graph depends.

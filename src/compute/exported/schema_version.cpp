@@ -11,9 +11,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Those of PyTorch 2.14 to 2.16.
-constexpr std::int64_t known_major = 8;
-constexpr std::int64_t known_minor = 20;
 constexpr std::string_view schema_remedy = "; upgrade Fulmen, or export it with PyTorch 2.11 to 2.16";
 
 void expect_only(std::initializer_list<std::string_view> known, const Json& object, std::string_view what) {

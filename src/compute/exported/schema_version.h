@@ -6,6 +6,10 @@
 // version only adds kinds of things, which their readers refuse, and fields.
 namespace fulmen::detail {
 
+/// The schema of PyTorch 2.14 to 2.16.
+inline constexpr std::int64_t known_major = 8;
+inline constexpr std::int64_t known_minor = 20;
+
 /// Throws for another major version. Returns whether the minor one is newer than any that Fulmen knows.
 bool has_newer_schema(const nlohmann::json& program);
 

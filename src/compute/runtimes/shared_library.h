@@ -6,7 +6,7 @@
 
 namespace fulmen::detail {
 
-/// A vendor's library that is opened at run time. It stays loaded, as such libraries start threads.
+/// A library that is opened at run time. It stays loaded, as such libraries start threads.
 class SharedLibrary {
  public:
   /// `flags` are those of `dlopen`. The `remedy` ends each error about this library.

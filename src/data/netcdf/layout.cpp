@@ -90,7 +90,7 @@ std::string description_of(const NetcdfVariable& variable, const std::vector<Dim
 
 TimeAxis axis_of(const NetcdfVariable& coordinate) {
   const at::Tensor values = coordinate.read().to(at::kDouble);
-  const double* const first = values.const_data_ptr<double>();
+  const auto* const first = values.const_data_ptr<double>();
   TimeAxis axis{coordinate.text("calendar"), coordinate.text("units"), {first, first + values.numel()}};
   for (std::size_t i = 0; i < axis.values.size(); ++i) {
     if (std::isfinite(axis.values[i]) && (i == 0 || axis.values[i] > axis.values[i - 1])) continue;

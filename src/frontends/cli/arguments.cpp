@@ -19,6 +19,20 @@ struct Help final : CLI::Formatter {
   }
 };
 
+/// A flag without a value turns something on.
+void apply_flag(const Config& config, const std::string& name, const std::string& value) {
+  try {
+    config.set(Value::Dict{{name, value}});
+  } catch (const Error& first) {
+    if (!value.empty()) throw;
+    try {
+      config.set(Value::Dict{{name, "true"}});
+    } catch (const Error&) {
+      throw first;
+    }
+  }
+}
+
 }  // namespace
 
 Arguments parse_arguments(int argc, const char* const* argv, const std::string& description,
@@ -70,6 +84,22 @@ Arguments parse_arguments(int argc, const char* const* argv, const std::string& 
     }
   }
   return arguments;
+}
+
+Value::Dict apply_arguments(Config& config, const Arguments& arguments) {
+  for (const std::string& file : arguments.configs) config.read(file);
+  if (!arguments.command.empty() && lower_case(arguments.command) != "fit" && arguments.command != "sweep")
+    config.forget_origin_of_run();
+  Value::Dict for_sweep;
+  for (const auto& [name, value] : arguments.settings) {
+    if (constexpr std::string_view own = "sweep."; arguments.command == "sweep" && name.starts_with(own)) {
+      for_sweep.emplace_back(name.substr(own.size()), value.empty() ? "true" : value);
+    } else {
+      apply_flag(config, name, value);
+    }
+  }
+  config.values();
+  return for_sweep;
 }
 
 }  // namespace fulmen::detail

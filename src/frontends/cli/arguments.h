@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "frontends/config/config.h"
+
 namespace fulmen::detail {
 
 struct Arguments {
@@ -22,5 +24,8 @@ struct Arguments {
 /// `footer` ends the help.
 Arguments parse_arguments(int argc, const char* const* argv, const std::string& description,
                           const std::string& footer);
+
+/// Applies the files and the flags. Returns the flags that are a sweep's own.
+Value::Dict apply_arguments(Config& config, const Arguments& arguments);
 
 }  // namespace fulmen::detail

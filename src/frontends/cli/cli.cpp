@@ -27,35 +27,6 @@ std::string help_footer(const Config& config) {
   return text + "\nAdd one together with --print_config to see its options.\n";
 }
 
-/// A flag without a value turns something on.
-void apply_flag(const Config& config, const std::string& name, const std::string& value) {
-  try {
-    config.set(Value::Dict{{name, value}});
-  } catch (const Error& first) {
-    if (!value.empty()) throw;
-    try {
-      config.set(Value::Dict{{name, "true"}});
-    } catch (const Error&) {
-      throw first;
-    }
-  }
-}
-
-/// Applies the files and the flags. Returns the flags that are a sweep's own.
-Value::Dict configure(Config& config, const Arguments& arguments) {
-  for (const std::string& file : arguments.configs) config.read(file);
-  Value::Dict for_sweep;
-  for (const auto& [name, value] : arguments.settings) {
-    if (constexpr std::string_view own = "sweep."; arguments.command == "sweep" && name.starts_with(own)) {
-      for_sweep.emplace_back(name.substr(own.size()), value.empty() ? "true" : value);
-    } else {
-      apply_flag(config, name, value);
-    }
-  }
-  config.values();
-  return for_sweep;
-}
-
 void expect_files_that_can_be_read_again(const Config& config, const Arguments& arguments) {
   const bool has_ranks =
       config.trainer.strategy == Strategy::ddp && config.trainer.devices.count().value_or(1) != 1;
@@ -124,7 +95,7 @@ int run_cli(int argc, const char* const* argv, const Program& program, const cli
     }
     if (std::ranges::count(arguments.settings | std::views::keys, "sweep.as_trial") > 0)
       status = sweep_has_changed;
-    const Value::Dict sweep_flags = configure(config, arguments);
+    const Value::Dict sweep_flags = apply_arguments(config, arguments);
     if (arguments.print_config) {
       std::cout << yaml_text(config.values());
       status = 1;

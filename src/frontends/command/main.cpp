@@ -10,6 +10,7 @@
 #include "base/core/table.h"
 #include "base/core/text.h"
 #include "frontends/command/compare.h"
+#include "frontends/command/export.h"
 #include "frontends/command/inspect.h"
 #include "frontends/command/predictions.h"
 
@@ -32,7 +33,7 @@ int run_command(int argc, const char* const* argv) {
   const auto run = [&](Trainer& trainer, Stage stage, RunOptions from, cli::Results& results) {
     const bool fits = stage == Stage::fit;
     FileModel model(model_options, optimization, fits ? FileModel::Use::fit : FileModel::Use::evaluation);
-    FileData data(data_options, model, fits);
+    FileData data(data_options, model, fits ? FileData::Use::fit : FileData::Use::evaluation);
     if (fits) {
       model.save_hyperparameters(Value(Value::Dict{{"batch_size", data_options.batch_size}}));
       results.fit = trainer.fit(model, data, from);
@@ -68,6 +69,7 @@ int run_command(int argc, const char* const* argv) {
       {.description =
            "Trains an MLP, or a model that Python exported, on arrays, tables, images, tokens or series.\n"
            "`fulmen runs [ROOT]` lists runs, and `fulmen report [ROOT]` draws them.\n"
+           "`fulmen export --config FILE --output=FILE` writes a run's model or its weights.\n"
            "`fulmen inspect FILE` prints what a model, a checkpoint or an array file holds.\n"
            "`fulmen --version` prints the release."});
 }
@@ -78,6 +80,7 @@ int run_command(int argc, const char* const* argv) {
 int main(int argc, char** argv) try {
   const std::string_view command = argc > 1 ? argv[1] : "";
   if (command == "runs" || command == "report") return fulmen::detail::compare_runs(argc - 1, argv + 1);
+  if (command == "export") return fulmen::detail::export_run(argc - 1, argv + 1);
   if (command == "inspect") return fulmen::detail::inspect({argv + 2, argv + argc});
   if (command == "--version") {
     std::cout << "fulmen " << fulmen::version() << " (LibTorch " TORCH_VERSION ")\n";

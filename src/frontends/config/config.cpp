@@ -109,6 +109,19 @@ void Config::leave_run_of_file() {
     trainer.run_name.clear();
 }
 
+void Config::forget_origin_of_run() {
+  if (run.ckpt_path == branched_from_ && run.ckpt_path != "last" && run.ckpt_path != "best")
+    run.ckpt_path.clear();
+}
+
+void Config::keep_from_writing() {
+  callbacks.clear();
+  loggers.clear();
+  trainer.enable_checkpointing = trainer.enable_model_summary = trainer.enable_progress_bar = trainer.logger =
+      false;
+  trainer.limit_predict_batches = batches(0);
+}
+
 Trainer Config::make_trainer() const {
   Trainer made(trainer);
   for (const auto* components : {&callbacks, &loggers}) {

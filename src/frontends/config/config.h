@@ -17,6 +17,11 @@ class Config {
   void read(const std::string& file);
   /// Before a fit that resumes nothing: it must not take the place of the run whose config it has.
   void leave_run_of_file();
+  /// Before the flags of an evaluation: it is of the run itself, and not of the checkpoint that this began
+  /// from.
+  void forget_origin_of_run();
+  /// For a Trainer whose `predict` only loads weights.
+  void keep_from_writing();
   /// A section whose options depend on each other checks them here.
   Value values() const { return show_members(members_); }
 

@@ -2,106 +2,19 @@
 
 #include <cerrno>
 #include <fstream>
-#include <iomanip>
-#include <set>
-#include <yaml-cpp/depthguard.h>
-#include <yaml-cpp/yaml.h>
 
 #include <fulmen/core/error.h>
 
 #include "base/core/files.h"
 
 namespace fulmen::detail {
-namespace {
-
-constexpr std::size_t most_bytes = 1U << 20U;
-constexpr int most_levels = 32;
-constexpr std::size_t most_values = 100'000;
-
-[[noreturn]] void too_deep() {
-  throw Error("it is nested past the limit of ", most_levels, " levels");
-}
-
-/// Aliases count each time that they are used.
-struct Budget {
-  std::size_t values = 0;
-  std::size_t bytes = 0;
-};
-
-Value convert(const YAML::Node& node, int depth, Budget& used) {
-  if (depth > most_levels) too_deep();
-  used.bytes += node.Scalar().size();
-  if (++used.values > most_values || used.bytes > 4 * most_bytes) {
-    throw Error("it unfolds past the limit of ", most_values, " values or 4 MiB");
-  }
-  if (node.IsScalar()) return node.Scalar();
-  if (node.IsSequence()) {
-    Value::List items;
-    for (const YAML::Node& item : node) items.push_back(convert(item, depth + 1, used));
-    return items;
-  }
-  if (!node.IsMap()) return {};
-  Value::Dict entries;
-  Value::Dict merged;
-  std::set<std::string> keys;
-  for (const auto& entry : node) {
-    const std::string& key = entry.first.Scalar();
-    Value item = convert(entry.second, depth + 1, used);
-    if (!keys.insert(key).second) {
-      throw Error("line ", entry.first.Mark().line + 1, " sets ", std::quoted(key),
-                  " a second time; keep one");
-    }
-    if (key == "<<") {
-      merged = item.as_dict();
-    } else {
-      entries.emplace_back(key, std::move(item));
-    }
-  }
-  for (auto& entry : merged) {
-    if (!keys.contains(entry.first.as_string())) entries.push_back(std::move(entry));
-  }
-  return entries;
-}
-
-// yaml-cpp scans a whole run of brackets before its own guard sees any.
-void expect_few_open_brackets(const std::string& text) {
-  int open = 0;
-  for (const char c : text) {
-    open += (c == '[' || c == '{' ? 1 : 0) - ((c == ']' || c == '}') && open > 0 ? 1 : 0);
-    if (open > 1000) too_deep();
-  }
-}
-
-const char* likely_cause(const std::string& text) {
-  if (text.find("```") != std::string::npos) return "; remove the ``` lines around it";
-  if (text.find("\u00a0") != std::string::npos) return "; it has no-break spaces, so type those again";
-  if (text.find('\r') != std::string::npos && text.find('\n') == std::string::npos) {
-    return "; its lines end in CR, so save it with LF";
-  }
-  return "";
-}
-
-}  // namespace
-
-Value parse_yaml(const std::string& text) {
-  if (text.size() > most_bytes) throw Error("it is past the limit of 1 MiB");
-  expect_few_open_brackets(text);
-  try {
-    Budget used;
-    return convert(YAML::Load(text), 0, used);
-  } catch (const YAML::DeepRecursion&) {
-    too_deep();
-  } catch (const YAML::Exception& error) {
-    throw Error("line ", error.mark.line + 1, " is not valid YAML: ", error.msg, likely_cause(text));
-  }
-}
 
 Value read_config(const std::filesystem::path& path) {
   expect_local(path);
   std::ifstream file(path, std::ios::binary);
   if (!file) throw Error(std::generic_category().message(errno));
   if (std::filesystem::is_directory(path)) throw Error("it is a folder");
-  std::string text(most_bytes + 1, '\0');
+  std::string text(most_config_bytes + 1, '\0');
   text.resize(static_cast<std::size_t>(file.read(text.data(), std::ssize(text)).gcount()));
   for (std::size_t tab = text.find("\n\t"); tab != std::string::npos; tab = text.find("\n\t", tab + 1)) {
     const std::size_t next = text.find_first_not_of(" \t\r", tab + 1);

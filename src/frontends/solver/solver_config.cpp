@@ -1,5 +1,6 @@
 #include "frontends/solver/solver_config.h"
 
+#include "base/core/files.h"
 #include "base/core/messages.h"
 #include "frontends/config/config.h"
 
@@ -28,8 +29,20 @@ void fail_together(const Communicator& ranks, const std::exception_ptr& failure)
   }
 }
 
+/// Processes that a launcher has started do not wait for each other, unless they have given a communicator.
+void predict_with_file(Config& config, const char* file) {
+  config.set(Value::Dict{{"model.file", file}, {"predict_only", "true"}});
+  if (config.trainer.communicator) return;
+  const auto all_gather = [](const void* own, void* all, std::size_t bytes) { std::memcpy(all, own, bytes); };
+  config.trainer.communicator = {.all_gather = all_gather, .rank = 0, .world_size = 1};
+}
+
 void read_solver_config(Config& config, const char* file) {
   if (file == nullptr) throw Error("the config's path is null");
+  if (extension_of(file) == ".pt2") {
+    predict_with_file(config, file);
+    return;
+  }
   try {
     config.read(file);
   } catch (const Error& error) {
@@ -41,7 +54,7 @@ void read_solver_config(Config& config, const char* file) {
 }
 
 /// A program that only predicts loads the weights as an evaluation does, and writes nothing.
-void keep_from_writing(Config& config, const SolverModel& model) {
+void only_predict(Config& config, const SolverModel& model) {
   if (config.run.ckpt_path.empty() && !config.trainer.run_name.empty()) {
     throw Error(
         "predict_only has a run_name, and so needs a ckpt_path: last or best; for the weights in the model's "
@@ -49,12 +62,7 @@ void keep_from_writing(Config& config, const SolverModel& model) {
   }
   if (config.run.ckpt_path.empty() && !model.has_own_weights())
     throw Error("predict_only needs a ckpt_path, or a model.file that has its weights");
-  config.callbacks.clear();
-  config.loggers.clear();
-  TrainerOptions& options = config.trainer;
-  options.enable_checkpointing = options.enable_model_summary = options.enable_progress_bar = options.logger =
-      false;
-  options.limit_predict_batches = batches(0);
+  config.keep_from_writing();
 }
 
 /// A solver has no epochs, at whose end the default callback would save. With early stopping, the best
@@ -99,7 +107,7 @@ SolverSetup set_up_solver(SolverModel& model, const char* config_file,
     read_solver_config(config, config_file);
     OptionCheck("replay").at_least(1, "batch_size", replay.batch_size);
     OptionCheck("replay").at_least(0, "capacity", replay.capacity);
-    predict_only ? keep_from_writing(config, model) : save_at_the_end(config);
+    predict_only ? only_predict(config, model) : save_at_the_end(config);
     config.leave_run_of_file();
   } catch (const Error&) {
     failure = std::current_exception();

@@ -46,6 +46,7 @@ void check_remote_dir(const std::string& url) {
   const std::size_t scheme = url.find("://");
   OptionCheck("Trainer").that(scheme != std::string::npos && scheme > 0 && url.size() > scheme + 3,
                               "remote_dir", std::quoted(printable(url)), "a URL such as s3://bucket/path");
+  if (open_remote_store == nullptr && load_remote_store != nullptr) load_remote_store();
   if (open_remote_store == nullptr) {
     throw Error("Trainer: remote_dir needs Apache Arrow; build fulmen::arrow, and link the program with it");
   }

@@ -42,5 +42,7 @@ class RemoteStore {
 
 /// fulmen::arrow sets this before `main`, in a program that links it.
 inline std::unique_ptr<RemoteStore> (*open_remote_store)(const std::string& url) = nullptr;
+/// libfulmen_c has this instead, which sets `open_remote_store` or throws.
+inline void (*load_remote_store)() = nullptr;
 
 }  // namespace fulmen::detail

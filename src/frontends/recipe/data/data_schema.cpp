@@ -15,6 +15,19 @@ void take_columns(const char* name, std::vector<std::string>& setting,
 
 }  // namespace
 
+std::vector<double> ColumnEncoding::category_codes() const {
+  if (codes || !categories) return codes.value_or(std::vector<double>());
+  std::vector<double> numbers;
+  std::vector<double> places;
+  std::set<double> distinct;
+  for (const std::string& text : *categories) {
+    numbers.push_back(parse_number<double>(text).value_or(NAN));
+    if (std::isfinite(numbers.back())) distinct.insert(numbers.back());
+    places.push_back(text.empty() ? NAN : static_cast<double>(places.size()));
+  }
+  return std::ssize(distinct) + std::ranges::count(*categories, "") == std::ssize(numbers) ? numbers : places;
+}
+
 void DataSchema::rule(DataOptions& options) const {
   if (!classes.empty()) take_settled("data.classes", options.classes, classes);
   if (format.value_or(DataFormat::table) == DataFormat::table) {

@@ -12,7 +12,14 @@ struct ColumnEncoding {
   at::Tensor mean, deviation;
   /// Whether one more input says that it was missing.
   bool flags_missing = false;
-  FULMEN_FIELDS(categories, mean, deviation, flags_missing)
+  /// For text that a file of `fulmen export` encodes itself: the number that it takes for each category.
+  std::optional<std::vector<double>> codes = std::nullopt;
+  FULMEN_FIELDS(categories, mean, deviation, flags_missing, codes)
+
+  /// Whether the model's file does the encoding.
+  bool is_raw() const { return categories ? codes.has_value() : !mean.defined(); }
+  /// If all categories are numbers, each is its own code, and else its place is. An empty cell's is NaN.
+  std::vector<double> category_codes() const;
 };
 
 /// How the training data was divided. It holds for that very data alone.

@@ -4,6 +4,7 @@
 #include "base/core/files.h"
 #include "base/core/fingerprint.h"
 #include "base/core/text.h"
+#include "frontends/recipe/data/description.h"
 #include "frontends/recipe/model/settings.h"
 
 namespace fulmen::detail {
@@ -60,8 +61,8 @@ bool lies_within(const std::filesystem::path& held_out, const std::filesystem::p
 
 }  // namespace
 
-FileData::FileData(DataOptions options, FileModel& model, bool fits)
-    : options_(std::move(options)), model_(model), fits_(fits) {
+FileData::FileData(DataOptions options, FileModel& model, Use use)
+    : options_(std::move(options)), model_(model), use_(use) {
   if (!options_.val_fraction) return;
   const double share = *options_.val_fraction;
   OptionCheck("data").that(share > 0 && share < 1, "val_fraction", share, "between 0 and 1");
@@ -71,15 +72,16 @@ FileData::FileData(DataOptions options, FileModel& model, bool fits)
 Value FileData::run_identity() const {
   if (options_.train.empty()) return {};
   DataOptions options = options_;
-  if (fits_) add_defaults_of_data(options);
-  if (!fits_)
+  if (use_ == Use::fit) add_defaults_of_data(options);
+  if (use_ != Use::fit)
     options.window.rollout = options.window.stride = std::nullopt;  // Any run can be evaluated with those.
   Value facts =
       Value::Dict{{"data.train", contents_at(options.train)}, {"validation.data", contents_at(options.val)}};
   const auto defaults = flatten(show(DataOptions()));
   for (const auto& setting : flatten(without(
            show(options), {"batch_size", "keep", "num_workers", "predict", "test", "train", "val"}))) {
-    if (fits_ || std::ranges::count(defaults, setting) == 0) facts["data." + setting.first] = setting.second;
+    if (use_ == Use::fit || std::ranges::count(defaults, setting) == 0)
+      facts["data." + setting.first] = setting.second;
   }
   return facts;
 }
@@ -88,22 +90,39 @@ void FileData::load_schema(const Value& schema) {
   if (schema.is_none()) return;
   from_value(schema, schema_);
   has_checkpoint_ = knows_data_ = true;
-  if (!model_.strict_loading && fits_ && !options_.classes.empty())
+  if (!model_.strict_loading && use_ == Use::fit && !options_.classes.empty())
     schema_.classes = options_.classes;  // For a new head.
   schema_.rule(options_);
 }
 
 void FileData::inherit_schema() {
   const Value theirs = model_.schema_of_weights(state_key());
-  if (theirs.is_none()) return;
-  from_value(theirs, schema_);
-  knows_data_ = schema_.source == proximate_path(options_.train) ||
-                Value(schema_.fingerprint) == contents_at(options_.train);
+  const Value description = model_.description();
+  if (!theirs.is_none()) {
+    from_value(theirs, schema_);
+    knows_data_ = schema_.source == proximate_path(options_.train) ||
+                  Value(schema_.fingerprint) == contents_at(options_.train);
+  } else if (description.find("format") != nullptr) {
+    schema_ = schema_described_by(description);
+  } else {
+    return;
+  }
   if (!model_.strict_loading) {  // A new head may have new targets.
     fill_in(options_.target.names, std::exchange(schema_.targets, {}));
     schema_.classes.clear();
   }
   schema_.rule(options_);
+}
+
+void FileData::complete_schema() {
+  if (!schema_.is_from_version_1) return;
+  if (std::error_code ignored; !options_.format && !std::filesystem::exists(options_.train, ignored))
+    throw Error("the checkpoint does not say what kind of data it was trained on; set --data.format");
+  add_defaults_of_data(options_);
+  schema_.format = format_of(options_.train, options_);
+  schema_.allow_missing = options_.allow_missing.value_or(false);
+  std::tie(schema_.images, schema_.table, schema_.tokens) =
+      std::tie(options_.images, options_.table, options_.tokens);
 }
 
 void FileData::keep_split() {
@@ -121,6 +140,10 @@ void FileData::keep_split() {
 }
 
 void FileData::setup(Context& ctx) {
+  if (use_ == Use::schema) {
+    complete_schema();
+    return;
+  }
   const Stage stage = ctx.stage();
   if (!has_checkpoint_) inherit_schema();
   if (stage == Stage::fit || stage == Stage::validate) keep_split();
@@ -268,6 +291,7 @@ Loaders<ArrayBatch> FileData::test_dataloader(Context& /*ctx*/) {
 }
 
 Loaders<ArrayBatch> FileData::predict_dataloader(Context& ctx) {
+  if (use_ == Use::schema) return stream_loader([] { return ArrayBatch(); });
   return test_dataloader(ctx);
 }
 

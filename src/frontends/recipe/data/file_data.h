@@ -7,8 +7,11 @@ namespace fulmen::detail {
 /// The loaders that the `data` section describes.
 class FileData : public DataModule<ArrayBatch> {
  public:
-  /// Unless it `fits`, a setting that is left out says nothing of which run is meant.
-  FileData(DataOptions options, FileModel& model, bool fits);
+  /// But in a fit, a setting that is left out says nothing of which run is meant. For its `schema` alone, it
+  /// reads no data.
+  enum class Use : std::uint8_t { fit, evaluation, schema };
+
+  FileData(DataOptions options, FileModel& model, Use use);
 
   const DataSchema& schema() const { return schema_; }
   /// Of the data that has been predicted.
@@ -27,8 +30,10 @@ class FileData : public DataModule<ArrayBatch> {
   Loaders<ArrayBatch> predict_dataloader(Context& ctx) override;
 
  private:
-  /// Takes on what the fit of `model.weights` has settled.
+  /// Takes on what the fit of `model.weights`, or of an exported `model.file`, has settled.
   void inherit_schema();
+  /// A checkpoint of version 1 leaves the format and its settings to the config.
+  void complete_schema();
   /// Throws unless the checkpoint's weights have never been trained on what is to validate them.
   void keep_split();
   Samples read(const DataRequest& request, DataFormat format);
@@ -45,7 +50,7 @@ class FileData : public DataModule<ArrayBatch> {
 
   DataOptions options_;
   FileModel& model_;
-  bool fits_;
+  Use use_;
   DataSchema schema_;
   bool has_checkpoint_ = false;
   /// Whether the weights have been trained on `data.train`, or on an earlier form of it.

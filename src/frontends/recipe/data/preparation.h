@@ -9,7 +9,7 @@ namespace fulmen::detail {
 ColumnEncoding fit_encoding(const Table& table, const std::string& column, bool is_text,
                             const at::Tensor& training_rows);
 
-/// A row of float32 for each of the table's. Unless that `is_training_data`, it warns of text that is new.
+/// A row of numbers for each of the table's. Unless that `is_training_data`, it warns of text that is new.
 at::Tensor encoded(const Table& table, const std::string& column, const ColumnEncoding& encoding,
                    bool is_training_data);
 

@@ -68,7 +68,8 @@ ColumnEncoding fit_encoding(const Table& table, const std::string& column, bool 
 at::Tensor encoded(const Table& table, const std::string& column, const ColumnEncoding& encoding,
                    bool is_training_data) {
   if (!encoding.categories) {
-    const at::Tensor numbers = finite_numbers(table, column);
+    at::Tensor numbers = finite_numbers(table, column);
+    if (encoding.is_raw()) return numbers;
     const at::Tensor filled =
         Scale{encoding.mean, encoding.deviation}.standardized(numbers).nan_to_num(0).to(at::kFloat);
     return encoding.flags_missing ? torch::cat({filled, numbers.isnan().to(at::kFloat)}, 1) : filled;
@@ -87,7 +88,13 @@ at::Tensor encoded(const Table& table, const std::string& column, const ColumnEn
                           std::quoted(printable(column)), ": ", printable(join(unseen, 3))));
   }
   const at::Tensor of_rows = torch::tensor(places, at::kLong).index_select(0, found.numbers);
-  return of_rows.unsqueeze(1).eq(torch::arange(std::ssize(known), at::kLong)).to(at::kFloat);
+  if (!encoding.is_raw())
+    return of_rows.unsqueeze(1).eq(torch::arange(std::ssize(known), at::kLong)).to(at::kFloat);
+  std::vector<double> codes = encoding.category_codes();
+  double unknown = -1;
+  while (std::ranges::count(codes, unknown) > 0) --unknown;
+  codes.push_back(unknown);
+  return torch::tensor(codes, at::kDouble).index_select(0, of_rows).unsqueeze(1);
 }
 
 }  // namespace fulmen::detail

@@ -1,5 +1,5 @@
 // How a `FileModel` comes to be, from a file or from a checkpoint. The files beside this one have what it
-// takes from the data, its steps, and its predictions.
+// takes from the data, its steps, its predictions and its export.
 #include "frontends/recipe/model/file_model.h"
 
 #include "base/core/checkpoint.h"
@@ -58,6 +58,8 @@ FileModel::FileModel(Options options, const OptimizerConfig& optimization, Use u
   expect_sound(options_);
   strict_loading = options_.strict_loading;
   if (!options_.file.empty()) adopt(load_model(options_));
+  fill_in(options_.loss, parse<std::optional<Loss>>(lookup(description(), "loss")));
+  schema_.file_preprocesses = lookup(description(), "preprocesses") == Value(true);
   // A machine that only evaluates a checkpoint need not have them.
   if (std::error_code ignored; std::filesystem::exists(options_.weights, ignored)) inherit_schema();
 
@@ -100,6 +102,7 @@ void FileModel::inherit_schema() {
   const Value& own = lookup(schemas_of_weights_, "model");
   if (own.is_none()) return;
   const auto theirs = from_value<ModelSchema>(own);
+  expect_same_preprocessing(theirs);
   if (strict_loading) {
     take_schema(theirs);
     return;
@@ -122,12 +125,20 @@ Value FileModel::schema_of_weights(const std::string& key) const {
 void FileModel::load_schema(const Value& schema) {
   has_checkpoint_ = true;
   const ModelSchema saved = schema.is_none() ? ModelSchema() : from_value<ModelSchema>(schema);
+  if (!schema.is_none()) expect_same_preprocessing(saved);
   take_schema(saved);
   if (!saved.freeze.empty()) fill_in(options_.freeze, std::optional(NameList{saved.freeze}));
   if (options_.loss != saved.loss) return;
   fill_in(options_.class_weights, saved.class_weights);
   fill_in(options_.label_smoothing, saved.label_smoothing);
   fill_in(options_.metrics, saved.metrics);
+}
+
+void FileModel::expect_same_preprocessing(const ModelSchema& saved) const {
+  if (saved.file_preprocesses == schema_.file_preprocesses) return;
+  throw Error(
+      "the checkpoint is of a model ", saved.file_preprocesses ? "with" : "without",
+      " preprocessing in its graph, unlike model.file; give the model that its run had, or no checkpoint");
 }
 
 void FileModel::take_schema(const ModelSchema& saved) {

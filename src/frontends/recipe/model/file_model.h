@@ -43,9 +43,18 @@ class FileModel : public Model<c::Batch>, public BufferRules, public LazyModel {
   void name_classes(std::vector<std::string> names) { classes_ = std::move(names); }
 
   /// Whether it computes all but its scalars, such as a loss, from its first `count` inputs.
+  bool needs_only(std::size_t count) const;
+  /// Whether those also settle the shapes of the others.
   bool predicts_from(std::size_t count) const;
   /// `SolverModel::predictor`. The model is in evaluation mode.
   Predictor predictor(const Batch& example, Context& ctx);
+
+  /// The model in evaluation mode, with its present weights. One that returns its loss loses that and its
+  /// targets, if it gives more; its first `data_inputs` are no targets.
+  Archive evaluation_program(std::size_t data_inputs);
+  Standardization scales() const { return schema_.scales.value_or(Standardization()); }
+  /// That of its file.
+  Value description() const { return net_ ? net_->description() : Value(); }
 
   Value run_identity() const override;
   Value save_schema() const override { return to_value(schema_); }
@@ -84,6 +93,8 @@ class FileModel : public Model<c::Batch>, public BufferRules, public LazyModel {
   void take_scales(Standardization scales);
   /// Takes on what the fit of `model.weights` has settled.
   void inherit_schema();
+  /// Throws if the data would be preprocessed twice, or not at all.
+  void expect_same_preprocessing(const ModelSchema& saved) const;
   /// What the weights are of no use without.
   void take_schema(const ModelSchema& saved);
   /// As hyperparameters.

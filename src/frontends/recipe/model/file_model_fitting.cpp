@@ -62,6 +62,7 @@ void FileModel::take_windows(Rollout rollout) {
     throw Error("model.loss is ", show(options_.loss), ", and a series has no classes; choose mse or l1");
   if (options_.loss == Loss::output && rollout.steps > 1)
     throw Error("a model that returns its loss cannot be rolled out; set model.loss to mse or l1");
+  rollout.model_fills_gaps = description().find("series") != nullptr;
   rollout_ = std::move(rollout);
 }
 
@@ -70,8 +71,10 @@ Mlp::Shape FileModel::mlp_for(const Batch& batch, std::vector<std::int64_t> outp
   Mlp::Shape shape{.activation = options_.activation.value_or(Activation::relu),
                    .hidden = options_.mlp.value(),
                    .output = std::move(output)};
-  for (const at::Tensor& input : std::span(batch.inputs).first(rollout_ ? 1 : batch.inputs.size()))
+  for (const at::Tensor& input : std::span(batch.inputs).first(rollout_ ? 1 : batch.inputs.size())) {
     shape.inputs += input.numel() / input.size(0);
+    shape.input_shapes.push_back(input.sizes().slice(1).vec());
+  }
   if (rollout_) shape.output.front() /= rollout_->steps;
   return shape;
 }

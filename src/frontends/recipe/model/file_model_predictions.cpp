@@ -3,7 +3,7 @@
 
 namespace fulmen::detail {
 
-bool FileModel::predicts_from(std::size_t count) const {
+bool FileModel::needs_only(std::size_t count) const {
   if (program_ == nullptr) return false;
   const ProgramRunner& runner = program_->evaluation_runner();
   const std::vector<bool> needs_more = runner.outputs_needing_more_than(count);
@@ -11,7 +11,11 @@ bool FileModel::predicts_from(std::size_t count) const {
   for (std::size_t i = 0; i < needs_more.size(); ++i) {
     if (needs_more[i] && !is_scalar[i]) return false;
   }
-  return runner.input_check().can_complete(count) && std::ranges::count(is_scalar, false) > 0;
+  return std::ranges::count(is_scalar, false) > 0;
+}
+
+bool FileModel::predicts_from(std::size_t count) const {
+  return needs_only(count) && program_->evaluation_runner().input_check().can_complete(count);
 }
 
 std::vector<at::Tensor> FileModel::stand_ins_after(std::vector<at::Tensor> given) const {

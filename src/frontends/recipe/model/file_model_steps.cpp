@@ -63,7 +63,7 @@ ProgramRunner::Results FileModel::results_for(const Batch& batch) {
   if (!rollout_) return run(batch.inputs);
   if (options_.loss == Loss::output) {
     std::vector<at::Tensor> inputs = batch.inputs;
-    inputs.front() = Rollout::filled(inputs.front());
+    inputs.front() = rollout_->for_model(inputs.front());
     return run(inputs);
   }
   return {.outputs = {rollout_->run(batch.inputs, [&](const at::Tensor& window) {

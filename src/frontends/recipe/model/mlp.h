@@ -20,7 +20,9 @@ class Mlp final : public ExportedModule {
     std::int64_t inputs = 0;
     /// That of one sample's output.
     std::vector<std::int64_t> output;
-    FULMEN_FIELDS(activation, hidden, inputs, output)
+    /// Those of one sample's inputs, which have `inputs` values together.
+    std::vector<std::vector<std::int64_t>> input_shapes = {};
+    FULMEN_FIELDS(activation, hidden, inputs, output, input_shapes)
   };
 
   explicit Mlp(Shape shape);

@@ -48,12 +48,14 @@ struct ModelSchema {
   std::optional<Loss> loss;
   std::optional<Mlp::Shape> mlp;
   std::optional<Standardization> scales;
+  /// Whether the model was a file of `fulmen export` that has preprocessing in its graph.
+  bool file_preprocesses = false;
   /// A later call may set others in place of these.
   std::vector<double> class_weights;
   std::vector<std::string> freeze;
   std::optional<double> label_smoothing;
   std::vector<MetricName> metrics;
-  FULMEN_FIELDS(loss, mlp, scales, class_weights, freeze, label_smoothing, metrics)
+  FULMEN_FIELDS(loss, mlp, scales, file_preprocesses, class_weights, freeze, label_smoothing, metrics)
 };
 
 }  // namespace fulmen::detail

@@ -15,7 +15,7 @@ at::Tensor Rollout::run(const std::vector<at::Tensor>& inputs,
 
   std::vector<at::Tensor> outputs;
   while (true) {
-    const at::Tensor output = model(filled(window));
+    const at::Tensor output = model(for_model(window));
     if (!output.defined() || !same_but_for_ones(output.sizes(), shape)) {
       throw Error("the model gives ", tensor_text(output), ", and data.window asks for the shape ",
                   at::IntArrayRef(shape),
@@ -31,7 +31,7 @@ at::Tensor Rollout::run(const std::vector<at::Tensor>& inputs,
         const at::Tensor values = source < 0 ? inputs.at(1).narrow(1, ((done + step) * channels) + channel, 1)
                                              : outputs.back()
                                                    .narrow(1, (step * target_channels) + source, 1)
-                                                   .masked_fill(is_missing.narrow(1, channel, 1), 0);
+                                                   .masked_fill(is_missing.narrow(1, channel, 1), NAN);
         next.push_back(values.to(window.scalar_type()));
         ++channel;
       }

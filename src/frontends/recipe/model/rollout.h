@@ -17,12 +17,15 @@ struct Rollout {
   /// For each channel of the inputs, the targets' channel that has the same variable, or -1.
   std::vector<std::int64_t> sources;
   std::int64_t target_channels = 0;
+  /// Whether the model takes NaN for a missing value, as a file of `fulmen export` does.
+  bool model_fills_gaps = false;
 
   std::int64_t input_channels() const { return std::ssize(sources); }
   bool needs_forcing() const { return steps > 1 && std::ranges::count(sources, -1) > 0; }
 
   /// With 0 for each missing value. Under `model.standardize`, that is the mean.
   static at::Tensor filled(const at::Tensor& window) { return window.masked_fill(window.isnan(), 0); }
+  at::Tensor for_model(const at::Tensor& window) const { return model_fills_gaps ? window : filled(window); }
   /// The outputs of all runs. What was missing in the last step of the past stays so.
   at::Tensor run(const std::vector<at::Tensor>& inputs,
                  const std::function<at::Tensor(const at::Tensor&)>& model) const;

@@ -28,13 +28,13 @@ at::Tensor deviation_of(const ScaleMeter& meter) {
 
 at::Tensor Scale::standardized(const at::Tensor& values) const {
   if (!mean.defined()) return values;
-  return (values.to(at::kDouble) - along_channels(mean, values, repeats)) /
+  return (values.to(mean.scalar_type()) - along_channels(mean, values, repeats)) /
          along_channels(deviation, values, repeats);
 }
 
 at::Tensor Scale::restored(const at::Tensor& output) const {
   if (!mean.defined()) return output;
-  return (output.to(at::kDouble) * along_channels(deviation, output, repeats)) +
+  return (output.to(mean.scalar_type()) * along_channels(deviation, output, repeats)) +
          along_channels(mean, output, repeats);
 }
 

@@ -6,7 +6,8 @@ namespace fulmen::detail {
 
 /// The mean and the deviation of each column of a tensor, or of each channel in its second dimension.
 struct Scale {
-  /// Both are float64. They are undefined for a tensor that stays as it is.
+  /// Both are measured in float64, and results have their type. They are undefined for a tensor that stays as
+  /// it is.
   at::Tensor mean, deviation;
   /// Whether a tensor has these channels once for each step of a window.
   bool repeats = false;
