@@ -1,25 +1,23 @@
-"""Writes docs/api.md from the public headers. With --check, it fails if that is due."""
+"""Writes the page of classes and functions from the public headers."""
 
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-HEADERS = ROOT / "include/fulmen"
-PAGE = ROOT / "docs/api.md"
+from reference_pages import HEADERS, link, publish
+
 FOLDERS = ["trainer", "data", "arrow", "images", "netcdf", "metrics", "optim", "checkpoint", "exported"]
 FOLDERS += ["callbacks", "tuner", "devices", "distributed", "core", "cli"]
 # Other pages have these.
 LEFT_OUT = re.compile(r"\w*Options|Communicator|Hooks|Rendezvous")
 HIDDEN = re.compile(
-    r"\b(friend|override|final|using|operator)\b|\bdetail_|_MODULE|= (delete|default)|~|&& other"
+    r"\b(friend|override|final|using|operator)\b|\bdetail_|fulmen_field|_MODULE|= (delete|default)|~|&& other"
 )
 INTRO = """# Functions
 
 The public classes and functions, all in the namespace `fulmen`. [Options](options.md) has their settings, and
-[hooks](reference.md) what you can override. `scripts/api_reference.py` makes this page from the headers.
+[hooks](hooks.md) what you can override. `scripts/reference` makes this page from the headers.
 
 Names in `fulmen::detail`, and those that start with `detail_` or `FULMEN_DETAIL_`, may change in any release.
 """
@@ -78,17 +76,27 @@ def signature(head: str) -> str:
     return re.sub(r"const (\S+)& ", r"\1 ", text).replace("( ", "(").replace("|", r"\|")
 
 
+def name_in(shown: str) -> str:
+    return str(re.findall(r"(\w+)(?:\(| =|`$)", shown)[0])
+
+
 def table(members: list[Declaration]) -> str:
     rows: list[tuple[list[str], str]] = []
     for member in members:
         shown = f"`{signature(member.head)}`"
         if HIDDEN.search(member.head) or "detail::" in shown or "does not compile" in member.comment:
             continue
-        # A comment that starts with "These" or "Each" speaks of the lines below it too.
-        if rows and member.follows and not member.comment and re.match(r"$|These|Each", rows[-1][1]):
-            rows[-1][0].append(shown)
-        else:
+        # A comment covers the overloads below it. One that starts with "These" or "Each" covers all lines.
+        is_overload = bool(rows) and name_in(shown) == name_in(rows[-1][0][-1])
+        is_covered = bool(rows) and member.follows and rows[-1][1].startswith(("These", "Each"))
+        if member.comment:
             rows.append(([shown], member.comment.replace("|", r"\|")))
+        elif is_overload or is_covered:
+            rows[-1][0].append(shown)
+        elif made := re.fullmatch(r"`(\w+)\(Options options(?: = \{\})?\)`", shown):
+            rows.append(([shown], f"Makes one with these [options](options.md#{made[1].lower()}options)."))
+        else:
+            sys.exit(f"{shown} has no comment; give it one")
     lines = [f"| {'<br>'.join(names)} | {comment} |" for names, comment in rows]
     return "\n".join(["", "| Declaration | Meaning |", "|---|---|", *lines, ""]) if rows else ""
 
@@ -119,12 +127,9 @@ def page() -> str:
     for folder in FOLDERS:
         for path in sorted((HEADERS / folder).glob("*.h")):
             if described := "".join(describe(path.read_text())):
-                text += f"\n## [{path.relative_to(HEADERS)}](../{path.relative_to(ROOT)})\n{described}"
+                text += f"\n## {link(path)}\n{described}"
     return text
 
 
 if __name__ == "__main__":
-    if "--check" not in sys.argv:
-        PAGE.write_text(page())
-    elif PAGE.read_text() != page():
-        sys.exit("docs/api.md is out of date; run scripts/api_reference.py")
+    publish("api.md", page())

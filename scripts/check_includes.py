@@ -1,4 +1,4 @@
-"""Holds the source to the folder rules in docs/architecture.md."""
+"""Holds the source to the folder rules in docs/contributing/architecture.md."""
 
 import re
 import sys

@@ -4,7 +4,12 @@ import re
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
+LINK = re.compile(r"\]\((?!https?:)([^) ]+)\)")
+
+
+def manual_pages() -> list[Path]:
+    return [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "bench/README.md"]
 
 
 def prose(page: Path) -> str:
@@ -25,8 +30,8 @@ def is_broken(page: Path, link: str) -> bool:
 if __name__ == "__main__":
     broken = [
         f"{page.relative_to(ROOT)} links to {link}, which does not exist"
-        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-        for link in re.findall(r"\]\((?!https?:)([^) ]+)\)", prose(page))
+        for page in manual_pages()
+        for link in LINK.findall(prose(page))
         if is_broken(page, link)
     ]
     sys.exit("\n".join(broken) or 0)

@@ -1,64 +1,66 @@
-"""Writes docs/options.md from the comments in the public headers. With --check, it fails if that is due."""
+"""Writes the page of options and enums from the comments in the public headers."""
 
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-HEADERS = ROOT / "include/fulmen"
-PAGE = ROOT / "docs/options.md"
+from reference_pages import HEADERS, ROOT, code, enums, fields, link, publish, table
+
 STRUCT = re.compile(r"^struct ((?!Lambda)\w*Options|Communicator|Rendezvous) \{\n(.*?)^\};", re.M | re.S)
-FIELD = re.compile(r"((?: *///.*\n)*) *([^/;]+?) (\w+) =\s([^;]+);")
 INTRO = """# Options
 
-Every field of every options struct. Write them in this order, and leave out those that keep their defaults.
-`LambdaCallbackOptions` has a function for each [hook](reference.md#hooks), in alphabetical order.
-`scripts/option_reference.py` makes this page from the headers.
+Every field of every options struct, and [the values of each enum](#enums). Write the fields in this order,
+and leave out those that keep their defaults. `scripts/reference` makes this page from the headers.
+"""
+LAMBDA = """
+## LambdaCallbackOptions
+
+It has a function for each [hook](hooks.md#hooks), in alphabetical order.
 """
 
 
-def code(text: str) -> str:
-    return "`" + re.sub(r"\b(std|at|torch|chrono|filesystem)::", "", " ".join(text.split())) + "`"
-
-
-def table(struct: str, body: str) -> str:
-    rows: list[tuple[list[str], str, str, str]] = []
-    for comment, kind, name, default in FIELD.findall(body):
-        meaning = " ".join(comment.replace("///", " ").split()).replace("|", r"\|")
-        shown = "" if default in ("{}", "std::nullopt") else code(default)
-        if meaning:
-            rows.append(([name], code(kind), shown, meaning))
-        elif rows and rows[-1][1:3] == (code(kind), shown) and rows[-1][3].startswith("These "):
-            rows[-1][0].append(name)
-        else:
-            sys.exit(f'{struct}::{name} has no comment; give it one, or start the one above with "These"')
-    lines = [f"| {', '.join(map(code, names))} | " + " | ".join(rest) + " |" for names, *rest in rows]
-    return "\n".join(["| Field | Type | Default | Meaning |", "|---|---|---|---|", *lines])
-
-
-def sections(path: Path) -> Iterator[str]:
+def struct_sections(path: Path) -> Iterator[str]:
     scope = "cli::" if path.parent.name == "cli" else ""
-    link = f"[{path.relative_to(HEADERS)}](../{path.relative_to(ROOT)})"
     for struct, body in STRUCT.findall(path.read_text()):
-        yield f"\n## {scope}{struct}\n\nIn {link}.\n\n{table(struct, body)}\n"
+        rows = [
+            [
+                ", ".join(map(code, field.names)),
+                code(field.kind),
+                "" if field.default in ("", "{}", "std::nullopt") else code(field.default),
+                field.meaning,
+            ]
+            for field in fields(struct, body)
+        ]
+        yield f"\n## {scope}{struct}\n\nIn {link(path)}.\n\n"
+        yield table(["Field", "Type", "Default", "Meaning"], rows)
+
+
+def enum_sections(path: Path) -> Iterator[str]:
+    public = re.sub(
+        r"^namespace (fulmen::)?detail \{.*?^\}  // namespace", "", path.read_text(), flags=re.M | re.S
+    )
+    for name, values in enums(public).items():
+        if missing := [value for value, meaning in values if not meaning]:
+            sys.exit(f"{name}::{missing[0]} has no comment; give it one")
+        rows = [[code(value), meaning] for value, meaning in values]
+        yield f"\n### {name}\n\nIn {link(path)}.\n\n{table(['Value', 'Meaning'], rows)}"
 
 
 def page() -> str:
     headers = sorted(HEADERS.glob("*/*.h"), key=lambda path: (path.name != "options.h", path))
-    return INTRO + "".join(section for path in headers for section in sections(path))
+    structs = "".join(section for path in headers for section in struct_sections(path))
+    values = "".join(sorted(section for path in headers for section in enum_sections(path)))
+    return f"{INTRO}{structs}{LAMBDA}\n## Enums\n{values}"
 
 
 def undescribed_hooks() -> list[str]:
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = (ROOT / "docs/reference/hooks.md").read_text()
     hooks = re.findall(r"virtual void (\w+)", (HEADERS / "trainer/hooks.h").read_text())
     return [hook for hook in hooks if f"`{hook}`" not in reference]
 
 
 if __name__ == "__main__":
-    if "--check" not in sys.argv:
-        PAGE.write_text(page())
-    elif PAGE.read_text() != page():
-        sys.exit("docs/options.md is out of date; run scripts/option_reference.py")
-    elif undescribed_hooks():
-        sys.exit(f"docs/reference.md does not describe {', '.join(undescribed_hooks())}")
+    publish("options.md", page())
+    if undescribed_hooks():
+        sys.exit(f"docs/reference/hooks.md does not describe {', '.join(undescribed_hooks())}")

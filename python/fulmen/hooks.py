@@ -1,4 +1,4 @@
-"""The hooks of a LightningModule and of a LightningDataModule. docs/reference.md has their order."""
+"""The hooks of a LightningModule and of a LightningDataModule. docs/reference/hooks.md has their order."""
 
 from typing import Any
 

@@ -47,7 +47,7 @@ class Trainer(TrainerView, LightningFacade):
     """Runs the loops, in the C++ engine.
 
     Further keyword arguments are the engine's own options, such as `compile` and `remote_dir`: see
-    docs/options.md.
+    docs/reference/options.md.
     """
 
     def __init__(

@@ -66,6 +66,7 @@ rank_zero_only = _RankZeroOnly()
 
 @rank_zero_only
 def rank_zero_info(message: str) -> None:
+    """Prints a message among Fulmen's own, on rank 0."""
     _engine.info(message)
 
 

@@ -200,7 +200,7 @@ def test_a_signal_that_reaches_torchrun_and_its_ranks_leaves_a_checkpoint(on_hea
 
 
 def test_torchrun_is_requeued_with_the_documented_flag(on_head, local):
-    flag = re.search(r"--signals-to-handle=[\w,]+", (ROOT / "docs/clusters.md").read_text())[0]
+    flag = re.search(r"--signals-to-handle=[\w,]+", (ROOT / "docs/reference/launchers.md").read_text())[0]
     sbatch = ["sbatch", "--parsable", "--output=log", "--open-mode=append", "--requeue", "--nodes=2"]
     job = on_head(*sbatch, "--wrap", " ".join(srun_torchrun(flag))).succeed().out.strip()
     wait_until(lambda: len(reported(log(), "TRAINING")) == 4)

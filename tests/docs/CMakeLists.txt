@@ -1,5 +1,6 @@
 # The C++ in the docs: the tutorial is run, and all the rest is compiled.
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+file(GLOB_RECURSE pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
+list(PREPEND pages ${PROJECT_SOURCE_DIR}/README.md)
 add_custom_command(
   OUTPUT snippets.cpp tutorial.cpp
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/extract.py ${pages}

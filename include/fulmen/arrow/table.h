@@ -62,6 +62,7 @@ struct NumberOptions {
 struct Classes {
   /// An int64 for each row: the place of its class among the names.
   at::Tensor numbers;
+  /// The classes, from number 0 on.
   std::vector<std::string> names;
 };
 
@@ -69,6 +70,7 @@ struct Classes {
 /// the row, the column and the cell's text. The rows of a CSV file are counted as a spreadsheet shows them.
 class Table {
  public:
+  /// The rows, without the header.
   std::int64_t num_rows() const;
   /// Those of the first file.
   const std::vector<std::string>& column_names() const;
@@ -104,8 +106,11 @@ Table read_table(const std::filesystem::path& path, const TableOptions& options 
 
 /// A column to write: a tensor of one dimension, or else text.
 struct TableColumn {
+  /// Its header.
   std::string name;
+  /// Its values, if they are numbers.
   at::Tensor numbers = {};
+  /// Its values otherwise.
   std::vector<std::string> text = {};
 };
 

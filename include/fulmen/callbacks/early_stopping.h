@@ -30,10 +30,15 @@ struct EarlyStoppingOptions {
 
 /// The numbers are those of Lightning's checkpoints.
 enum class EarlyStoppingReason : std::uint8_t {
+  /// It has not asked to stop.
   not_stopped = 0,
+  /// The score has reached `stopping_threshold`.
   stopping_threshold = 1,
+  /// The score is worse than `divergence_threshold`.
   divergence_threshold = 2,
+  /// The score has not improved in `patience` measurements.
   patience_exhausted = 3,
+  /// The score is NaN or infinite.
   non_finite_metric = 4,
 };
 
@@ -44,10 +49,13 @@ class EarlyStopping : public Callback {
   using Options = EarlyStoppingOptions;
   explicit EarlyStopping(Options options);
 
+  /// The best value of the monitor so far.
   double best_score() const { return state_.best_score; }
+  /// The measurements since it last improved.
   std::int64_t wait_count() const { return state_.wait_count; }
   /// The last epoch in which it asked to stop, or 0.
   std::int64_t stopped_epoch() const { return state_.stopped_epoch; }
+  /// Why it has asked to stop, if it has.
   EarlyStoppingReason stopping_reason() const { return state_.stopping_reason; }
 
   CallbackOrder order() const override { return CallbackOrder::monitor; }

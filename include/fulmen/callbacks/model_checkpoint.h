@@ -59,6 +59,7 @@ class ModelCheckpoint : public Callback {
 
   /// Empty until something is saved.
   std::filesystem::path best_model_path() const;
+  /// The file of `save_last`, once there is one.
   const std::filesystem::path& last_model_path() const { return state_.last.path; }
   /// These two are empty without a monitor. NaN counts as the worst score.
   std::optional<double> best_model_score() const;

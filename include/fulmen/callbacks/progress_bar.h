@@ -25,6 +25,7 @@ class ProgressBar : public Callback {
   using Options = ProgressBarOptions;
   explicit ProgressBar(const Options& options = {});
 
+  /// The option of that name, as it is in force.
   std::int64_t refresh_rate() const { return refresh_rate_; }
 
   void setup(Context& ctx) override;

@@ -14,10 +14,13 @@
 namespace fulmen {
 
 enum class PruningFn : std::uint8_t {
+  /// Removes the smallest weights.
   l1_unstructured,
+  /// Removes weights at random.
   random_unstructured,
-  /// These two remove whole slices along `pruning_dim`, from one tensor at a time.
+  /// Removes the slices along `pruning_dim` that have the smallest norm, from one tensor at a time.
   ln_structured,
+  /// Removes such slices at random.
   random_structured,
 };
 
@@ -25,6 +28,7 @@ enum class PruningFn : std::uint8_t {
 /// that returns either.
 class PruneAmount {
  public:
+  /// A share of the remaining weights, a count of them, or a function of the epoch.
   PruneAmount(double fraction);
   template <std::integral Integer>
   PruneAmount(Integer count) : PruneAmount(Count(count)) {}

@@ -33,6 +33,7 @@ class WeightAveraging : public Callback {
   using Options = WeightAveragingOptions;
   explicit WeightAveraging(const Options& options = {});
 
+  /// How often the average has been updated.
   std::int64_t updates() const { return updates_; }
 
   std::string sole_role() const override { return "averages the weights"; }

@@ -58,6 +58,7 @@ struct LoadReport {
 /// Checkpoints, `ddp_spawn` and the tuner then go by these two.
 class CustomStateDict {
  public:
+  /// How strictly to load: `resizes` and `strict`.
   struct Rules {
     /// Whether the model's tensors take on the shapes and types that are given.
     bool resizes = false;
@@ -68,6 +69,7 @@ class CustomStateDict {
   virtual ~CustomStateDict() = default;
   /// A dictionary, in which parameters and buffers are the live tensors.
   virtual Value state_dict() const = 0;
+  /// Takes what `state_dict` has given, and reports what it has not loaded.
   virtual LoadReport load_state_dict(const Value& saved, const Rules& rules) = 0;
 };
 

@@ -14,7 +14,9 @@ namespace fulmen::cli {
 
 /// What the commands that ran have returned.
 struct Results {
+  /// That of the last `validate`, `test` or `predict`.
   std::optional<EvalResult> evaluation = std::nullopt;
+  /// That of `fit`.
   std::optional<FitResult> fit = std::nullopt;
 };
 

@@ -23,6 +23,7 @@ std::string concat(const Parts&... parts) {
 /// What Fulmen throws. The message names the value at fault and, where there is one, the remedy.
 class Error : public std::runtime_error {
  public:
+  /// Joins the parts into its message.
   template <class... Parts>
   explicit Error(std::string_view start, const Parts&... rest)
       : std::runtime_error(detail::concat(start, rest...)) {}

@@ -7,7 +7,18 @@
 
 namespace fulmen {
 
-enum class MessageLevel : std::uint8_t { debug, info, warning, error, silent };
+enum class MessageLevel : std::uint8_t {
+  /// Details that help to find a fault.
+  debug,
+  /// What the run is doing.
+  info,
+  /// What you should look into.
+  warning,
+  /// What has ended a call.
+  error,
+  /// As the least level that is shown, it hides all messages.
+  silent,
+};
 
 /// Receives each message, without a prefix or a newline. It may be called from any thread, one at a time.
 using MessageSink = std::function<void(MessageLevel, std::string_view)>;

@@ -24,6 +24,7 @@ class Named {
   using mapped_type = T;
 
   Named() = default;
+  /// Takes pairs of a name and a value.
   Named(std::initializer_list<typename Map::value_type> values) : values_(values) {}
 
   /// The value called `name`. `asker` starts the message of the error if there is none.
@@ -37,6 +38,7 @@ class Named {
   }
 
   T& operator[](const std::string& name) { return values_[name]; }
+  /// These are as in a `std::map`.
   bool contains(std::string_view name) const { return values_.contains(name); }
   bool empty() const { return values_.empty(); }
   std::size_t size() const { return values_.size(); }
@@ -56,7 +58,16 @@ using Metrics = Named<double>;
 using Outputs = Named<at::Tensor>;
 
 /// How values are combined across batches and ranks. Means of logged values are weighted by batch size.
-enum class Reduce : std::uint8_t { mean, sum, min, max };
+enum class Reduce : std::uint8_t {
+  /// The mean of the values.
+  mean,
+  /// Their sum.
+  sum,
+  /// The least of them.
+  min,
+  /// The greatest of them.
+  max,
+};
 
 /// A metric and the direction in which it improves: `minimize("val_loss")` or `maximize("val_acc")`.
 class Monitor {
@@ -68,7 +79,9 @@ class Monitor {
                   "Write fulmen::minimize(name) or fulmen::maximize(name), not a bare name");
   }
 
+  /// The metric.
   const std::string& name() const { return name_; }
+  /// Whether a higher value is better.
   bool maximizes() const { return maximizes_; }
 
   /// Whether `score` beats `other` by more than `margin`. NaN beats nothing.
@@ -85,7 +98,9 @@ class Monitor {
   bool maximizes_;
 };
 
+/// A metric for which lower is better.
 Monitor minimize(std::string name);
+/// A metric for which higher is better.
 Monitor maximize(std::string name);
 
 namespace detail {

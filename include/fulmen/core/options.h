@@ -14,6 +14,7 @@ namespace fulmen {
 /// A whole number. Unlike `int64_t`, it does not compile when given 0.25.
 class Count {
  public:
+  /// Takes any whole number, but no bool and no fraction.
   template <std::integral Integer>
     requires(!std::same_as<Integer, bool>)
   constexpr Count(Integer value) : value_(static_cast<std::int64_t>(value)) {}
@@ -51,10 +52,12 @@ class BatchAmount {
   double share_;
 };
 
+/// That many batches.
 constexpr BatchAmount batches(Count count) {
   return {count, 0};
 }
 
+/// That share of a loader's batches.
 constexpr BatchAmount fraction(double share) {
   return {std::nullopt, share};
 }
@@ -65,6 +68,7 @@ std::ostream& operator<<(std::ostream& out, const BatchAmount& amount);
 /// `std::chrono::minutes(10)`.
 class BatchInterval : public BatchAmount {
  public:
+  /// Batches, a fraction of an epoch, or a time.
   constexpr BatchInterval(BatchAmount amount) : BatchAmount(amount) {}
   template <class Number>
     requires std::is_arithmetic_v<Number>

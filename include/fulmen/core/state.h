@@ -44,6 +44,7 @@ class Stateful {
 
   /// The registered state that is not per rank. Override this pair to save something in a form of your own.
   virtual Value save_state() const;
+  /// Takes what `save_state` has given.
   virtual void load_state(const Value& state);
 
   /// The name under which the state is saved: by default, that of the class.

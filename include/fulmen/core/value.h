@@ -30,6 +30,7 @@ class Value {
   };
 
   Value() = default;
+  /// Holds what it is given.
   template <std::integral Integer>
   Value(Integer number) {
     using Stored = std::conditional_t<std::same_as<Integer, bool>, bool, std::int64_t>;
@@ -44,6 +45,7 @@ class Value {
   Value(Tuple tuple);
   Value(Dict entries);
 
+  /// Whether it holds nothing.
   bool is_none() const { return is<std::monostate>(); }
   /// `T` is `bool`, `int64_t`, `double`, `std::string`, `at::Tensor`, `List`, `Tuple` or `Dict`.
   template <class T>
@@ -59,6 +61,7 @@ class Value {
   const at::Tensor& as_tensor() const;
   /// The items of a list or a tuple.
   const List& as_list() const;
+  /// The entries of a dictionary.
   const Dict& as_dict() const;
 
   /// The entry called `key`, or null if there is none or this is not a dictionary.

@@ -17,14 +17,25 @@ namespace fulmen::image_transforms {
 
 /// `{height, width}`, or one number for a square.
 struct Size {
+  /// A square, or a rectangle.
   Size(std::int64_t side) : Size(side, side) {}
   Size(std::int64_t rows, std::int64_t columns);
 
+  /// These are in pixels.
   std::int64_t height;
   std::int64_t width;
 };
 
-enum class Interpolation : std::uint8_t { bilinear, bicubic, nearest, nearest_exact };
+enum class Interpolation : std::uint8_t {
+  /// Linear in each direction, with antialiasing.
+  bilinear,
+  /// Cubic in each direction, with antialiasing.
+  bicubic,
+  /// The nearest pixel, as torchvision's `NEAREST` picks it.
+  nearest,
+  /// The nearest pixel, as Pillow picks it.
+  nearest_exact,
+};
 
 struct RandomResizedCropOptions {
   /// How the part is resized: `bilinear`, `bicubic`, `nearest` or `nearest_exact`.
@@ -44,11 +55,15 @@ at::Tensor resize(const at::Tensor& image, std::int64_t shorter_side,
 at::Tensor center_crop(const at::Tensor& image, Size size);
 /// It first adds `padding` zeros on each side.
 at::Tensor random_crop(const at::Tensor& image, Size size, const at::Generator& generator, Count padding = 0);
+/// Cuts out a part of random area and shape, and resizes that.
 at::Tensor random_resized_crop(const at::Tensor& image, Size size, const at::Generator& generator,
                                const RandomResizedCropOptions& options = {});
 
+/// Swaps left and right.
 at::Tensor horizontal_flip(const at::Tensor& image);
+/// Swaps top and bottom.
 at::Tensor vertical_flip(const at::Tensor& image);
+/// These flip with the probability `p`.
 at::Tensor random_horizontal_flip(const at::Tensor& image, const at::Generator& generator, double p = 0.5);
 at::Tensor random_vertical_flip(const at::Tensor& image, const at::Generator& generator, double p = 0.5);
 

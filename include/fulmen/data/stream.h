@@ -31,9 +31,11 @@ struct RangeOptions {
 struct StreamPosition {
   /// Counts from 0 in each epoch and each evaluation.
   std::int64_t batch_idx = 0;
+  /// The epoch, from 0.
   std::int64_t epoch = 0;
   /// Seeded from the run's seed and the other fields, so a stream that draws from it resumes exactly.
   at::Generator generator = {};
+  /// These say which rank asks, and of how many.
   int rank = 0;
   int world_size = 1;
 };

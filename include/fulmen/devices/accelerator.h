@@ -48,9 +48,11 @@ struct DeviceRequest {
 /// A kind of device. The defaults ask LibTorch's own device interfaces, so a new kind may need very little.
 class Accelerator {
  public:
+  /// For LibTorch's devices of that type.
   explicit Accelerator(at::DeviceType type) : type_(type) {}
   virtual ~Accelerator() = default;
 
+  /// That type.
   at::DeviceType type() const { return type_; }
 
   /// Why it cannot be used here, and what would help. Empty if it can.
@@ -94,11 +96,13 @@ class Accelerator {
 /// its device, or an `Accelerator` of your own.
 class AcceleratorChoice {
  public:
+  /// A name such as "cpu" or "cuda", or an accelerator of your own.
   AcceleratorChoice(const char* name = "auto") : AcceleratorChoice(std::string(name)) {}
   AcceleratorChoice(std::string name);
   template <std::derived_from<Accelerator> Own>
   AcceleratorChoice(std::shared_ptr<Own> own) : name_("custom"), own_(std::move(own)) {}
 
+  /// That name, or "custom".
   const std::string& name() const { return name_; }
   /// Throws if it is unavailable.
   std::shared_ptr<Accelerator> resolve() const;
@@ -113,14 +117,17 @@ class AcceleratorChoice {
 class Devices {
  public:
   Devices() = default;
+  /// A count of devices, or their numbers.
   template <std::convertible_to<Count> Integer>
   Devices(Integer count) : count_(Count(count)) {}
   Devices(std::initializer_list<int> indices) : Devices(std::vector(indices)) {}
   Devices(std::vector<int> indices) : count_(std::ssize(indices)), indices_(std::move(indices)) {}
+  /// All that the machine has.
   static Devices all() { return -1; }
 
   /// -1 for all.
   std::optional<std::int64_t> count() const { return count_; }
+  /// The numbers, if they were listed.
   const std::vector<int>& indices() const { return indices_; }
 
  private:

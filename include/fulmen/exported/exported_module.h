@@ -16,6 +16,7 @@ namespace fulmen {
 /// A model from a file. Its submodules, parameters and buffers have Python's names, ties and `requires_grad`.
 class ExportedModule : public torch::nn::Module {
  public:
+  /// An input's `name` and `type`.
   struct Input {
     std::string name;
     /// The element type that it must have. TorchScript does not record one.

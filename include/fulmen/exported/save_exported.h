@@ -45,9 +45,9 @@ void save_function(torch::nn::Module& model, const ExportedFunction& function,
 /// and `load_exported` run. The function gives a tensor, or a vector of them. The file has the model's
 /// weights with their names and ties. It takes any batch size, and otherwise the example's types and shapes.
 ///
-/// The function runs several times, on other batch sizes too. If no graph would always give its results, as
-/// with a branch on a value, this throws and names the operator. The model and the generators stay as they
-/// were, and the file appears whole or not at all.
+/// The function must compute on the calling thread. It runs several times, on other batch sizes too. If no
+/// graph would always give its results, as with a branch on a value, this throws and names the operator. The
+/// model and the generators stay as they were, and the file appears whole or not at all.
 template <std::invocable<const at::Tensor&> Function>
 void save_exported(torch::nn::Module& model, Function&& function, const at::Tensor& example,
                    const std::filesystem::path& path, const SaveExportedOptions& options = {}) {

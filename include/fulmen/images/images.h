@@ -10,7 +10,12 @@
 // JPEG and PNG files. Link `fulmen::images`.
 namespace fulmen {
 
-enum class ImageMode : std::uint8_t { rgb, gray };
+enum class ImageMode : std::uint8_t {
+  /// Three channels.
+  rgb,
+  /// One channel.
+  gray,
+};
 
 struct ImageOptions {
   /// Whether a file of 16 bits gives float32 from 0 to 1. If not, it gives the high bytes.
@@ -37,7 +42,9 @@ struct ImageFolder {
   /// folder's.
   explicit ImageFolder(const std::filesystem::path& root, const std::vector<std::string>& known = {});
 
+  /// The names of the classes, from number 0 on.
   std::vector<std::string> classes;
+  /// The images, by class and then by name.
   std::vector<std::filesystem::path> files;
   /// The class number of each file.
   std::vector<std::int64_t> targets;

@@ -63,8 +63,11 @@ struct ClassOptions {
 /// dimension, `scores` is that of class 1 in a binary task, and the result is that class's. Set `logits`
 /// to say which kind of score it is. A NaN makes the result NaN.
 Metric accuracy(const at::Tensor& scores, const at::Tensor& target, const AccuracyOptions& options = {});
+/// The share of a class's predictions that are right. The arguments are those of `accuracy`.
 Metric precision(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
+/// The share of a class's samples that are found.
 Metric recall(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
+/// The harmonic mean of precision and recall.
 Metric f1_score(const at::Tensor& scores, const at::Tensor& target, const ClassOptions& options = {});
 /// A row for each true class and a column for each predicted one.
 Metric confusion_matrix(const at::Tensor& scores, const at::Tensor& target, const ScoreOptions& options = {});
@@ -73,6 +76,7 @@ Metric auroc(const at::Tensor& scores, const at::Tensor& target, const ScoreOpti
 
 /// `prediction` and `target` have one shape.
 Metric mean_absolute_error(const at::Tensor& prediction, const at::Tensor& target);
+/// The root of the mean squared error, over all samples of the epoch.
 Metric root_mean_squared_error(const at::Tensor& prediction, const at::Tensor& target);
 /// For several columns, the mean of theirs.
 Metric r2_score(const at::Tensor& prediction, const at::Tensor& target);

@@ -48,6 +48,7 @@ class CustomOptimizer : public torch::optim::Optimizer {
   virtual std::string name() const = 0;
   /// A dictionary of "state" and "param_groups", as from `torch.optim.Optimizer.state_dict`.
   virtual Value state_dict() const = 0;
+  /// Takes what `state_dict` has given.
   virtual void load_state_dict(const Value& saved) = 0;
 
   /// Whether `step` may call its closure. If not, it gets none, and a step need not wait for the loss.
@@ -58,17 +59,21 @@ class CustomOptimizer : public torch::optim::Optimizer {
 
 /// A scheduler, and when it steps.
 struct Schedule {
+  /// Takes a scheduler, or a shared pointer to one.
   template <detail::Holds<Scheduler> S>
   Schedule(S given, ScheduleOptions when = {})
       : scheduler(detail::share<Scheduler>(std::move(given))), timing(when) {}
 
+  /// What sets the rate.
   std::shared_ptr<Scheduler> scheduler;
+  /// When it steps.
   ScheduleOptions timing;
 };
 
 /// An optimizer and its schedulers. Each of several scales the first rate as it would alone, and those
 /// factors multiply.
 struct ScheduledOptimizer {
+  /// Takes an optimizer or a shared pointer to one, and its schedulers.
   template <detail::Holds<torch::optim::Optimizer> O>
   ScheduledOptimizer(O given, std::vector<Schedule> all = {})
       : optimizer(detail::share<torch::optim::Optimizer>(std::move(given))), schedules(std::move(all)) {
@@ -79,7 +84,9 @@ struct ScheduledOptimizer {
   ScheduledOptimizer(O given, S scheduler, ScheduleOptions when = {})
       : ScheduledOptimizer(std::move(given), std::vector{Schedule(std::move(scheduler), when)}) {}
 
+  /// What steps the weights.
   std::shared_ptr<torch::optim::Optimizer> optimizer;
+  /// Its schedulers, whose factors multiply.
   std::vector<Schedule> schedules;
 };
 
@@ -92,6 +99,7 @@ struct ScheduledOptimizer {
 class Optimizers {
  public:
   Optimizers() = default;
+  /// Several optimizers, or one, with or without a scheduler.
   Optimizers(std::initializer_list<ScheduledOptimizer> several) : entries_(several) {}
   Optimizers(std::vector<ScheduledOptimizer> several) : entries_(std::move(several)) {}
 
@@ -102,10 +110,12 @@ class Optimizers {
   Optimizers(O optimizer, S scheduler, ScheduleOptions timing = {})
       : entries_{ScheduledOptimizer(std::move(optimizer), std::move(scheduler), timing)} {}
 
-  /// These throw if there is no such optimizer or scheduler.
+  /// Throws if there is no such optimizer.
   torch::optim::Optimizer& operator[](std::size_t index) const;
+  /// The scheduler number `which` of the optimizer at `index`. Throws if there is none.
   Scheduler& scheduler(std::size_t index = 0, std::size_t which = 0) const;
 
+  /// These count and list the optimizers.
   std::size_t size() const { return entries_.size(); }
   auto begin() const { return entries_.begin(); }
   auto end() const { return entries_.end(); }

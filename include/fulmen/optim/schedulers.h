@@ -17,7 +17,12 @@
 // Learning-rate schedules, with PyTorch's names, values and saved form.
 namespace fulmen {
 
-enum class Interval : std::uint8_t { epoch, step };
+enum class Interval : std::uint8_t {
+  /// Once an epoch.
+  epoch,
+  /// At each optimizer step.
+  step,
+};
 
 /// Sets each parameter group's rate from its first rate and the number of steps so far. To write one,
 /// override `apply`.
@@ -34,6 +39,7 @@ class Scheduler {
   virtual void apply_to_groups();
   /// Moves on by one. The Trainer calls this too, except under manual optimization.
   void step(const Metrics& metrics = {});
+  /// The steps that it has taken.
   std::int64_t steps() const { return steps_; }
   /// Under automatic optimization, the Trainer tells of each optimizer step and each epoch's end, before any
   /// `step` that is due then.
@@ -45,6 +51,7 @@ class Scheduler {
   /// The metric that the schedule follows, if any. `observe` gets its value before each `apply` but the
   /// first.
   virtual const Monitor* monitor() const { return nullptr; }
+  /// Gets that metric's value.
   virtual void observe(double /*score*/) {}
   /// Whether the next step needs that metric. If so, the Trainer takes it only when there is a new value.
   virtual bool needs_score() const { return monitor() != nullptr; }
@@ -52,6 +59,7 @@ class Scheduler {
   /// When the Trainer steps it, unless `ScheduleOptions` says otherwise.
   virtual Interval default_interval() const { return Interval::epoch; }
 
+  /// These save and restore it. Override both if yours has more state than its steps.
   virtual Value save_state() const;
   virtual void load_state(const Value& state);
   /// Adds to a saved parameter group what PyTorch's scheduler keeps there.
@@ -74,6 +82,7 @@ class Scheduler {
 /// Multiplies the first rate by `factor(step)`.
 class LambdaLR : public Scheduler {
  public:
+  /// `factor` gets the count of steps, and scales the first rate.
   explicit LambdaLR(std::function<double(std::int64_t)> factor);
   void apply(torch::optim::OptimizerOptions& group, double initial_lr, std::int64_t step) const override;
   Value save_state() const override;
@@ -155,7 +164,12 @@ class CosineAnnealingLR : public Scheduler {
   Options options_;
 };
 
-enum class Anneal : std::uint8_t { cos, linear };
+enum class Anneal : std::uint8_t {
+  /// Along half a cosine.
+  cos,
+  /// Along a straight line.
+  linear,
+};
 
 struct OneCycleLROptions {
   /// The shape of the rise and of the fall.

@@ -17,10 +17,15 @@ struct Placement;
 /// make the same collective calls in the same order; if they differ, all throw a `JobError`.
 class Collectives {
  public:
+  /// This process's number in the job, from 0.
   int rank() const;
+  /// The ranks in the job.
   int world_size() const;
+  /// This process's number on its machine.
   int local_rank() const;
+  /// Its machine's number.
   int node_rank() const;
+  /// Whether this is rank 0, which prints and writes the files.
   bool is_global_zero() const { return rank() == 0; }
 
   /// Waits until every rank has called it with the same name.

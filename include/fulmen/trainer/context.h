@@ -26,7 +26,16 @@ struct Run;
 }
 
 /// Which of the Trainer's entry points is running.
-enum class Stage : std::uint8_t { fit, validate, test, predict };
+enum class Stage : std::uint8_t {
+  /// `fit` or a stepper, with the validations within it.
+  fit,
+  /// A call of `validate`.
+  validate,
+  /// A call of `test`.
+  test,
+  /// A call of `predict`.
+  predict,
+};
 
 struct LogOptions {
   /// With several evaluation loaders, whether the name gets "/dataloader_idx_N". If not, they share one
@@ -92,6 +101,7 @@ struct Measurement {
   /// Whether it speaks of the present weights: there has been no batch since, and for a validation's value no
   /// other change.
   bool current = false;
+  /// The latest value.
   double value = 0;
 };
 
@@ -111,6 +121,7 @@ class Context final : public Collectives {
   void log(const std::string& name, double value, const LogOptions& options = {});
   /// A `Metric` is logged on epoch.
   void log(const std::string& name, Metric metric, const LogOptions& options = {});
+  /// Logs each of the values.
   void log_dict(const Metrics& values, const LogOptions& options = {});
 
   /// These pass rank 0's data to the loggers that take it. An image is HW or CHW, in bytes or from 0 to 1.
@@ -127,6 +138,7 @@ class Context final : public Collectives {
 
   /// The latest value of everything that was logged.
   const Metrics& callback_metrics() const;
+  /// Those that were logged with `prog_bar`.
   Metrics progress_bar_metrics() const;
   /// Collective. One of those with its age, if it has been logged; what this step's hooks have logged counts.
   std::optional<Measurement> measurement(std::string_view name);
@@ -147,12 +159,17 @@ class Context final : public Collectives {
 
   // Where the run stands
 
+  /// The call of the Trainer that is running.
   Stage stage() const;
+  /// Whether this is the short validation before training.
   bool sanity_checking() const;
+  /// The epochs that have ended.
   std::int64_t current_epoch() const;
   /// The training steps so far that updated weights.
   std::int64_t global_step() const;
+  /// The present batch's number in its epoch or evaluation, from 0.
   std::int64_t batch_idx() const;
+  /// Its loader's number, if an evaluation has several.
   std::int64_t dataloader_idx() const;
   /// The batches that this rank has in the current epoch, or in the current evaluation loader, if that is
   /// known.
@@ -187,9 +204,13 @@ class Context final : public Collectives {
   /// Collective. The mean of that, by `loss_weight`, over all ranks that returned one, if any did.
   std::optional<double> mean_loss();
 
+  /// The model that the call was given.
   ModelBase& model() const;
+  /// What `configure_optimizers` has returned.
   const Optimizers& optimizers() const;
+  /// The Trainer's options.
   const TrainerOptions& options() const;
+  /// This rank's device.
   at::Device device() const;
   /// Replaces a tensor, or each tensor of a batch, by one on that device, in the type and the layout that
   /// `precision` and `channels_last` ask for. A tensor stays in float32 if bfloat16 would change one of its
@@ -198,6 +219,7 @@ class Context final : public Collectives {
   void to_device(Batch& batch, const TransferOptions& options = {}) const {
     detail::for_each_tensor(batch, [&](at::Tensor& tensor) { move_input(tensor, options); });
   }
+  /// The kind of that device.
   Accelerator& accelerator() const;
   /// The run's folder on rank 0's machine. If it has no logger and no checkpoints, the root.
   const std::filesystem::path& log_dir() const;
@@ -259,6 +281,7 @@ class Context final : public Collectives {
 
   /// Collective. Runs backward, and averages the gradients across ranks by `loss_weight`.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+  /// Clips the gradients of that optimizer's parameters to `limit`.
   void clip_gradients(torch::optim::Optimizer& optimizer, double limit,
                       ClipAlgorithm algorithm = ClipAlgorithm::norm);
   /// `closure`, which LBFGS needs, zeroes the gradients, calls `backward` and returns the loss.

@@ -15,6 +15,7 @@ template <class Batch>
 class Loaders {
  public:
   Loaders() = default;
+  /// One loader, or a list of them.
   Loaders(const Loader<Batch>& one) : Loaders(std::vector{one}) {}
   Loaders(std::initializer_list<Loader<Batch>> several) : Loaders(std::vector(several)) {}
   Loaders(const std::vector<Loader<Batch>>& several) {
@@ -33,11 +34,15 @@ class Loaders {
 template <class TrainBatch = torch::data::Example<>, class EvalBatch = TrainBatch>
 class DataModule : public Hooks {
  public:
+  /// The data that `fit` trains on.
   virtual Loader<TrainBatch> train_dataloader(Context&) {
     throw Error(state_key(), " has no train_dataloader; override it to use fit");
   }
+  /// The data of `validate`, and of a fit's validations.
   virtual Loaders<EvalBatch> val_dataloader(Context&) { return {}; }
+  /// The data of `test`.
   virtual Loaders<EvalBatch> test_dataloader(Context&) { return {}; }
+  /// The data of `predict`.
   virtual Loaders<EvalBatch> predict_dataloader(Context&) { return {}; }
 };
 

@@ -10,7 +10,7 @@ namespace fulmen {
 class Context;
 
 /// Every hook, for models, callbacks and data modules alike. Each runs on every rank: first for the data
-/// module, then for the callbacks, then for the model. docs/reference.md shows their order.
+/// module, then for the callbacks, then for the model. docs/reference/hooks.md shows their order.
 class Hooks : public Stateful {
  public:
   /// A dictionary of what tells this run from others, beyond what the Trainer sees. Rank 0 asks before

@@ -35,6 +35,7 @@ class ModelBase : public torch::nn::Module, public Hooks {
   void save_hyperparameters(const Hyperparameters& values) {
     add_hyperparameters(to_value(values));
   }
+  /// What `save_hyperparameters` has recorded.
   const Value& hyperparameters() const { return hyperparameters_; }
 
   /// Set it to false in the constructor to call `ctx.backward` and `ctx.step` yourself, and to step

@@ -35,8 +35,11 @@ class StepperBase {
 
   /// Whether a maximum is reached or a stop request is in force. It is for your loop to act on.
   bool should_stop() const;
+  /// The optimizer steps that the run has taken.
   std::int64_t global_step() const;
+  /// The latest value of everything that was logged.
   const Metrics& callback_metrics() const;
+  /// What the hooks see.
   Context& context() const;
 
   /// Logs a value of your own loop, such as a residual, without communicating. The next call that all ranks
@@ -52,6 +55,7 @@ class StepperBase {
 
   /// Ends an epoch: its metrics, hooks and schedulers. A program that has no epochs need not call it.
   void end_epoch();
+  /// Collective. Writes a checkpoint, and returns its path.
   std::filesystem::path save_checkpoint(const std::filesystem::path& path, const SaveOptions& options = {});
   /// Ends the fit. Nothing else may be called after it.
   FitResult finish();

@@ -110,6 +110,7 @@ class Trainer final : public Collectives {
 
   /// As the last call left them.
   const Metrics& callback_metrics() const;
+  /// The options that it runs with.
   const Options& options() const;
 
  private:

@@ -26,6 +26,7 @@ struct LrFindOptions {
 struct LrFindResult {
   /// Smoothed.
   std::vector<double> losses = {};
+  /// The rate of each loss.
   std::vector<double> rates = {};
   /// Where the loss falls fastest, leaving out the first ten steps; empty if there are too few.
   std::optional<double> suggestion = std::nullopt;

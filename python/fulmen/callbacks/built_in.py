@@ -88,7 +88,10 @@ def _score(value: Any) -> torch.Tensor | None:
 
 @dataclasses.dataclass(eq=False)
 class ModelCheckpoint(BuiltInCallback):
-    """Saves checkpoints and keeps the best. `best_model_path` and the like are the same on every rank."""
+    """Saves checkpoints and keeps the best.
+
+    `best_model_path`, `best_model_score` and `last_model_path` are the same on every rank.
+    """
 
     dirpath: Path | None = None
     filename: str | None = None
@@ -152,6 +155,8 @@ class ModelCheckpoint(BuiltInCallback):
 
 
 class EarlyStoppingReason(enum.Enum):
+    """Why an `EarlyStopping` has asked to stop."""
+
     NOT_STOPPED = 0
     STOPPING_THRESHOLD = 1
     DIVERGENCE_THRESHOLD = 2

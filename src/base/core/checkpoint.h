@@ -9,7 +9,7 @@
 #include "base/core/dicts.h"
 
 // A saved run. Each owner of state writes its own members, and reads them back. A `Value` that is nothing is
-// a part that the checkpoint lacks. docs/formats.md describes them all.
+// a part that the checkpoint lacks. docs/reference/formats.md describes them all.
 namespace fulmen::detail {
 
 inline constexpr std::int64_t format_version = 2;

@@ -4,7 +4,7 @@
 
 #include <fulmen/core/error.h>
 
-// What the readers accept. docs/limits.md states these.
+// What the readers accept. docs/reference/limits.md states these.
 namespace fulmen::detail::limits {
 
 inline constexpr int nesting = 100;

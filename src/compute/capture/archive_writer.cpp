@@ -7,6 +7,7 @@
 #include "base/formats/torch_file.h"
 #include "base/formats/zip.h"
 #include "compute/capture/graph_writer.h"
+#include "compute/capture/program_json.h"
 
 namespace fulmen::detail {
 namespace {
@@ -61,7 +62,7 @@ Value::List example_leaves(const Json& module) {
   const Json& graph = module.at("graph");
   Value::List leaves;
   for (const Json& spec : module.at("signature").at("input_specs")) {
-    if (!spec.contains("user_input") && !spec.contains("constant_input")) continue;
+    if (!is_argument(spec)) continue;
     const Json& leaf = spec.front().at(spec.contains("user_input") ? "arg" : "value");
     if (leaf.contains("as_tensor")) {
       const std::string name = leaf.front().at("name");

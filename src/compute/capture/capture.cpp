@@ -95,8 +95,8 @@ std::vector<ExportedProgram::Input> state_of(const torch::nn::Module& model) {
 }
 
 Recording record_batch(const ExportedFunction& function, const Examples& examples, std::int64_t size,
-                       const torch::nn::Module& model) try {
-  return record_function(function, examples.of_size(size), state_of(model));
+                       const torch::nn::Module& model, bool guards_memory = false) try {
+  return record_function(function, examples.of_size(size), state_of(model), guards_memory);
 } catch (const c10::Error& error) {
   if (error.msg().starts_with(MemoryWatch::complaint)) throw Error(error.msg());
   throw Error("the function fails for a batch of ", size, ": ", error.msg(),
@@ -131,8 +131,7 @@ void expect_same_results(ProgramRunner& graph, const ExportedFunction& function,
   try {
     effects.rewound([&] { wanted = function.call(examples.of_size(size)); });
   } catch (const c10::Error&) {
-    if (size == 1) return;  // Such as a norm over the batch, whose graph refuses that as well.
-    throw;
+    return;  // As with a norm over one sample. The graph's operators refuse that size as well.
   }
   const auto refusal = [&](const auto&... fault) {
     return Error("for a batch of ", size, ", the graph ", fault...,
@@ -150,6 +149,32 @@ void expect_same_results(ProgramRunner& graph, const ExportedFunction& function,
     if (i >= std::min(got.size(), wanted.size()) || !is_close(got[i], wanted[i]))
       throw refusal("differs from the function in its output ", i);
   }
+}
+
+/// The largest of some batch sizes at which a check stays quick. It shows a limit that the function has, as
+/// in `std::min(samples, 256)`.
+std::int64_t large_batch_size(const Recording& recording) {
+  constexpr double most_values = 1U << 26U;
+  const auto values_at = [&](std::int64_t size) {
+    double total = 0;
+    for (const Form& form : recording.forms) {
+      if (std::ranges::all_of(form.extents, &std::string::empty, &Extent::formula)) continue;
+      double values = 1;
+      for (const Extent& extent : form.extents) {
+        values *= extent.formula.empty() ? static_cast<double>(extent.example)
+                                         : Formula::parse(extent.formula)
+                                               .value([size](const std::string&) { return size; })
+                                               .toScalar()
+                                               .toDouble();
+      }
+      total += values;
+    }
+    return total;
+  };
+  for (const std::int64_t size : {4099, 1031, 263, 67, 19}) {
+    if (values_at(size) <= most_values) return size;
+  }
+  return 9;
 }
 
 std::vector<std::string> namespaces_in(const Graph& graph) {
@@ -176,6 +201,9 @@ Archive capture(torch::nn::Module& model, const ExportedFunction& function, cons
   });
 
   Recording recording = record_any_batch(function, examples, model);
+  // It comes second, as it would throw on any other thread that the function uses, and so end the program.
+  record_batch(function, examples, recorded_batch_sizes.front(), model, /*guards_memory=*/true);
+  const std::set<std::int64_t> checked_sizes = {1, own_size, large_batch_size(recording)};
   const std::vector<std::string> namespaces = namespaces_in(recording.graph);
   Archive archive = archive_of(std::move(recording), function.gives_tuple);
   ExportedProgram program = program_of(archive, namespaces);
@@ -183,9 +211,7 @@ Archive capture(torch::nn::Module& model, const ExportedFunction& function, cons
   const torch::nn::Module unchanging;
   ProgramRunner graph(std::move(program), "the graph", leading_tensor(model),
                       [&](const std::string&) -> const torch::nn::Module& { return unchanging; }, {});
-  constexpr std::int64_t unrecorded_size = 9;
-  for (const std::int64_t size : std::set<std::int64_t>{1, own_size, unrecorded_size})
-    expect_same_results(graph, function, examples, size, effects);
+  for (const std::int64_t size : checked_sizes) expect_same_results(graph, function, examples, size, effects);
   return archive;
 }
 

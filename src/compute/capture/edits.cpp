@@ -32,6 +32,13 @@ void loosen(Json& object) {
                 [](const Json& node) { return node.at("target") == metadata_assertion; });
 }
 
+Json alias_node(const Json& input, const Json& output) {
+  return {{"target", "torch.ops.aten.alias.default"},
+          {"inputs", Json::array({{{"name", "self"}, {"arg", input}, {"kind", 1}}})},
+          {"outputs", Json::array({output})},
+          {"metadata", Json::object()}};
+}
+
 /// Does to the JSON of `before` what has made `after` of it.
 void follow_changes(Json& graph, const Graph& before, const Graph& after) {
   for (std::size_t i = 0; i < before.nodes.size(); ++i) {
@@ -39,12 +46,7 @@ void follow_changes(Json& graph, const Graph& before, const Graph& after) {
     const Node& now = after.nodes[i];
     Json& node = graph["nodes"][i];
     if (now.kind == Node::Kind::identity) {
-      const Json input = {
-          {"name", "self"}, {"arg", tensor_argument(after.names[now.inputs[0].slot])}, {"kind", 1}};
-      node = {{"target", "torch.ops.aten.alias.default"},
-              {"inputs", Json::array({input})},
-              {"outputs", Json::array({node["outputs"][0]})},
-              {"metadata", Json::object()}};
+      node = alias_node(tensor_argument(after.names[now.inputs[0].slot]), node["outputs"][0]);
       continue;
     }
     for (std::size_t inner = 0; Json& input : node["inputs"]) {
@@ -73,15 +75,21 @@ void drop_unused_nodes(Archive& archive) {
   std::vector<bool> needed(graph.slots);
   const auto need = [&](Slot slot) { needed[slot] = true; };
   for_each_slot(graph.outputs, need);
-  for (std::size_t i = graph.nodes.size(); i-- > 0;) {
-    const Node& node = graph.nodes[i];
+  auto read = graph.nodes.rbegin();
+  for (std::size_t i = nodes.size(); i-- > 0;) {
+    if (nodes[i]["target"] == metadata_assertion) continue;
+    const Node& node = *read++;
     bool gives_values = false;
     bool is_needed = !node.graphs.empty() || (node.op && node.op->schema().is_mutable());
     for_each_slot(node.outputs, [&](Slot slot) {
       gives_values = true;
       is_needed = is_needed || needed[slot];
     });
-    is_needed || !gives_values ? for_each_slot(node.inputs, need) : nodes.erase(i);
+    if (is_needed || !gives_values) {
+      for_each_slot(node.inputs, need);
+    } else {
+      nodes.erase(i);
+    }
   }
 }
 
@@ -100,15 +108,38 @@ void redirect_size(Json& node, const Json& graph, const std::vector<Json>& kept)
   }
 }
 
+/// A loss such as `mse_loss` broadcasts the prediction with the target, and the export then takes the result
+/// for the prediction. This gives a node for each tensor that has only passed through.
+Json passing_nodes(const Json& broadcast, const Json& graph) {
+  Json nodes = Json::array();
+  const Json& results = broadcast.at("outputs").front().at("as_tensors");
+  for (std::size_t i = 0; const Json& given : broadcast.at("inputs").front().at("arg").at("as_tensors")) {
+    const Json input = {{"as_tensor", given}};
+    const Json output = {{"as_tensor", results.at(i++)}};
+    if (!std::ranges::equal(form_in(*meta_for(input, graph)).extents,
+                            form_in(*meta_for(output, graph)).extents, {}, &Extent::example,
+                            &Extent::example))
+      return Json::array({broadcast});
+    nodes.push_back(alias_node(input, output));
+  }
+  return nodes;
+}
+
 /// Takes out the nodes that read one of `gone`, to which it adds their results.
 void drop_readers(Json& graph, std::set<std::string>& gone, const std::vector<Json>& kept_inputs) {
   Json kept = Json::array();
-  for (Json& node : graph["nodes"]) {
-    if (node["target"] == "torch.ops.aten.sym_size.int") redirect_size(node, graph, kept_inputs);
-    bool reads = false;
-    for_each_name(node["inputs"], [&](const Json& name) { reads = reads || gone.contains(name); });
-    reads ? for_each_name(node["outputs"], [&](const Json& name) { gone.insert(name.get<std::string>()); })
-          : kept.push_back(node);
+  for (Json& original : graph["nodes"]) {
+    if (original["target"] == "torch.ops.aten.sym_size.int") redirect_size(original, graph, kept_inputs);
+    const bool broadcasts = original["target"] == "torch.ops.aten.broadcast_tensors.default";
+    for (Json& node : broadcasts ? passing_nodes(original, graph) : Json::array({original})) {
+      bool reads = false;
+      for_each_name(node["inputs"], [&](const Json& name) { reads = reads || gone.contains(name); });
+      if (reads) {
+        for_each_name(node["outputs"], [&](const Json& name) { gone.insert(name.get<std::string>()); });
+      } else {
+        kept.push_back(node);
+      }
+    }
   }
   graph["nodes"] = kept;
 }
@@ -136,9 +167,7 @@ void drop_inputs(Json& module, const std::vector<std::size_t>& places) {
   Json& specs = module["signature"]["input_specs"];
   Json& call = module["module_call_graph"][0]["signature"];
   Json tree = Json::parse(call["in_spec"].get<std::string>());
-  auto place = static_cast<std::size_t>(std::ranges::count_if(specs, [](const Json& spec) {
-    return !spec.contains("user_input") && !spec.contains("constant_input");
-  }));
+  auto place = static_cast<std::size_t>(std::ranges::count_if(specs, std::not_fn(is_argument)));
   Json names = Json::array();
   std::size_t argument = 0;
   for (Json& positional_or_named : tree[1]["children_spec"]) {
@@ -189,7 +218,8 @@ void drop_stale_guards(Json& program, Json before) {
 }  // namespace
 
 void keep_evaluation(Archive& archive, bool is_of_evaluation) {
-  const bool is_ready = is_of_evaluation || archive.evaluation || !archive.description.is_none();
+  if (!archive.description.is_none()) return;
+  const bool is_ready = is_of_evaluation || archive.evaluation;
   if (archive.evaluation) archive.main = *std::exchange(archive.evaluation, std::nullopt);
   Json& module = archive.main.program["graph_module"];
   for_each_object(module["graph"], loosen);

@@ -31,6 +31,7 @@ struct Polynomial {
   auto operator<=>(const Polynomial&) const = default;
 
   static std::optional<Polynomial> through(const Each<double>& values) {
+    static_assert(recorded_batch_sizes == Each<std::int64_t>{2, 3, 4, 7});
     const auto [at_2, at_3, at_4, at_7] = values;
     const double square = (at_2 - (2 * at_3) + at_4) / 2;
     const double linear = at_3 - at_2 - (5 * square);
@@ -93,6 +94,7 @@ class Merger {
       caller_ = nodes[i].name;
       merge_operands(nodes[i].inputs, each(calls, [](const Node* call) { return &call->inputs; }));
       merge_operands(nodes[i].outputs, each(calls, [](const Node* call) { return &call->outputs; }));
+      expect_whole_batch(nodes[i]);
     }
     caller_ = "its result";
     merge_operands(merged_.graph.outputs,
@@ -119,6 +121,21 @@ class Merger {
             "batch_dimensions");
       }
     }
+  }
+
+  /// Small batches do not show that a function takes at most so many samples at a time.
+  void expect_whole_batch(const Node& node) const {
+    const bool splits = node.name == "aten::split";
+    if (!splits && node.name != "aten::slice") return;
+    const c10::IValue& bound = node.inputs[splits ? 1 : 3].constant;
+    if (!bound.isInt() || bound.toInt() <= 0 || bound.toInt() >= INT32_MAX) return;
+    const Operand& part = splits ? node.outputs.front().items.back() : node.outputs.front();
+    const std::vector<Extent>& extents = merged_.forms[part.slot].extents;
+    const std::int64_t dimension =
+        c10::maybe_wrap_dim(node.inputs[splits ? 2 : 1].constant.toInt(), std::ssize(extents));
+    if (extents[static_cast<std::size_t>(dimension)].formula.empty()) return;
+    throw Error("the function takes at most ", bound.toInt(), " samples with ", node.name,
+                ", and a graph has no loop; treat the batch as a whole");
   }
 
   [[noreturn]] void refuse_structure() const {
@@ -164,7 +181,7 @@ class Merger {
       throw Error(
           "the function has a tensor in ", caller_,
           " that changes from call to call, and whose memory LibTorch has not seen being filled, as with "
-          "from_blob; make it with operators, or make it an input");
+          "from_blob or on another thread; make it with operators on this thread, or make it an input");
     }
     const auto forms = each(recordings_, [slot](const Recording* one) { return &one->forms.at(slot); });
     if (!agree(forms, [](const Form* form) { return std::pair(form->type, form->extents.size()); }))

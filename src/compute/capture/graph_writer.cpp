@@ -9,6 +9,7 @@
 
 #include "base/core/text.h"
 #include "compute/capture/free_batch.h"
+#include "compute/capture/program_json.h"
 #include "compute/exported/schema_version.h"
 
 namespace fulmen::detail {
@@ -36,9 +37,9 @@ Json real_of(double number) {
   return std::isnan(number) ? "NaN" : (number > 0 ? "Infinity" : "-Infinity");
 }
 
-const c10::Type& without_optional(const c10::Type& type) {
-  const auto* optional = type.castRaw<c10::OptionalType>();
-  return optional != nullptr ? *optional->getElementType() : type;
+const c10::Type* without_optional(const c10::Type* type) {
+  const auto* optional = type->castRaw<c10::OptionalType>();
+  return optional != nullptr ? optional->getElementType().get() : type;
 }
 
 class NodeWriter {
@@ -87,7 +88,7 @@ class NodeWriter {
     if (operand.kind == Operand::Kind::tensor) return tensor_argument(names_[operand.slot]);
     if (operand.kind == Operand::Kind::number) return {{"as_sym_int", {{"as_name", names_[operand.slot]}}}};
     if (operand.kind != Operand::Kind::list) return constant_argument(operand.constant, type);
-    return list(operand.items, *without_optional(type).containedType(0));
+    return list(operand.items, *without_optional(&type)->containedType(0));
   }
 
   /// Each item is a union, unless all are of one kind.
@@ -174,7 +175,7 @@ Json tensor_argument(const std::string& name) {
 
 Json constant_argument(const c10::IValue& constant, const c10::Type& type) {
   if (constant.isNone()) return {{"as_none", true}};
-  switch (without_optional(type).kind()) {
+  switch (without_optional(&type)->kind()) {
     case c10::TypeKind::ScalarTypeType: return {{"as_scalar_type", number_of(constant.toScalarType())}};
     case c10::TypeKind::LayoutType: return {{"as_layout", number_of(constant.toLayout())}};
     case c10::TypeKind::MemoryFormatType: return {{"as_memory_format", number_of(constant.toMemoryFormat())}};
@@ -216,9 +217,7 @@ void insert_recording(const Recording& recording, ArchivedGraph& into, std::size
     if (input.kind == InputKind::user) continue;
     describe(recording.graph.inputs[i]);
     if (input.is_unsaved()) into.constants["lifted_" + name] = input.tensor;
-    const auto before = std::ranges::count_if(specs, [](const Json& spec) {
-      return !spec.contains("user_input") && !spec.contains("constant_input");
-    });
+    const auto before = std::ranges::count_if(specs, std::not_fn(is_argument));
     specs.insert(specs.begin() + before, input_spec(input, name));
     graph["inputs"].insert(graph["inputs"].begin() + before, tensor_argument(name));
   }

@@ -16,8 +16,8 @@ c10::Storage throwing_storage(const c10::Storage& real, const std::string& name)
   c10::Storage cover(c10::Storage::use_byte_size_t(), real.nbytes(), at::DataPtr(nullptr, real.device()));
   cover.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
       concat(MemoryWatch::complaint, name,
-             " itself, as through data_ptr or an accessor, and a graph holds only operators; compute that "
-             "with operators, or outside the function"));
+             " itself, as through data_ptr, an accessor or another thread, and a graph holds only operators; "
+             "compute that with operators on this thread, or outside the function"));
   return cover;
 }
 
@@ -66,7 +66,7 @@ void MemoryWatch::add_own(const at::Tensor& tensor, bool depends_on_inputs, cons
   block.last_bytes =
       block.depends_on_inputs || !tensor.is_cpu() ? at::Tensor() : bytes_in(block.memory).clone();
   // Other devices keep more than memory in a storage.
-  if (!block.depends_on_inputs || block.cover || (!tensor.is_cpu() && !tensor.is_cuda())) return;
+  if (!covers_ || !block.depends_on_inputs || block.cover || (!tensor.is_cpu() && !tensor.is_cuda())) return;
   block.cover = throwing_storage(block.memory, name);
   blocks_[block.cover.unsafeGetStorageImpl()] = block_of(tensor);
 }

@@ -18,7 +18,8 @@ class MemoryWatch {
   /// How the message of that exception begins.
   static constexpr std::string_view complaint = "the function reads or writes the memory of ";
 
-  MemoryWatch() = default;
+  /// Unless it `covers`, it only keeps track of the tensors.
+  explicit MemoryWatch(bool covers) : covers_(covers) {}
   MemoryWatch(const MemoryWatch&) = delete;
   MemoryWatch& operator=(const MemoryWatch&) = delete;
   ~MemoryWatch() { release(); }
@@ -55,6 +56,7 @@ class MemoryWatch {
   std::shared_ptr<Block> block_of(const at::Tensor& tensor) const;
   Block& add(const at::Tensor& tensor, bool is_own);
 
+  bool covers_;
   /// By `memory` and by `cover`.
   std::map<const void*, std::shared_ptr<Block>> blocks_;
   std::vector<std::shared_ptr<Block>> uncovered_;

@@ -19,6 +19,11 @@ inline void for_each_name(nlohmann::json& arguments, const std::function<void(nl
   for (nlohmann::json& part : arguments) for_each_name(part, visit);
 }
 
+/// Whether the caller gives that input. The others come first, and are the model's own tensors.
+inline bool is_argument(const nlohmann::json& input_spec) {
+  return input_spec.contains("user_input") || input_spec.contains("constant_input");
+}
+
 /// The places of the user's tensors and numbers among the graph's inputs.
 inline std::vector<std::size_t> user_inputs(const nlohmann::json& module) {
   std::vector<std::size_t> places;

@@ -43,8 +43,7 @@ void expect_no_value_taken(const c10::OperatorHandle& op) {
   if (!op.hasTag(at::Tag::data_dependent_output) && !is_among(name, {"aten::item", "aten::is_nonzero"}))
     return;
   throw Error("the function takes a value out of a tensor with ", name,
-              ", so a graph would hold only for the example's values; keep it a tensor, and use torch::where "
-              "in place of a branch",
+              ", and a graph holds only tensors; keep it one, and use torch::where in place of a branch",
               name == "aten::equal"
                   ? ". If the call is nn::MultiheadAttention's, use at::scaled_dot_product_attention"
                   : "");
@@ -68,7 +67,7 @@ bool has_sizes_from_values(const c10::OperatorHandle& op, OperatorObserver::Valu
 
 class Recorder final : public OperatorObserver {
  public:
-  explicit Recorder(const std::vector<ExportedProgram::Input>& state) {
+  Recorder(const std::vector<ExportedProgram::Input>& state, bool guards_memory) : memory_(guards_memory) {
     for (const ExportedProgram::Input& input : state) {
       add_input(input, input.tensor);
       memory_.add_outer(input.tensor);
@@ -99,7 +98,6 @@ class Recorder final : public OperatorObserver {
     return std::move(recording_);
   }
 
- private:
   // After a failure, the function runs to its end unobserved, and needs its memory for that.
   void before(const c10::FunctionSchema& schema, Values arguments) override try {
     const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchema(schema.operator_name()).value();
@@ -144,6 +142,7 @@ class Recorder final : public OperatorObserver {
     throw;
   }
 
+ private:
   std::string result_name() const { return "the result of " + node_->name; }
 
   Operand define(const at::Tensor& tensor) {
@@ -188,9 +187,8 @@ class Recorder final : public OperatorObserver {
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return {.constant = tensor.item()};
     Operand operand = operand_of(tensor);
     if (is_writing_ && !memory_.is_own(tensor)) {
-      throw Error(
-          "the function changes a ", tensor_text(tensor), " from outside with ", node_->name,
-          ", and a file keeps no state between calls; change a clone, or make it an input and an output");
+      throw Error("the function changes a ", tensor_text(tensor), " that no operator has made, with ",
+                  node_->name, "; change a clone of it, or make it an input and an output if it is state");
     }
     if (is_writing_) written_.push_back(tensor);
     reads_inputs_ = reads_inputs_ || memory_.depends_on_inputs(tensor);
@@ -237,8 +235,8 @@ class Recorder final : public OperatorObserver {
 }  // namespace
 
 Recording record_function(const ExportedFunction& function, const std::vector<at::Tensor>& inputs,
-                          const std::vector<ExportedProgram::Input>& state) {
-  return Recorder(state).record(function, inputs);
+                          const std::vector<ExportedProgram::Input>& state, bool guards_memory) {
+  return Recorder(state, guards_memory).record(function, inputs);
 }
 
 }  // namespace fulmen::detail

@@ -8,23 +8,26 @@
 namespace fulmen::detail {
 namespace {
 
-/// Found as the library loads, as its path may be relative to a working folder that the solver will leave.
-const std::filesystem::path parts_folder = []() noexcept {
-  Dl_info own{};
-  dladdr(&parts_folder, &own);
-  std::error_code ignored;
-  return std::filesystem::weakly_canonical(own.dli_fname, ignored).parent_path() / "fulmen";
-}();
+const std::filesystem::path& parts_folder() {
+  static const std::filesystem::path folder = [] {
+    Dl_info own{};
+    dladdr(reinterpret_cast<void*>(&parts_folder), &own);
+    std::error_code ignored;
+    return std::filesystem::weakly_canonical(own.dli_fname, ignored).parent_path() / "fulmen";
+  }();
+  return folder;
+}
 
 template <class Target>
 Target& from_part(const std::string& part, const char* pointer, const char* need) {
   const SharedLibrary library(
-      parts_folder / ("libfulmen_" + part + ".so"), RTLD_NOW | RTLD_LOCAL,
+      parts_folder() / ("libfulmen_" + part + ".so"), RTLD_NOW | RTLD_LOCAL,
       concat(need, ", so install a Fulmen that was built with that, with its folder lib/fulmen"));
   return **library.function<Target*>(pointer);
 }
 
-[[gnu::constructor]] void offer_object_store() {
+[[gnu::constructor]] void prepare_parts() {
+  parts_folder();  // The library's path may be relative to a working folder that the solver will leave.
   load_remote_store = [] {
     open_remote_store = from_part<decltype(open_remote_store)>("object_store", "store_opener_for_fulmen",
                                                                "remote_dir needs Apache Arrow");

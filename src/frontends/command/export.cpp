@@ -21,6 +21,12 @@ constexpr std::string_view export_usage =
     "  FILE.pt2          the model with its preprocessing, for torch.export.load and for Fulmen\n"
     "  FILE.safetensors  the weights alone, or with --only_trained those that the fit has changed\n";
 
+bool is_earlier_export(const std::filesystem::path& file) try {
+  return !read_archive(file).description.is_none();
+} catch (const std::exception&) {
+  return false;
+}
+
 struct ExportRequest {
   FileModel::Options model;
   DataOptions data;
@@ -46,12 +52,14 @@ struct ExportRequest {
 
   void check() const {
     if (!wants_program() && extension_of(output) != ".safetensors")
-      throw Error("--output is ", output, "; name a file that ends in .pt2 or .safetensors");
+      throw Error("export needs an --output that ends in .pt2 or .safetensors, and not ", output);
     if (only_trained && wants_program()) throw Error("a .pt2 file needs all weights; leave only_trained out");
     for (const std::filesystem::path& input : {model.file, model.evaluation_file, model.weights}) {
       if (std::error_code missing; std::filesystem::equivalent(output, input, missing))
         throw Error("the export would overwrite ", input, ", which the run needs; choose another --output");
     }
+    if (std::filesystem::exists(output) && !is_earlier_export(output))
+      throw Error("the export would overwrite ", output, "; remove that file, or choose another --output");
   }
 };
 
@@ -94,9 +102,8 @@ void write_weights(const FileModel& model, const std::optional<StateDict>& start
 }
 
 void write_program(FileModel& model, const DataSchema& data, const std::filesystem::path& output) {
-  const bool has_input_each = data.format == DataFormat::arrays || model.inputs().size() > 2;
-  Archive archive =
-      model.evaluation_program(has_input_each ? std::max<std::size_t>(data.columns.size(), 1) : 1);
+  Archive archive = model.evaluation_program(
+      data.format == DataFormat::arrays ? std::max<std::size_t>(data.columns.size(), 1) : 1);
   const bool preprocesses = add_preprocessing(archive.main, data, model.scales());
   archive.description = description_of(data);
   archive.description["preprocesses"] =

@@ -39,7 +39,8 @@ int run_command(int argc, const char* const* argv) {
       results.fit = trainer.fit(model, data, from);
       return;
     }
-    if (from.may_lack_run && !model_options.weights.empty() && data_options.train.empty()) from = {};
+    const bool is_trained = !model_options.weights.empty() || !model.description().is_none();
+    if (from.may_lack_run && is_trained && data_options.train.empty()) from = {};
     if (model_options.file.empty() && model_options.weights.empty())
       from.may_lack_run = false;  // It has no weights of its own.
     if (stage != Stage::predict) {

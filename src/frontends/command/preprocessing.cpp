@@ -80,12 +80,14 @@ bool prepare_input(ArchivedGraph& graph, std::size_t input, const Form& taken, c
 
   const TableStage table(columns);
   Form raw = taken;
-  raw.type = needs_float64(scale) || needs_float64(table.scale()) ? at::kDouble
-                                                                  : at::promote_types(taken.type, at::kFloat);
+  const bool is_delicate = needs_float64(scale) || needs_float64(table.scale());
+  raw.type = is_delicate ? at::kDouble : at::promote_types(taken.type, at::kFloat);
   if (!columns.empty()) raw.extents.at(1) = {.example = std::ssize(columns)};
   const TensorStage encode = columns.empty() ? TensorStage() : table.for_type(raw.type);
   const std::array scales = {with_type(pixels, raw.type), with_type(scale, raw.type)};
   add_stage_before(graph, input, raw, [&](const at::Tensor& given) {
+    if (is_delicate)
+      at::_assert_tensor_metadata(given, std::nullopt, std::nullopt, at::kDouble);  // For Python.
     at::Tensor values = given.to(raw.type);
     if (encode) values = encode(values);
     for (const Scale& one : scales) values = one.standardized(values);

@@ -112,6 +112,9 @@ py::object exception_object(const std::exception_ptr& exception) {
 void join_interpreter(py::module_& module) {
   error_type = py::exception<Error>(module, "Error", PyExc_RuntimeError);
   job_error_type = py::exception<JobError>(module, "JobError", error_type);
+  error_type.attr("__doc__") = "What Fulmen raises. The message names the value at fault and the remedy.";
+  job_error_type.attr("__doc__") =
+      "Another rank has failed, died or called something else. The message has its traceback.";
   py::register_local_exception_translator(raise_in_python);
   detail::describe_foreign = describe_from_autograd;
   pthread_atfork(before_fork, after_fork<PyOS_AfterFork_Parent>, after_fork<PyOS_AfterFork_Child>);

@@ -2,7 +2,7 @@
 
 #include "base/core/checkpoint.h"
 
-// What tells one run from another. docs/checkpoints.md lists it.
+// What tells one run from another. docs/reference/resuming.md lists it.
 namespace fulmen::detail {
 
 /// Adds the leaves of a dictionary, with dotted names that start with `name`.

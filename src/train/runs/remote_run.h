@@ -6,7 +6,8 @@
 
 #include "train/runs/remote_store.h"
 
-// What the copy of a run under `remote_dir` and its folder know of each other. docs/remote.md has the rules.
+// What the copy of a run under `remote_dir` and its folder know of each other. docs/reference/resuming.md has
+// the rules.
 namespace fulmen::detail {
 
 /// Throws unless the option can be used. The error never shows a credential.

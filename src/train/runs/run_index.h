@@ -4,7 +4,7 @@
 
 #include "base/core/checkpoint.h"
 
-// The file in which a `Manifest` is kept: a log, which docs/formats.md describes.
+// The file in which a `Manifest` is kept: a log, which docs/reference/formats.md describes.
 namespace fulmen::detail {
 
 struct IndexEntry {

@@ -28,7 +28,7 @@ struct RunNews {
   std::optional<StopReason> stop_reason = std::nullopt;
 };
 
-/// Keeps a run's run.json, which docs/formats.md describes. Training never fails for its sake.
+/// Keeps a run's run.json, which docs/reference/formats.md describes. Training never fails for its sake.
 class RunRecord {
  public:
   /// Without a `folder`, nothing is written.

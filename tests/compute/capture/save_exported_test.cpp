@@ -1,3 +1,5 @@
+#include <thread>
+
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "compute/capture/random_network.h"
@@ -128,7 +130,16 @@ TEST_F(SaveExported, RefusesWhatAGraphCannotHoldAndNamesTheOperator) {
       {"other tensors in aten::unbind", [](const at::Tensor& x) { return torch::stack(x.unbind()); }},
       {"aten::neg for one of 4", [](const at::Tensor& x) { return x.size(0) > 3 ? -x : x.abs(); }},
       {"for a batch of 1, the graph differs", [](const at::Tensor& x) { return x.size(0) == 1 ? -x : x; }},
-      {"for a batch of 9, the graph differs", [](const at::Tensor& x) { return x.size(0) > 7 ? -x : x; }},
+      {"for a batch of 4099, the graph differs",
+       [](const at::Tensor& x) { return x.narrow(0, 0, std::min<std::int64_t>(x.size(0), 256)); }},
+      {"at most 32 samples with aten::split", [](const at::Tensor& x) { return torch::cat(x.split(32)); }},
+      {"at most 9000 samples with aten::slice", [](const at::Tensor& x) { return x.slice(0, 0, 9000); }},
+      {"or on another thread",
+       [](const at::Tensor& x) {
+         at::Tensor y;
+         std::thread([&] { y = x.relu(); }).join();
+         return y + 1;
+       }},
       {"fails for a batch of 3", [](const at::Tensor& x) { return x.view({-1, 6}); }},
       {"aten::randn a Generator",
        [](const at::Tensor& x) {
@@ -144,7 +155,8 @@ TEST_F(SaveExported, RefusesWhatAGraphCannotHoldAndNamesTheOperator) {
 TEST_F(SaveExported, RefusesStateAndPutsItBack) {
   TiedNet net;
   const auto counting = [&](const at::Tensor& x) { return x * net.calls.add_(1); };
-  EXPECT_ERROR("from outside with aten::add_", save_exported(net, counting, torch::ones({2, 3}), "net.pt2"));
+  EXPECT_ERROR("that no operator has made, with aten::add_",
+               save_exported(net, counting, torch::ones({2, 3}), "net.pt2"));
   EXPECT_EQ(net.calls.item<int>(), 0);
   EXPECT_TRUE(net.is_training());
   EXPECT_ERROR("does not end in .pt2", save_exported(net, counting, torch::ones({2, 3}), "net.onnx"));

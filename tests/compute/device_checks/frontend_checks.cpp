@@ -133,7 +133,7 @@ class Solver {
     handle_.reset(made);
   }
 
-  double step() {
+  double step() const {
     const torch::Tensor x = samples(6).data;
     const torch::Tensor y = x.repeat({1, 2});
     double loss = 0;
@@ -142,7 +142,7 @@ class Solver {
   }
 
   /// Each kind of call once, on arrays that it fills and reads on the `stream`. Returns the results.
-  torch::Tensor use_every_call(const at::Device& place, std::optional<c10::Stream> stream = {}) {
+  torch::Tensor use_every_call(const at::Device& place, std::optional<c10::Stream> stream = {}) const {
     c10::OptionalStreamGuard as_the_solver(stream);
     const torch::Tensor given = samples(6).data.to(place);
     const torch::Tensor x = torch::zeros_like(given);

@@ -266,7 +266,7 @@ void check_choice_of_chips(const std::string& name) {
   setenv("TPU_VISIBLE_DEVICES", "2,3", 1);
   chips = {2, 3};
   fit(Devices::all());
-  require_error("needs device 2, but only 2 can be seen", [&] { fit(4); });
+  require_error("but only 2 can be seen", [&] { fit(4); });  // Rank 2 or rank 3 says so first.
   chips = {3};
   fit({1});
   require(std::getenv("TPU_VISIBLE_DEVICES") == std::string("2,3"), "the user's list of chips stays");

@@ -20,7 +20,7 @@ std::vector<std::vector<std::int64_t>> steps_in(const Loader<Example>& loader) {
 }
 
 TEST_F(Windows, AreAllThatFitBetweenTheBreaks) {
-  std::mt19937 dice(0);
+  std::mt19937 dice(0);  // NOLINT(*-random-generator-seed): the cases must repeat.
   const auto draw = [&](std::int64_t least, std::int64_t most) {
     return std::uniform_int_distribution(least, most)(dice);
   };

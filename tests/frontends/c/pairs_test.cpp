@@ -105,7 +105,7 @@ TEST_F(Pairs, ARunThatEndsBetweenTwoResumesToTheSameBits) {
     DrawnSolver solver(seed, /*may_drop=*/true);
     SCOPED_TRACE(solver.config);
     fs::remove_all("runs");
-    const int ranks = 1 + static_cast<int>(solver.dice() % 2) * (solver.ranks - 1);
+    const int ranks = 1 + (static_cast<int>(solver.dice() % 2) * (solver.ranks - 1));
     const bool by_pairs = seed % 4 != 0;
     solver.run(ranks, "whole", by_pairs);
     solver.run(ranks, "broken", by_pairs, static_cast<std::int64_t>(solver.dice() % pair_rounds));

@@ -103,6 +103,9 @@ def test_an_mlp_takes_and_gives_the_users_units(mean, kind):
     expected = model(scaled.flatten(1)) * y.std(0, correction=0) + y.mean(0)
     deployed = exported()
     assert torch.export.load("trained.pt2").example_inputs[0][0].dtype == kind
+    if kind == torch.float64:
+        with pytest.raises(RuntimeError, match="dtype"):
+            deployed(x.float())
     for samples in (1, 64):
         torch.testing.assert_close(deployed(x[:samples].to(kind)), expected[:samples].float())
     command("predict", "--model.file=trained.pt2", "--data.predict=data.npz")
@@ -120,7 +123,8 @@ def test_the_manual_leads_from_a_table_to_python_and_onnx():
         }
     )
     table.to_csv("houses.csv", index=False)
-    table.loc[0, ["roof", "zone"]] = "glass", 1
+    table.loc[:1, ["area", "roof", "zone"]] = [[80, "flat", 10], [numpy.nan, "tiles", 20]]
+    table.loc[2, ["roof", "zone"]] = "glass", 1
     table[["zone", "roof", "area"]].to_csv("new.csv", index=False)
     data = ["--data.train=houses.csv", "--data.target=district", "--data.prepare", "--data.categories=[zone]"]
     fit("--model.mlp=[8]", "--model.loss=cross_entropy", "--data.val_fraction=0.2", *data)
@@ -133,9 +137,9 @@ def test_the_manual_leads_from_a_table_to_python_and_onnx():
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S):
         exec(block, names)
     of_run = pandas.read_csv("of_run.csv")
-    assert names["names"] == list(of_run["prediction"])
+    assert names["names"] == list(of_run["prediction"][:2])
     for logits in (names["model"](names["x"]).detach(), torch.from_numpy(names["logits"])):
-        numpy.testing.assert_allclose(logits.softmax(1), of_run.iloc[:, 1:], atol=1e-6)
+        numpy.testing.assert_allclose(logits.softmax(1), of_run.iloc[:2, 1:], atol=1e-6)
     command("predict", "--model.file=trained.pt2", "--data.predict=new.csv", "--output=of_file.csv")
     pandas.testing.assert_frame_equal(pandas.read_csv("of_file.csv"), of_run, atol=1e-6)
 
@@ -144,7 +148,7 @@ def in_one_tensor(m, *inputs):
     outputs = m.inner(*inputs)
     if isinstance(outputs, dict):
         return outputs["sum"] + outputs["rough"]
-    return (outputs if isinstance(outputs, torch.Tensor) else outputs[0]).flatten(1)
+    return torch.utils._pytree.tree_leaves(outputs)[0].flatten(1)
 
 
 @pytest.mark.parametrize("name", ["dropouts", "norms", "recurrent", "regions", "resnet", "bert"])
@@ -186,6 +190,20 @@ def test_a_language_model_loses_its_labels_and_keeps_its_free_sizes_and_ties():
     torch.testing.assert_close(exported()(input_ids=other), model(other).logits)
     stored = [name for name in zipfile.ZipFile("trained.pt2").namelist() if "/weight_" in name]
     assert len(stored) == len(list(model.parameters()))
+
+
+def test_a_model_with_pytorchs_own_loss_loses_its_target():
+    def run(m, x, y):
+        output = m.layer(x)
+        return nn.functional.mse_loss(output, y), output
+
+    x, _ = regression()
+    model = Call(run, layer=nn.Linear(4, 2))
+    fulmen_export.export(model, (torch.ones(2, 4), torch.ones(2, 2)), "net.pt2")
+    fit("--model.file=net.pt2", *MSE, "--model.loss=output")
+    model.load_state_dict(best_weights())
+    torch.testing.assert_close(exported()(x.float()), model.layer(x.float()))
+    assert "arning" not in command("predict", "--model.file=trained.pt2", "--data.predict=data.npz").err
 
 
 def test_images_are_normalized_once():
@@ -259,8 +277,10 @@ def test_an_export_that_would_lose_something_is_refused():
     regression()
     fulmen_export.export(with_norm(), (torch.ones(2, 4),), "net.pt2")
     fit("--model.file=net.pt2", "--model.standardize", *MSE)
+    shutil.copy("net.pt2", "other.pt2")
     for words, message in [
         (["--output=./net.pt2"], "would overwrite"),
+        (["--output=other.pt2"], "would overwrite"),
         (["--output=net.onnx"], "ends in .pt2 or .safetensors"),
         (["--output=a.pt2", "--only_trained"], "needs all weights"),
         (["--output=a.pt2", "--ckpt_path=missing.ckpt"], "missing.ckpt"),
@@ -268,6 +288,8 @@ def test_an_export_that_would_lose_something_is_refused():
         job = export(*words)
         assert job.finish() != 0 and message in job.err
     export("--output=trained.pt2").succeed()
+    job = Job(FULMEN, "fit", "--model.file=trained.pt2", "--model.standardize", *MSE)
+    assert job.finish() == 1 and "leave model.standardize out" in job.err
     checkpoint = next(newest_run().glob("checkpoints/*.ckpt"))
     job = Job(
         FULMEN,

@@ -1,4 +1,4 @@
-"""docs/lightning-table.md is complete and true, and what Fulmen does not support is an error by name."""
+"""docs/reference/lightning-table.md is complete and true, and what is unsupported is an error by name."""
 
 import datetime
 import functools
@@ -25,7 +25,12 @@ from jobs import ROOT
 
 
 def rows(heading):
-    section = (ROOT / "docs/lightning-table.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (
+        (ROOT / "docs/reference/lightning-table.md")
+        .read_text()
+        .split(f"\n## {heading}\n")[1]
+        .split("\n## ")[0]
+    )
     lines = [line for line in section.splitlines() if line.startswith("| ")][1:]
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 

@@ -1,6 +1,6 @@
 """The runs of Lightning that tests/fixtures/README.md describes, replayed from Python.
 
-Each departure from a recording is a row of docs/from-lightning.md.
+Each departure from a recording is a row of docs/reference/from-lightning.md.
 """
 
 import inspect

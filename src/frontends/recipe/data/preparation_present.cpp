@@ -39,9 +39,10 @@ std::vector<std::string> frequent_values(const Table& table, const std::string& 
     places.resize(most_categories);
     std::erase_if(places, [&](std::size_t place) { return count_of(place) == 1; });
     std::ranges::sort(places);
-    rank_zero_info(concat("the column ", std::quoted(printable(column)), " has ", all,
-                          " different texts, so only the ", places.size(),
-                          " that recur most are told apart"));
+    rank_zero_info(concat("the column ", std::quoted(printable(column)), " has ", all, " different texts, ",
+                          places.empty()
+                              ? "and none recurs, so the model gets nothing of it"
+                              : concat("so only the ", places.size(), " that recur most are told apart")));
   }
   std::vector<std::string> values;
   values.reserve(places.size());

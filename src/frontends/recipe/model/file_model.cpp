@@ -60,6 +60,9 @@ FileModel::FileModel(Options options, const OptimizerConfig& optimization, Use u
   if (!options_.file.empty()) adopt(load_model(options_));
   fill_in(options_.loss, parse<std::optional<Loss>>(lookup(description(), "loss")));
   schema_.file_preprocesses = lookup(description(), "preprocesses") == Value(true);
+  if (schema_.file_preprocesses && options_.standardize == true)
+    throw Error("the model ", options_.file,
+                " has its preprocessing in its graph; leave model.standardize out");
   // A machine that only evaluates a checkpoint need not have them.
   if (std::error_code ignored; std::filesystem::exists(options_.weights, ignored)) inherit_schema();
 

@@ -9,30 +9,43 @@
 
 namespace fulmen::detail {
 
-/// The `model` section. docs/python-models.md describes it.
+/// The `model` section. These comments are its reference.
 struct ModelOptions {
+  /// What follows each hidden layer of `mlp`. By default it is `relu`.
   std::optional<Activation> activation;
+  /// The output's dimension that has the classes, where the shapes do not show it.
   std::optional<std::int64_t> class_dim;
+  /// A weight for each class, in their order, under `cross_entropy` or `bce_with_logits`.
   std::vector<double> class_weights;
+  /// Says that only dropout and norms depend on the mode, so that a plain file of training can evaluate.
   bool derive_evaluation = false;
+  /// For a plain file of training: the same model, exported after `model.eval()`.
   std::filesystem::path evaluation_file;
+  /// The model, as a `.pt2` file or as TorchScript.
   std::filesystem::path file;
-  /// Patterns of names.
+  /// The parameters or modules that are not trained. A `*` stands for any text.
   std::optional<NameList> freeze;
+  /// As in PyTorch's `cross_entropy`. `bce_with_logits` takes it too.
   std::optional<double> label_smoothing;
+  /// What training minimizes. `output` means that the model returns its loss.
   std::optional<Loss> loss;
-  /// These two are for `Loss::output`, where the model does not show them.
+  /// Under `loss: output`: the key or the number of that output, where the model does not show it.
   std::string loss_output;
+  /// Under `loss: output`: what the loss is a mean of, where the model does not show it.
   std::optional<LossWeight> loss_weight;
+  /// A list of further scores for validations and tests. The report draws the confusion matrix.
   std::vector<MetricName> metrics;
-  /// The hidden widths of a model that takes the place of a file.
+  /// The hidden widths of a network that takes the place of `file`.
   std::optional<std::vector<std::int64_t>> mlp;
+  /// The submodules that run again in the backward pass, to save memory. A `*` stands for one part of a name.
   std::vector<std::string> recompute;
-  /// For a model of tokens under `Loss::output`, where it does not show that.
+  /// Whether a model of tokens that returns its loss shifts its labels, where it does not show that.
   std::optional<bool> shifts_labels;
+  /// Scales the inputs, and the targets of `mse` and `l1`, to a mean of 0 and a deviation of 1.
   std::optional<bool> standardize;
   /// Whether it trains in evaluation mode: without dropout, and with fixed statistics.
   bool stay_in_eval = false;
+  /// Whether loaded weights must fit the model exactly. Turn it off for a new head.
   bool strict_loading = true;
   /// A TorchScript file holds code, so it is loaded only with this.
   bool torchscript = false;
