@@ -25,7 +25,7 @@ STRUCTS = {
 SPELLINGS = {
     "`Devices::all()`": "`all`",
     "`std::chrono::minutes(10)`": "`10m`",
-    "Required: usually `ctx.estimated_stepping_batches()`": "By default, the optimizer steps of the whole fit",
+    "Required: usually `ctx.estimated_stepping_batches()`": "By default, those of the whole fit",
     ", prints it, and returns it in `FitResult::profile`": ", and prints it",
     "Set this or `steps`": "Set this or `warmup_steps`",
 }
