@@ -12,6 +12,9 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default, primary: indigo}
     - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: indigo}
 
+plugins:
+  - search: {separator: '[\s\-,.:;=()\[\]{}"/]+'} # So that val_fraction finds data.val_fraction.
+
 extra_css: [docs/site.css]
 
 markdown_extensions:
