@@ -8,6 +8,7 @@ endif()
 add_library(pretend_slice MODULE pretend_slice.cpp)
 fulmen_set_flags(pretend_slice)
 target_compile_options(pretend_slice PRIVATE -Wno-missing-field-initializers) # PJRT's arguments hold its results too.
+target_compile_options(pretend_slice PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fpermissive>) # Its header names members as their types.
 target_include_directories(pretend_slice PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(pretend_slice SYSTEM PRIVATE ${FULMEN_PJRT_HEADERS})
 target_link_libraries(pretend_slice PRIVATE fulmen::fulmen ${CMAKE_DL_LIBS})
