@@ -58,14 +58,39 @@ auto call_stream(Next& next, StreamPosition& position) {
   }
 }
 
+/// Whether it is one of LibTorch's loaders, which has one position for all of its iterators.
+template <class Range>
+concept TorchLoader = requires(Range& range) {
+  range.options().workers;
+  range.join();
+};
+
+/// Such a loader refuses a new pass while its workers have jobs of an unfinished one, and only a derived
+/// class may drop those.
+template <TorchLoader Range>
+void drop_pending_jobs(Range& range) {
+  struct Derived : Range {
+    using Range::shuttle_;
+  };
+  (range.*&Derived::shuttle_).drain();
+}
+
 template <class Range>
 auto shared_range_loader(const std::shared_ptr<Range>& range, const RangeOptions& options) {
   using Batch = std::decay_t<decltype(*range->begin())>;
   std::optional<std::int64_t> length;
   if constexpr (requires { range->size(); }) length = static_cast<std::int64_t>(range->size());
-  const auto restart = [range]() -> Produce {
-    return [range, at = std::make_shared<decltype(range->begin())>(range->begin()),
+  const auto restart = [range, passes = std::make_shared<std::int64_t>()]() -> Produce {
+    if constexpr (TorchLoader<Range>) {
+      drop_pending_jobs(*range);
+      ++*passes;
+    }
+    return [range, passes, pass = *passes, at = std::make_shared<decltype(range->begin())>(range->begin()),
             started = false](StreamPosition&) mutable -> std::optional<AnyBatch> {
+      if (pass != *passes)
+        throw Error(
+            "range_loader: LibTorch's loader has begun another pass within this one; give training and "
+            "validation a loader each");
       if (std::exchange(started, true)) ++*at;
       if (*at == range->end()) return std::nullopt;
       return AnyBatch::of<Batch>(**at);
