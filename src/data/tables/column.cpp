@@ -83,8 +83,12 @@ std::string_view text_at(const arrow::StringArray& cells, std::int64_t place) {
 
 Column::Column(const TableFile& file, const std::string& name)
     : file_(file), index_(find_column(file, name)), cells_(file.cells->column(static_cast<int>(index_))) {
+  const std::shared_ptr<arrow::DataType> type = plain_type(cells_->type());
+  const bool is_float32 =
+      (holds_lists_of_numbers(type) ? plain_type(type->field(0)->type()) : type)->id() == arrow::Type::FLOAT;
   for (const std::string& text : file.options.missing_values) {
-    if (const std::optional<double> number = number_in(text)) missing_numbers_.push_back(*number);
+    if (const std::optional<double> number = number_in(text))
+      missing_numbers_.push_back(is_float32 ? static_cast<float>(*number) : *number);
   }
 }
 
@@ -200,7 +204,7 @@ void Column::write_numbers(const at::Tensor& into, const NumberOptions& options)
 void Column::write_whole_numbers(const at::Tensor& into) const {
   constexpr double most_exact = 9007199254740992.0;
   const at::Tensor rounded = torch::empty(into.sizes(), at::kDouble);
-  write<double>(rounded, {.dtype = at::kDouble});
+  write<double>(rounded, {.dtype = at::kLong});
   const bool is_list = holds_lists_of_numbers(cells_->type());
   if (is_list && (rounded.ne(rounded.round()) | rounded.abs().ge(most_exact)).any().item<bool>())
     refuse_type("whole numbers below 2^53, or to one column for each");
@@ -295,8 +299,9 @@ inline double Column::checked(double number, std::string_view text, std::int64_t
                               const NumberOptions& options) const {
   if (std::ranges::count(missing_numbers_, number) > 0) number = missing;
   if (std::isnan(number) && !options.allow_missing) {
-    refuse(row, concat(text.empty() ? "the value" : shown_cell(text),
-                       " is missing; fill it in, or set allow_missing to get NaN"));
+    refuse(row, concat(text.empty() ? "the value" : shown_cell(text), " is missing; fill it in, ",
+                       options.dtype == at::kLong ? "as whole numbers have no NaN"
+                                                  : "or set allow_missing to get NaN"));
   }
   if (options.dtype == at::kFloat && std::abs(number) > std::numeric_limits<float>::max() &&
       std::isfinite(number)) {

@@ -102,6 +102,10 @@ TEST_F(Tables, WhatParsesAndMayBeWrongIsReported) {
   EXPECT_ERROR("between its thousands", table_of(late_comma + "0,5;1\n").numbers({"b"}));
 
   EXPECT_ERROR("\"-999.0\" is missing", table_of("a\n-999.0\n", {.missing_values = {"-999"}}).numbers({"a"}));
+  write_parquet({{.name = "a", .numbers = torch::tensor({1.0F, -999.9F})}}, "floats.parquet");
+  EXPECT_ERROR("is missing", read_table("floats.parquet", {.missing_values = {"-999.9"}}).numbers({"a"}));
+  EXPECT_ERROR("whole numbers have no NaN",
+               table_of("a,b\n,1\n2,1\n").numbers({"a"}, {.allow_missing = true, .dtype = at::kLong}));
   EXPECT_EQ(table_of("a, \"b\"\n1, \"True\"\n2,true\n").classes("b").names, Names{"true"});
   EXPECT_ERROR("compressed with bzip2", table_of("BZh91AY"));
 
