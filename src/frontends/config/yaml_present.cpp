@@ -37,7 +37,7 @@ Value convert(const YAML::Node& node, int depth, Budget& used) {
   }
   if (!node.IsMap()) return {};
   Value::Dict entries;
-  Value::Dict merged;
+  Value::List merged;
   std::set<std::string> keys;
   for (const auto& entry : node) {
     const std::string& key = entry.first.Scalar();
@@ -47,13 +47,18 @@ Value convert(const YAML::Node& node, int depth, Budget& used) {
                   " a second time; keep one");
     }
     if (key == "<<") {
-      merged = item.as_dict();
+      merged = item.is<Value::List>() ? item.as_list() : Value::List{item};
+      if (!std::ranges::all_of(merged, &Value::is<Value::Dict>))
+        throw Error("line ", entry.first.Mark().line + 1,
+                    " merges something that is no section; give << the alias of one, or a list of those");
     } else {
       entries.emplace_back(key, std::move(item));
     }
   }
-  for (auto& entry : merged) {
-    if (!keys.contains(entry.first.as_string())) entries.push_back(std::move(entry));
+  for (const Value& section : merged) {
+    for (const auto& entry : section.as_dict()) {
+      if (keys.insert(entry.first.as_string()).second) entries.push_back(entry);
+    }
   }
   return entries;
 }

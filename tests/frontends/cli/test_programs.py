@@ -97,6 +97,7 @@ MISTAKES = {
     "fitt": 'did you mean "fit"?',
     "trainer:\n\tmax_epochs: 3\n": "line 2 is indented with a tab",
     "seed: 1\nseed: 2\n": "a second time",
+    "trainer: {<<: 3}\n": "merges something that is no section",
     "```yaml\nseed: 1\n```\n": "remove the ```",
     "seed:\u00a01\ntrainer:\n": "no-break spaces",
     "seed: [1\n": "not valid YAML",
@@ -112,6 +113,15 @@ def test_a_mistake_gets_one_message(given, message):
     Path("bad.yaml").write_text(given)
     job = scenario("--config=bad.yaml" if "\n" in given else given)
     assert job.finish(20) == 2 and message in job.err and len(job.err.splitlines()) == 1
+
+
+def test_of_merged_sections_the_first_wins():
+    Path("merged.yaml").write_text(
+        "trainer: {<<: [{min_epochs: 1}, {min_epochs: 2, min_steps: 3, max_steps: 4}], max_steps: 5}\n"
+    )
+    scenario("--config=merged.yaml").succeed()
+    saved = Path("runs/version_0/config.yaml").read_text().splitlines()
+    assert {"  min_epochs: 1", "  min_steps: 3", "  max_steps: 5"} <= set(saved)
 
 
 def test_names_stay_text():
