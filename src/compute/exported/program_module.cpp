@@ -152,6 +152,10 @@ void ProgramModule::add_evaluation(ExportedProgram program, const std::filesyste
     input.tensor = own->second;
   }
   register_local_state(program);
+  const auto registered = named_buffers();
+  for (ExportedProgram::Input& input : program.inputs) {  // Each runner moves those that the module does not.
+    if (input.is_unsaved() && !registered.contains(input.name)) input.tensor = input.tensor.detach();
+  }
   evaluation_ = std::make_unique<ProgramRunner>(
       std::move(program), concat(path), leading_tensor(*this),
       [this](const std::string&) -> const Module& { return always_training_; },

@@ -65,6 +65,20 @@ TEST_F(Exported, BothModesGivePyTorchsOutputsAndGradients) {
   EXPECT_EQ(said("pt2"), 0);
 }
 
+TEST_F(Exported, ABufferThatIsNotSavedFollowsTheModuleInBothGraphs) {
+  const fs::path file = data_file("exported/kinds.pt2");
+  const auto net = load_exported(file, {.evaluation_file = file});
+  const StateDict expected = results_of("kinds");
+  net->to(at::kDouble);
+  net->train();
+  net->run({expected["x"].to(at::kDouble), expected["ids"]});
+  net->to(at::kFloat);
+  net->eval();
+  const std::vector<at::Tensor> outputs = net->run({expected["x"], expected["ids"]});
+  EXPECT_EQ(outputs.at(1).scalar_type(), at::kFloat);
+  EXPECT_TRUE(outputs.at(0).allclose(expected["eval"], 1e-5, 1e-6));
+}
+
 TEST_F(Exported, ItHasPythonsNamesTiesAndOutputs) {
   const auto net = load_fixture("kinds");
   const StateDict state = state_dict(*net);
