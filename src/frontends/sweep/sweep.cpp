@@ -44,9 +44,16 @@ std::optional<Standings> run_rungs(const SweepPlan& plan, const SweepFolder& fol
     const std::int64_t rung = entrants.size() > 1 ? length : 0;
     std::vector<std::size_t> unfinished = entrants;
     std::erase_if(unfinished, [&](std::size_t trial) { return !results[trial].paused; });
-    // A task of an array that has nothing left to start gives its node back.
-    if (!processes.run(unfinished, rung, rung == 0 && variable("SLURM_ARRAY_TASK_ID"))) return std::nullopt;
-    for (const std::size_t trial : unfinished) results[trial] = folder.result(trial, rung).value();
+    while (!unfinished.empty()) {
+      // A task of an array that has nothing left to start gives its node back.
+      if (!processes.run(unfinished, rung, rung == 0 && variable("SLURM_ARRAY_TASK_ID"))) return std::nullopt;
+      // One that has started since then may have taken a failure back, to try again.
+      std::erase_if(unfinished, [&](std::size_t trial) {
+        const std::optional<TrialResult> result = folder.result(trial, rung);
+        if (result) results[trial] = *result;
+        return result.has_value();
+      });
+    }
     if (rung == 0) return results;
     const std::size_t places =
         std::max<std::size_t>(entrants.size() / static_cast<std::size_t>(halving.factor), 1);
@@ -56,7 +63,7 @@ std::optional<Standings> run_rungs(const SweepPlan& plan, const SweepFolder& fol
 }
 
 std::string sweep_table(const SweepPlan& plan, const Standings& results) {
-  std::vector<std::vector<std::string>> rows = {{"trial", "status", "step", plan.monitor->name()}};
+  TableRows rows = {{"trial", "status", "step", plan.monitor->name()}};
   for (const auto& setting : plan.trials().front()) rows.front().push_back(setting.first.as_string());
   std::string errors;
   for (const std::size_t trial : all_trials(plan)) {

@@ -99,6 +99,7 @@ void SweepFolder::forget_identity() const {
 }
 
 void SweepFolder::forget_failures() const {
+  const JobLock lock = wait_for_lock(path_ / state_folder / "lock");
   for (const fs::path& file : visible_entries(path_ / state_folder)) {
     if (file.extension() == ".result" && !from_value<TrialResult>(read_checkpoint(file)).error.empty())
       fs::remove(file);
