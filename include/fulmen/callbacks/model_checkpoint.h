@@ -52,6 +52,9 @@ struct ModelCheckpointOptions {
 /// Saves checkpoints and keeps the best. If no file has the weights with which the fit ends, it saves them as
 /// "last.ckpt". It deletes only files that its run wrote, and never one that was
 /// given as `ckpt_path`. Paths are those of rank 0's machine, and the same on every rank.
+///
+/// A stepper's epoch need not end. So if this is its only such callback, and goes by epochs, it also writes
+/// "last.ckpt" every 10 minutes.
 class ModelCheckpoint : public Callback {
  public:
   using Options = ModelCheckpointOptions;
@@ -84,8 +87,11 @@ class ModelCheckpoint : public Callback {
 
  private:
   std::int64_t every_n_epochs() const;
+  bool saves_anything() const { return options_.save_top_k != 0 || options_.save_last; }
   bool saves_at_epoch_end(const Context& ctx) const;
   bool has_step_trigger() const;
+  /// Whether so much training time has passed since this last returned true.
+  bool has_passed(std::chrono::duration<double> interval, const Context& ctx);
   detail::Retention retention() const;
   /// Tells its files in the run's list from those of others.
   std::string owner() const;

@@ -161,6 +161,8 @@ class Context final : public Collectives {
 
   /// The call of the Trainer that is running.
   Stage stage() const;
+  /// Whether that call is `stepper`, so that the caller has the loop.
+  bool is_stepper() const;
   /// Whether this is the short validation before training.
   bool sanity_checking() const;
   /// The epochs that have ended.
@@ -180,6 +182,8 @@ class Context final : public Collectives {
   std::int64_t estimated_stepping_batches() const;
   /// Whether an epoch has one validation, at its end, or none at all.
   bool validates_once_per_epoch() const;
+  /// The batches that now make one optimizer step.
+  std::int64_t accumulate_grad_batches() const;
   /// Whether the optimizer is waiting for more batches.
   bool accumulating() const;
   /// Training time, as rank 0 last told the others.
@@ -208,6 +212,8 @@ class Context final : public Collectives {
   ModelBase& model() const;
   /// What `configure_optimizers` has returned.
   const Optimizers& optimizers() const;
+  /// The callbacks that save checkpoints.
+  std::int64_t num_checkpoint_callbacks() const;
   /// The Trainer's options.
   const TrainerOptions& options() const;
   /// This rank's device.

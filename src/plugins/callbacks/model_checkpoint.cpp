@@ -17,6 +17,8 @@ namespace {
 namespace fs = std::filesystem;
 using detail::concat;
 
+constexpr std::chrono::minutes stepper_save_interval{10};
+
 /// Metrics that are there must not be noted as due: a stop may have cut the epoch short, and a resume goes on
 /// from before they were logged.
 bool lacks_any(Context& ctx, const std::vector<std::string>& metrics) {
@@ -138,7 +140,7 @@ void ModelCheckpoint::setup(Context& ctx) {
   state_ = {};
   kept_.clear();
   fitting_ = true;
-  if (ctx.is_global_zero() && (options_.save_top_k != 0 || options_.save_last)) {
+  if (ctx.is_global_zero() && saves_anything()) {
     detail::expect_writable(folder_);
     detail::AtomicFile::remove_abandoned(folder_, ".ckpt");
   }
@@ -208,17 +210,23 @@ bool ModelCheckpoint::saves_at_epoch_end(const Context& ctx) const {
   return options_.save_on_train_epoch_end.value_or(ctx.validates_once_per_epoch());
 }
 
+bool ModelCheckpoint::has_passed(std::chrono::duration<double> interval, const Context& ctx) {
+  if (ctx.elapsed().count() - state_.saved_seconds < interval.count()) return false;
+  state_.saved_seconds = ctx.elapsed().count();
+  return true;
+}
+
 void ModelCheckpoint::on_step_end(Context& ctx) {
   const std::int64_t every = options_.every_n_train_steps.value_or(0);
   const auto interval = options_.train_time_interval;
-  const bool triggered = (every > 0 && ctx.global_step() % every == 0) ||
-                         (interval && ctx.elapsed().count() - state_.saved_seconds >= interval->count());
-  if (triggered) {
-    state_.saved_seconds = ctx.elapsed().count();
-    state_.save_due = true;
-  }
+  const bool triggered =
+      (every > 0 && ctx.global_step() % every == 0) || (interval && has_passed(*interval, ctx));
+  if (triggered) state_.save_due = true;
   save_if_due(ctx);
   if (triggered) save_last_if_wanted(ctx);
+  if (ctx.is_stepper() && every_n_epochs() > 0 && saves_anything() &&
+      has_passed(stepper_save_interval, ctx) && ctx.num_checkpoint_callbacks() == 1)
+    save_last(ctx);
 }
 
 void ModelCheckpoint::on_validation_end(Context& ctx) {
@@ -243,9 +251,7 @@ void ModelCheckpoint::on_train_end(Context& ctx) {
 }
 
 void ModelCheckpoint::on_fit_end(Context& ctx) {
-  if (ctx.stop_reason() == StopReason::interrupted || ctx.global_step() == 0 ||
-      (options_.save_top_k == 0 && !options_.save_last))
-    return;
+  if (ctx.stop_reason() == StopReason::interrupted || ctx.global_step() == 0 || !saves_anything()) return;
   if (every_n_epochs() == 1 && !ctx.is_saved(options_.save_weights_only) && !kept_.empty() &&
       retention().is_better(present(ctx).score, retention().best_of(kept_).score))
     save_if_good(ctx);

@@ -10,6 +10,10 @@ namespace fulmen::detail {
 /// Throws for a bad option. In the result, shorthands are spelt out, and a limit of -1 is no limit.
 TrainerOptions resolve_options(TrainerOptions options);
 
+inline bool is_zero(const std::optional<BatchAmount>& amount) {
+  return amount == batches(0) || amount == fraction(0);
+}
+
 JobRequest job_request(const TrainerOptions& options);
 JobSettings job_settings(const TrainerOptions& options);
 

@@ -1,9 +1,9 @@
 // Context decides what is allowed in the present phase, and passes the call on to an owner.
 #include <iomanip>
 
-#include <c10/util/ScopeExit.h>
 #include <torch/types.h>
 
+#include "base/core/scope.h"
 #include "base/core/text.h"
 #include "compute/recompute/recomputing.h"
 #include "distributed/comm/values.h"
@@ -194,13 +194,12 @@ std::optional<Monitor> Context::score_monitor() const {
 }
 
 bool Context::awaits_validation_for(std::string_view name) const {
-  const bool by_stepper = run_.loaders.training() == nullptr;
-  if (run_.progress.validated_at >= 0 || (!by_stepper && run_.loaders.evaluation().empty())) return false;
+  if (run_.progress.validated_at >= 0 || (!is_stepper() && run_.loaders.evaluation().empty())) return false;
   if (!stop_reason()) return true;
   // The fit is over. What the sanity check logged, or a stepper's whole epochs, must stand in for a
   // validation.
   const std::optional<Metrics>& seen = run_.metrics.sanity_check_metrics();
-  return by_stepper ? current_epoch() <= 1 : !seen || seen->contains(name);
+  return is_stepper() ? current_epoch() <= 1 : !seen || seen->contains(name);
 }
 
 void Context::set_loss_weight(double weight) {
@@ -233,6 +232,10 @@ double Context::loss_weight() const {
 
 Stage Context::stage() const {
   return run_.phase.prediction != nullptr ? Stage::predict : run_.stage;
+}
+
+bool Context::is_stepper() const {
+  return run_.is_stepper;
 }
 
 bool Context::sanity_checking() const {
@@ -274,8 +277,12 @@ std::int64_t Context::estimated_stepping_batches() const {
 }
 
 bool Context::validates_once_per_epoch() const {
-  if (run_.loaders.training() != nullptr) return run_.loaders.validates_once_per_epoch();
-  return !run_.phase.evaluating && run_.progress.validated_at < 0;  // A stepper.
+  if (!is_stepper()) return run_.loaders.validates_once_per_epoch();
+  return !run_.phase.evaluating && run_.progress.validated_at < 0;
+}
+
+std::int64_t Context::accumulate_grad_batches() const {
+  return run_.accumulation.group_size();
 }
 
 bool Context::accumulating() const {
@@ -322,6 +329,10 @@ ModelBase& Context::model() const {
 
 const Optimizers& Context::optimizers() const {
   return run_.optimizers.all();
+}
+
+std::int64_t Context::num_checkpoint_callbacks() const {
+  return std::ssize(run_.participants.savers());
 }
 
 const TrainerOptions& Context::options() const {
@@ -425,8 +436,7 @@ void Context::on_rank_zero(std::string_view name, const std::function<void()>& w
   const Value weights = detail::from_rank_zero(group_for(call), call, [&] {
     const detail::PhaseGuard alone(run_.phase, run_.phase.scope);
     alone->alone_on_rank_zero = true;
-    const auto leave = c10::make_scope_exit(
-        [outer = std::exchange(detail::running_step, nullptr)] { detail::running_step = outer; });
+    const auto leave = detail::set_for_scope(detail::running_step, nullptr);
     work();
     return world_size() > 1 ? detail::save_module(model()) : Value();
   });

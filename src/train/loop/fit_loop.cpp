@@ -3,6 +3,7 @@
 #include <fulmen/core/messages.h>
 
 #include "distributed/comm/values.h"
+#include "train/loop/checked_options.h"
 #include "train/loop/eval_loop.h"
 
 namespace fulmen::detail {
@@ -14,8 +15,7 @@ void FitLoop::fit(LoadedCheckpoint saved) {
   std::optional<StopReason> reason;
   if (!saved) reason = run_.stop.reason();
   if (run_.loaders.training_length() == 0) reason = StopReason::no_batches;
-  if (const BatchAmount limit = run_.options.limit_train_batches;
-      limit == batches(0) || limit == fraction(0)) {
+  if (const BatchAmount limit = run_.options.limit_train_batches; is_zero(limit)) {
     reason = StopReason::skipped;
   }
   if (!reason) {
@@ -55,7 +55,7 @@ std::optional<StopReason> FitLoop::run_epoch() {
 
 /// Whether the present weights have yet to be scored on validation data. A stepper has none of its own.
 bool FitLoop::lacks_score() {
-  return run_.loaders.training() != nullptr && !run_.loaders.evaluation().empty() && at_.total_batches > 0 &&
+  return !run_.is_stepper && !run_.loaders.evaluation().empty() && at_.total_batches > 0 &&
          !run_.is_validated();
 }
 
@@ -151,7 +151,7 @@ void FitLoop::begin_training(const LoadedCheckpoint& saved) {
   run_.sync_step();
   if (saved) run_.restore_after_train_start(saved);
   run_.finite.begin(run_.all_weights());
-  if (run_.loaders.training() == nullptr || run_.participants.saves_on_exception())
+  if (run_.is_stepper || run_.participants.saves_on_exception())
     run_.buffer_copies.emplace(run_.participants.model());
 }
 

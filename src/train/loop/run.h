@@ -30,6 +30,8 @@ struct Call {
   Participants participants;
   DataPlan data;
   RunOptions from;
+  /// Whether the caller has the loop, and so no loaders.
+  bool is_stepper = false;
 };
 
 /// A fit as it has ended, for `Trainer::save_checkpoint`. It shares its tensors with their owners.

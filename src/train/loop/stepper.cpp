@@ -18,8 +18,8 @@ struct StepperBase::State {
   State(detail::TrainerState& owner, ModelBase& model, const RunOptions& options)
       : trainer(owner),
         busy(owner),
-        run({Stage::fit, owner.options, owner.participants(model, nullptr), {}, options}, owner.plan,
-            owner.group()),
+        run({Stage::fit, owner.options, owner.participants(model, nullptr), {}, options, /*is_stepper=*/true},
+            owner.plan, owner.group()),
         catcher(detail::signals_to_catch(owner.options)) {}
 
   void expect_running() const {

@@ -1,8 +1,8 @@
 #include "train/loop/train_step.h"
 
-#include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
+#include "base/core/scope.h"
 #include "distributed/comm/values.h"
 
 namespace fulmen::detail {
@@ -55,8 +55,7 @@ void call_training_step(Run& run, const std::function<void()>& work) {
   run.call_step("training_step", [&] {
     const Profiler::Part part(run.profiler, "forward");
     const RunningStep* step = run.group.size() > 1 ? &run.step_for_layers : nullptr;
-    const auto leave =
-        c10::make_scope_exit([outer = std::exchange(running_step, step)] { running_step = outer; });
+    const auto leave = set_for_scope(running_step, step);
     work();
   });
   if (run.phase.rank_on_standby) run.wake_standby_ranks(false);
@@ -67,8 +66,8 @@ void check_loss(Run& run, const at::Tensor& loss) {
   std::optional<std::string> fault = run.metrics.loss_weight() > 0 ? run.finite.fault_of(loss) : std::nullopt;
   // A stepper's fit can go on, as long as no rank has begun a backward pass.
   const bool is_automatic = run.participants.model().automatic_optimization;
-  const bool may_go_on = run.loaders.training() == nullptr &&
-                         (is_automatic || (run.group.size() == 1 && !run.learner.has_run_backward()));
+  const bool may_go_on =
+      run.is_stepper && (is_automatic || (run.group.size() == 1 && !run.learner.has_run_backward()));
   if (!fault && may_go_on && run.options.check_finite && run.buffer_copies &&
       run.buffer_copies->has_spoilt_one())
     fault = concat("a buffer overflows in step ", run.progress.global_step + 1,

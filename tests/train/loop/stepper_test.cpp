@@ -5,6 +5,7 @@
 #include <fulmen/callbacks/model_checkpoint.h>
 #include <fulmen/callbacks/replay_buffer.h>
 #include <fulmen/callbacks/weight_averaging.h>
+#include <fulmen/checkpoint/weights.h>
 #include <fulmen/core/seed.h>
 #include <fulmen/data/stream.h>
 
@@ -113,6 +114,43 @@ TEST_F(Steppers, WhatTheLoopLogsGetsARowAndSurvivesAResume) {
   };
   EXPECT_EQ(rows_of(false), (std::vector{1.5, 7.}));
   EXPECT_EQ(rows_of(true), (std::vector{1.5, 7.}));
+}
+
+/// The step of the checkpoint that is left if a fit with that much training time takes a step and is
+/// abandoned.
+std::optional<std::int64_t> step_saved_after(double seconds,
+                                             const std::vector<ModelCheckpointOptions>& savers) {
+  Net model;
+  {
+    Trainer trainer(quiet({}));
+    auto stepper = trainer.stepper(model);
+    stepper.step(samples(4));
+    stepper.save_checkpoint("aged.ckpt");
+  }
+  Value aged = read_checkpoint("aged.ckpt");
+  aged["fulmen"]["resume"]["elapsed"] = seconds;
+  write_checkpoint(aged, "aged.ckpt");
+
+  fs::path last;
+  {
+    TrainerOptions options = quiet({});
+    options.enable_checkpointing = true;
+    Trainer trainer(options);
+    for (const ModelCheckpointOptions& saver : savers) trainer.add<ModelCheckpoint>(saver);
+    auto stepper = trainer.stepper(model, {.ckpt_path = "aged.ckpt"});
+    for (int step = 0; step < 3; ++step) stepper.step(samples(4));
+    last = stepper.context().log_dir() / "checkpoints/last.ckpt";
+  }
+  return fs::exists(last) ? std::optional(read_checkpoint(last).at("global_step").as_int()) : std::nullopt;
+}
+
+TEST_F(Steppers, AFitThatNeverValidatesIsSavedEveryTenMinutes) {
+  EXPECT_EQ(step_saved_after(300, {}), std::nullopt);
+  EXPECT_EQ(step_saved_after(600, {}), 2);
+  EXPECT_EQ(step_saved_after(600, {{.monitor = minimize("val_loss")}}), 2);
+  EXPECT_EQ(step_saved_after(600, {{.save_top_k = 0}}), std::nullopt);
+  EXPECT_EQ(step_saved_after(600, {{.every_n_train_steps = 100}}), std::nullopt);
+  EXPECT_EQ(step_saved_after(600, {{}, {.every_n_train_steps = 100, .save_last = true}}), std::nullopt);
 }
 
 std::set<std::int64_t> held_by(ReplayBuffer<torch::Tensor>& replay) {
