@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _engine
 from ._core.plain import readable
-from ._core.settings import as_config
+from ._core.settings import given_options
 from .utilities import rank_zero_only
 
 __all__ = ["CSVLogger", "Logger", "MLFlowLogger", "SVGLogger", "TensorBoardLogger"]
@@ -68,7 +68,7 @@ class BuiltInLogger(Logger):
     kind: str
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options = as_config({name: value for name, value in options.items() if value is not None})
+        self._options = given_options(options)
         self.built_in = _engine.BuiltIn(self.kind, self._options)
         self._log_dir: str | None = None
         self._is_in_call = False

@@ -16,7 +16,7 @@ from ._core.call import Call
 from ._core.from_lightning import as_built_in, checkpoint_reader, is_finder_of_tuner
 from ._core.lightning_facade import LightningFacade, StrategyFacade
 from ._core.outside_checkpoints import locate
-from ._core.overrides import as_list, override
+from ._core.overrides import as_list, has_data_hooks, override
 from ._core.plugins import Plugins, is_a, with_default_callbacks
 from ._core.precision import DTYPES, default_dtype
 from ._core.settings import Settings
@@ -37,10 +37,6 @@ _MISSING = {
     "validate_loop": "use num_val_batches, or the validation hooks",
 }
 """Attributes of Lightning's Trainer, with what to do without them."""
-
-
-def _is_datamodule(value: Any) -> bool:
-    return hasattr(value, "train_dataloader") and hasattr(value, "prepare_data")
 
 
 class Trainer(TrainerView, LightningFacade):
@@ -100,7 +96,6 @@ class Trainer(TrainerView, LightningFacade):
         if barebones and num_sanity_val_steps is None:
             given["num_sanity_val_steps"] = 0
         self._shown = shown_arguments(given)
-        self._accumulate_grad_batches = accumulate_grad_batches
 
         wanted = {
             "ModelSummary": enable_model_summary,
@@ -334,7 +329,7 @@ class Trainer(TrainerView, LightningFacade):
         if model is None and (model := self.lightning_module) is None:
             raise TypeError(f"{fn} needs a model, as this Trainer has had none so far")
         first = next(iter(loaders))
-        if _is_datamodule(loaders[first]):
+        if has_data_hooks(loaders[first]):
             datamodule, loaders = loaders[first], loaders | {first: None}
         has_loaders = any(given is not None for given in loaders.values())
         if datamodule is not None or has_loaders or model is not self.lightning_module:

@@ -108,13 +108,14 @@ class Tuner:
             )
         call = self._make_call(model, train_dataloaders, datamodule, method)
         with self._trainer.running(call):
-            rates, losses, suggestion = call.engine.lr_find(
+            rates, losses = call.engine.lr_find(
                 self._trainer.engine, call, min_lr, max_lr, num_training, early_stop_threshold
             )
             self._trainer.progress = Progress()
-        if update_attr and suggestion is not None:
+        finder = LRFinder({"lr": rates, "loss": losses})
+        if update_attr and (suggestion := finder.suggestion()) is not None:
             _set(_holders(name, model), name, suggestion)
-        return LRFinder({"lr": rates, "loss": losses})
+        return finder
 
     def scale_batch_size(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _engine
-from .plain import stable_text
+from .plain import is_numpy_array, stable_text
 
 
 def _pickled_parts(value: Any) -> list[Any]:
@@ -28,7 +28,7 @@ def _pieces(value: Any, has_text: bool, around: tuple[int, ...]) -> Iterator[Any
     """`around` has the ids of what holds the value, which may refer back to those."""
     if isinstance(value, torch.Tensor):
         yield _engine.fingerprint(value)
-    elif type(value).__name__ == "ndarray" and not value.dtype.hasobject:
+    elif is_numpy_array(value):
         yield zlib.crc32(value.tobytes())
     elif _is_text(value):
         yield from [value] if has_text else ()

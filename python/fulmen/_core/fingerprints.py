@@ -9,13 +9,14 @@ import torch
 from torch.utils import data
 
 from .checksums import checksum_of
+from .plain import is_numpy_array
 from .samplers import sampler_of
 
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.layout == torch.strided and not value.is_meta and value.dim() > 0
-    return type(value).__name__ == "ndarray" and not value.dtype.hasobject and value.ndim > 0
+    return is_numpy_array(value) and value.ndim > 0
 
 
 def _lasting_part(item: Any) -> Any:
@@ -29,7 +30,7 @@ def _lasting_part(item: Any) -> Any:
 
 def _some_of(column: Any) -> Any:
     """Up to 64 entries of something that has one for each sample."""
-    is_table = type(column).__name__ in ("DataFrame", "Series")
+    is_table = type(column).__name__ in ("DataFrame", "Series") and hasattr(type(column), "iloc")
     if not (is_table or _is_array(column) or isinstance(column, list | tuple | range)):
         return None
     spread = slice(None, None, 1 + len(column) // 64)
@@ -38,15 +39,19 @@ def _some_of(column: Any) -> Any:
     return [_lasting_part(item) for item in (column.iloc[spread].index if is_table else column[spread])]
 
 
-def _facts_of(dataset: Any) -> list[Any]:
+def _facts_of(dataset: Any, around: tuple[int, ...] = ()) -> list[Any]:
+    """`around` has the ids of the datasets that hold it, as it may hold its own subsets."""
+    if id(dataset) in around:
+        return []
+    around = (*around, id(dataset))
     if type(dataset) is data.TensorDataset:
         return [_some_of(tensor) for tensor in dataset.tensors]
     if type(dataset) is data.ConcatDataset:
-        return [_facts_of(part) for part in dataset.datasets]
+        return [_facts_of(part, around) for part in dataset.datasets]
     facts = []
     for held in getattr(dataset, "__dict__", {}).values():
-        if isinstance(held, data.Dataset) and isinstance(held, Sized) and held is not dataset:
-            facts += _facts_of(held)
+        if isinstance(held, data.Dataset) and isinstance(held, Sized):
+            facts += _facts_of(held, around)
         elif (some := _some_of(held)) is not None and len(held) == len(dataset):
             facts.append(some)
     return facts

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from .overrides import has_data_hooks, is_ours
+
 _DEEPEST, _LONGEST = 6, 64
 """How far to look for generators. A longer list holds data."""
 
@@ -96,7 +98,7 @@ def set_state_of(generator: Any, state: str) -> None:
 def _members(value: Any) -> dict[Any, Any]:
     if isinstance(value, list | tuple | dict):
         return {} if len(value) > _LONGEST else value if isinstance(value, dict) else dict(enumerate(value))
-    is_of_the_run = hasattr(type(value), "prepare_data") or type(value).__module__.startswith("fulmen.")
+    is_of_the_run = has_data_hooks(value) or is_ours(type(value))
     if is_of_the_run or isinstance(value, type | types.ModuleType | torch.Tensor):
         return {}  # A model, a data module or the Trainer would lead to all other loaders.
     return getattr(value, "__dict__", {})

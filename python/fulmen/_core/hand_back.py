@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from .. import _engine
 from .generators import is_generator, set_state_of, state_of
+from .plain import is_numpy_array
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _NOT_FOLLOWED = (DataLoader, torch.Tensor, types.ModuleType)
@@ -50,10 +51,6 @@ def _is_users(kind: type) -> bool:
 
 def _items_of(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _is_array(value: Any) -> bool:
-    return type(value).__name__ == "ndarray" and not value.dtype.hasobject
 
 
 def _is_dense(value: Any) -> bool:
@@ -129,7 +126,7 @@ class _Trial(_Pickler):
     """Finds out whether a value can be pickled, without going through its numbers."""
 
     def persistent_id(self, part: Any) -> int | None:
-        return 0 if isinstance(part, torch.Tensor) or _is_array(part) else super().persistent_id(part)
+        return 0 if isinstance(part, torch.Tensor) or is_numpy_array(part) else super().persistent_id(part)
 
 
 class HandBack:
@@ -194,7 +191,7 @@ class HandBack:
         if _is_dense(value):  # A tensor's own count of its changes misses those through `data`.
             contents = None if id(value) in self._weights else (value.shape, _engine.fingerprint(value))
             return value.requires_grad, contents
-        if _is_array(value):
+        if is_numpy_array(value):
             return zlib.crc32(value.tobytes())
         return state_of(value) if is_generator(value) else None
 
@@ -203,7 +200,7 @@ class HandBack:
             return dict(value) if isinstance(value, dict) else list(value)
         if _is_dense(value):
             return value.requires_grad, None if id(value) in self._weights else value.detach().clone()
-        return value.copy() if _is_array(value) else state_of(value)
+        return value.copy() if is_numpy_array(value) else state_of(value)
 
     def _fault_of(self, value: Any) -> Exception | None:
         try:

@@ -12,7 +12,7 @@ import torch
 from .batches import move_data_to_device
 from .from_lightning import as_built_in
 from .hyperparameters import read_checkpoint
-from .overrides import lightning_classes, override
+from .overrides import data_hook, lightning_classes
 from .strategy import Strategy
 
 if TYPE_CHECKING:
@@ -77,8 +77,7 @@ class StrategyFacade(Strategy):
         self._trainer.connect(model)
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
-        owners = (self._trainer.datamodule, self.lightning_module)
-        move = next(filter(None, (override(owner, "transfer_batch_to_device") for owner in owners)), None)
+        move = data_hook(self._trainer.datamodule, self.lightning_module, "transfer_batch_to_device")
         device = device or self.root_device
         return move(batch, device, dataloader_idx) if move else move_data_to_device(batch, device)
 

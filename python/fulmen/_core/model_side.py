@@ -15,7 +15,7 @@ from .data_side import once_if_wanted
 from .generators import load_generators, save_generators
 from .hyperparameters import picklable
 from .optimizers import Closure, NoOptimizer, OptimizerSide, parse_optimizers, stepped_by
-from .overrides import override, positional_count
+from .overrides import data_hook, override, positional_count
 from .plain import from_plain, readable, to_plain
 from .precision import DTYPES, default_dtype
 from .predictions import Predictions
@@ -189,7 +189,7 @@ class ModelSide:
 
     def _transfer_by_hooks(self) -> Callable[[Any], Any] | None:
         before, move, after = (
-            override(self._call.trainer.datamodule, name) or override(self.module, name)
+            data_hook(self._call.trainer.datamodule, self.module, name)
             for name in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
         )
 

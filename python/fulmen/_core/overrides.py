@@ -35,6 +35,16 @@ def override(owner: Any, name: str) -> Callable[..., Any] | None:
     return None if definer is None or _has_only_defaults(definer) else getattr(owner, name)
 
 
+def has_data_hooks(value: Any) -> bool:
+    """Whether it is a module or a data module, of either package."""
+    return hasattr(type(value), "train_dataloader") and hasattr(type(value), "prepare_data")
+
+
+def data_hook(datamodule: Any, module: Any, name: str) -> Callable[..., Any] | None:
+    """The data module's override, or else the module's."""
+    return override(datamodule, name) or override(module, name)
+
+
 def methods_replaced(value: Any, is_base: Callable[[type], bool]) -> list[str]:
     """The methods of its base classes that its own classes have overridden, apart from `__init__`."""
     bases = [kind for kind in type(value).__mro__ if is_base(kind)]

@@ -18,6 +18,11 @@ _MARK = int.from_bytes(os.urandom(16), "little")
 _START = pickle.PROTO + b"\x02"
 
 
+def is_numpy_array(value: Any) -> bool:
+    """Whether it is one of numbers or of text, and not of objects."""
+    return type(value).__name__ == "ndarray" and not value.dtype.hasobject
+
+
 def _reference(number: int) -> bytes:
     """The opcodes by which a pickle refers to something outside it."""
     return pickle.dumps(number, protocol=2)[len(_START) : -1] + pickle.BINPERSID

@@ -7,7 +7,7 @@ from .. import _engine, callbacks, loggers
 from ..callbacks.built_in import BuiltInCallback
 from .from_lightning import as_built_in
 from .overrides import as_list, is_ours, lightning_classes, methods_replaced
-from .settings import as_config
+from .settings import given_options
 from .sides import CallbackSide, LoggerSide
 
 if TYPE_CHECKING:
@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 def is_a(plugin: Any, name: str) -> bool:
     """Whether it is of our class of that name, or of Lightning's."""
     return isinstance(plugin, getattr(callbacks, name, ())) or name in lightning_classes(plugin)
-
-
-def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return as_config({name: value for name, value in options.items() if value is not None})
 
 
 def with_default_callbacks(given: Any, wanted: dict[str, bool]) -> list[Any]:
@@ -141,7 +137,7 @@ class Plugins:
 
     def _built_in(self, plugin: Any, kind: str, options: dict[str, Any]) -> _engine.BuiltIn:
         """It keeps its state from one call to the next, as long as its options stay."""
-        options = _given(options)
+        options = given_options(options)
         if id(plugin) not in self._made or self._made[id(plugin)][1] != options:
             self._made[id(plugin)] = (plugin, options, _engine.BuiltIn(kind, options))
         return self._made[id(plugin)][2]
@@ -153,7 +149,7 @@ class Plugins:
             else:
                 call.callbacks.append(self._built_in(callback, ours.kind, ours.options(call)))
                 call.callbacks += [
-                    _engine.BuiltIn(kind, _given(options)) for kind, options in ours.companions()
+                    _engine.BuiltIn(kind, given_options(options)) for kind, options in ours.companions()
                 ]
         for logger in self.all_loggers():
             if not isinstance(logger, loggers.BuiltInLogger):

@@ -17,7 +17,7 @@ from .generators import (
     save_held_generators,
     stir_generators,
 )
-from .overrides import override
+from .overrides import data_hook, override
 from .states import RunningStage, TrainerFn
 
 if TYPE_CHECKING:
@@ -56,13 +56,11 @@ class RunLoaders:
         return samples | {"checksum": fingerprint_of(loader)}
 
     def has_loaders(self, hook: str) -> bool:
-        return hook in self.given or any(
-            override(owner, hook) for owner in (self._datamodule, self._call.module)
-        )
+        return hook in self.given or data_hook(self._datamodule, self._call.module, hook) is not None
 
     def _ask_for(self, hook: str) -> Any:
         """What the hook draws, as for a split, follows from the start of the run and from the epoch."""
-        ask = override(self._datamodule, hook) or override(self._call.module, hook)
+        ask = data_hook(self._datamodule, self._call.module, hook)
         if hook in self.given or ask is None:
             return self.given.get(hook)
         engine, own = self._call.engine, save_all_generators()

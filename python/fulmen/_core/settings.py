@@ -48,6 +48,11 @@ def as_config(value: Any) -> Any:
     return None if value is None else os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
 
+def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for the options of a callback or a logger, without those that are None."""
+    return {name: as_config(value) for name, value in options.items() if value is not None}
+
+
 def _refuse(name: str, value: Any, remedy: str) -> _engine.Error:
     return _engine.Error(f"Trainer: {name}={value!r} is not supported; {remedy}")
 

@@ -32,7 +32,7 @@ HOOKS = (
 
 @functools.cache
 def is_batch_hook(name: str) -> bool:
-    return name in _IN_STEP or "batch" in name or name.endswith(("_step", "_clipping", "_zero_grad"))
+    return name in _IN_STEP or "batch" in name or name.endswith(("_step", "_clipping"))
 
 
 def _arguments_for(call: "Call", name: str) -> Callable[[], tuple[Any, ...]]:

@@ -95,7 +95,7 @@ class Strategy:
         _expect_all_ranks(group, "all_gather")
         in_batch = call is not None and call.is_in_batch
         is_training = in_batch and self._trainer.training
-        is_stand_in = call is not None and in_batch and call.engine.batch_size() == 0
+        is_stand_in = self._trainer.is_stand_in
         given = ranks.all_gather(None if is_stand_in else tensor)
         parts = [part.to(tensor.device) for part in given if part is not None] or [tensor.detach()]
         if len({part.shape for part in parts}) > 1:

@@ -37,13 +37,14 @@ class _CallbackMetrics(dict[str, torch.Tensor]):
 class TrainerView:
     callbacks: list[Any]
     engine: _engine.Trainer
+    log_every_n_steps: int
+    num_sanity_val_steps: float
     progress: Progress
     settings: Settings
     state: TrainerState
     _call: "Call | None"
     _connected: Any = None
     _plugins: Plugins
-    _accumulate_grad_batches: int
 
     @property
     def running_call(self) -> "Call | None":
@@ -138,8 +139,7 @@ class TrainerView:
 
     @property
     def num_sanity_val_batches(self) -> list[float]:
-        most = self.settings.options.get("num_sanity_val_steps", 2)
-        return [length if most < 0 else min(length, most) for length in self.num_val_batches]
+        return [min(length, self.num_sanity_val_steps) for length in self.num_val_batches]
 
     @property
     def num_test_batches(self) -> list[float]:
@@ -212,15 +212,17 @@ class TrainerView:
 
     @property
     def accumulate_grad_batches(self) -> int:
-        """In a hook, you may set it, alike on every rank."""
-        schedulers = (one for one in self.callbacks if is_a(one, "GradientAccumulationScheduler"))
-        schedule = {0: self._accumulate_grad_batches} | getattr(next(schedulers, None), "scheduling", {})
-        return int(schedule[max(epoch for epoch in schedule if epoch <= self.current_epoch)])
+        """In a hook, you may set it for the rest of that fit, alike on every rank."""
+        call = self.running_call
+        return (
+            call.engine.accumulate_grad_batches()
+            if call
+            else int(self.settings.options["accumulate_grad_batches"])
+        )
 
     @accumulate_grad_batches.setter
     def accumulate_grad_batches(self, count: int) -> None:
         self.require_call("setting accumulate_grad_batches").engine.set_accumulate_grad_batches(count)
-        self._accumulate_grad_batches = count
 
     # Metrics and files
 
@@ -249,7 +251,7 @@ class TrainerView:
     @property
     def is_row_due(self) -> bool:
         """Before a training step: whether the loggers will get its values."""
-        every = self.settings.options.get("log_every_n_steps", 50)
+        every = self.log_every_n_steps
         return bool(every) and (self.global_step + 1) % every == 0
 
     @property

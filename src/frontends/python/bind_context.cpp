@@ -63,6 +63,7 @@ void bind_queries(py::class_<Call>& call) {
       .def("num_batches", query<&Context::num_batches>)
       .def("num_evaluation_batches", query<&Context::num_evaluation_batches>)
       .def("estimated_stepping_batches", query<&Context::estimated_stepping_batches>)
+      .def("accumulate_grad_batches", query<&Context::accumulate_grad_batches>)
       .def("sanity_checking", query<&Context::sanity_checking>)
       .def("log_dir", query<&Context::log_dir>)
       .def("device", query<&Context::device>)

@@ -80,12 +80,12 @@ void bind_call(py::module_& module) {
       .def("lr_find",
            [](Call& self, const Trainer& trainer, const py::object& sides, double min_lr, double max_lr,
               std::int64_t steps, std::optional<double> threshold) {
-             const auto [losses, rates, suggestion] = self.lr_find(trainer, sides,
-                                                                   {.early_stop_threshold = threshold,
-                                                                    .max_lr = max_lr,
-                                                                    .min_lr = min_lr,
-                                                                    .num_training = steps});
-             return std::tuple(rates, losses, suggestion);
+             const auto found = self.lr_find(trainer, sides,
+                                             {.early_stop_threshold = threshold,
+                                              .max_lr = max_lr,
+                                              .min_lr = min_lr,
+                                              .num_training = steps});
+             return std::tuple(found.rates, found.losses);
            })
       .def("scale_batch_size", [](Call& self, const Trainer& trainer, const py::object& sides,
                                   const py::function& resize, const py::function& has_more_data, bool bisect,

@@ -393,3 +393,19 @@ def test_estimated_stepping_batches(L):
         ]
 
     assert assert_as_in_lightning(L, program) == [6]
+
+
+def test_the_trainer_shows_the_accumulation_that_is_in_force():
+    def on_train_start(self):
+        self.seen.append(self.trainer.accumulate_grad_batches)
+        self.trainer.accumulate_grad_batches = 3
+
+    def on_train_end(self):
+        self.seen.append((self.trainer.accumulate_grad_batches, self.global_step))
+
+    model = net(OURS, on_train_start=on_train_start, on_train_end=on_train_end)()
+    trainer = fit(OURS, model)
+    trainer.save_checkpoint("end.ckpt")
+    assert trainer.accumulate_grad_batches == 1
+    fit(OURS, model, ckpt_path="end.ckpt", max_epochs=4)
+    assert model.seen == [1, (3, 3), 3, (3, 4)]

@@ -83,8 +83,23 @@ class OwnNoise(Numbers):
         super().__init__(COUNT)
         self.generator = np.random.RandomState(2)
 
-    def __getitem__(self, index):
+    def prepare_data(self, index):
+        """A hook's name does not make it a data module."""
         return index + self.generator.rand() / 2
+
+    def __getitem__(self, index):
+        return self.prepare_data(index)
+
+
+class DataFrame(list):
+    """As that of polars, it has none of the accessors of pandas."""
+
+
+class OwnParts(Numbers):
+    def __init__(self):
+        super().__init__(COUNT)
+        self.table = DataFrame(range(COUNT))
+        self.train = data.Subset(self, range(COUNT))
 
 
 class Slices(data.Dataset):
@@ -212,6 +227,7 @@ WHOLE = {
     "subset": lambda: DataLoader(part_of_part(), 2, shuffle=True),
     "generator": lambda: DataLoader(part_of_part(), 2, shuffle=True, generator=torch.Generator()),
     "dataset's generator": lambda: DataLoader(OwnNoise(), 2, shuffle=True),
+    "subset that its dataset holds": lambda: DataLoader(OwnParts().train, 2, shuffle=True),
     "no batch_size": lambda: DataLoader(Slices(), batch_size=None, shuffle=True),
     "global sampler": lambda: noisy(
         batch_size=2, sampler=Shuffler(lambda _, order: np.random.shuffle(order))
