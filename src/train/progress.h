@@ -44,8 +44,9 @@ struct Progress {
   std::uint64_t seed = 0;
   /// Set in a run that release 0.1 began, so that it keeps its order.
   bool shuffles_in_memory = false;
-  /// Set in a run that release 0.2 or 0.1 began. Its batch norms keep to their ranks, and its streams count
-  /// the rows of their first tensors. Even a checkpoint of weights alone says this, so it is saved apart.
+  /// Set in a run that release 0.2 or 0.1 began. Its batch norms keep to their ranks. Its streams count the
+  /// rows of their first tensors, and end an epoch with the shortest. Even a checkpoint of weights alone says
+  /// this, so it is saved apart.
   bool older_defaults = false;
 
   FULMEN_FIELDS(due, epoch, global_step, total_batches, position, exhausted, stepped, validation_owed,

@@ -17,10 +17,6 @@
 namespace fulmen::detail {
 namespace {
 
-bool is_computable_float(at::ScalarType type) {
-  return at::isFloatingType(type) && c10::elementSize(type) > 1;
-}
-
 /// The offset that follows the tensor's last element.
 std::int64_t end_offset(const at::Tensor& tensor) {
   std::int64_t end = tensor.storage_offset() + 1;

@@ -8,6 +8,11 @@
 // Changes of a tensor's type that lose no more than its last digits.
 namespace fulmen::detail {
 
+/// Whether it is a floating-point type of more than one byte.
+inline bool is_computable_float(at::ScalarType type) {
+  return at::isFloatingType(type) && c10::elementSize(type) > 1;
+}
+
 /// The largest finite number of a floating-point type.
 double largest_of(at::ScalarType type);
 

@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <system_error>
 #include <unistd.h>
@@ -32,6 +33,12 @@ Descriptor unnamed_file(const std::filesystem::path& folder) {
   Descriptor file(mkostemp(name.data(), O_CLOEXEC));
   if (!file) throw_errno(concat("make a file in ", folder));
   unlink(name.c_str());
+  return file;
+}
+
+Descriptor file_in_memory(const char* name, std::string_view contents) {
+  Descriptor file(memfd_create(name, MFD_CLOEXEC));
+  if (!file || !write_all(file, contents)) throw_errno(concat("make a file in memory for ", name));
   return file;
 }
 

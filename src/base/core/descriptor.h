@@ -33,6 +33,9 @@ class Descriptor {
 /// An empty file in `folder` that is gone once it is closed.
 Descriptor unnamed_file(const std::filesystem::path& folder);
 
+/// A file with those contents that is in memory alone. `name` is what /proc and errors call it.
+Descriptor file_in_memory(const char* name, std::string_view contents = {});
+
 /// Writes all of `bytes`, or returns false with errno set.
 bool write_all(const Descriptor& file, std::string_view bytes);
 

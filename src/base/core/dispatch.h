@@ -91,6 +91,11 @@ void for_each_tensor_in(const c10::IValue& value, const Visit& visit) {
   for (const c10::IValue& item : value.toListRef()) for_each_tensor_in(item, visit);
 }
 
+/// An operator's name without its namespace.
+inline std::string bare_name(const std::string& name) {
+  return name.substr(name.rfind(':') + 1);
+}
+
 /// What tells a tensor's memory from that of others. Null if it has none.
 inline const void* storage_of(const at::Tensor& tensor) {
   return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;

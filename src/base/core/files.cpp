@@ -91,6 +91,26 @@ std::vector<std::filesystem::path> files_under(const std::filesystem::path& fold
   return files;
 }
 
+std::vector<fs::path> data_files(const std::vector<fs::path>& paths,
+                                 const std::vector<std::string>& extensions, std::string_view reader) {
+  std::vector<fs::path> files;
+  for (const fs::path& path : paths) {
+    if (!fs::is_directory(path)) {
+      files.push_back(path);
+      continue;
+    }
+    std::vector<fs::path> found = files_under(path);
+    std::erase_if(
+        found, [&](const fs::path& file) { return std::ranges::count(extensions, extension_of(file)) == 0; });
+    if (found.empty())
+      throw Error(reader, ": ", path, " has no file that ends in one of ", join(extensions),
+                  "; name the files themselves");
+    expect_one_split(path, found);
+    std::ranges::move(found, std::back_inserter(files));
+  }
+  return files;
+}
+
 std::string split_named(const std::string& word) {
   static const std::map<std::string, std::string> splits = {
       {"dev", "val"},      {"eval", "val"},      {"holdout", "test"},   {"test", "test"},
@@ -275,6 +295,11 @@ fs::path proximate_path(const fs::path& path) {
 
 bool leads_out(const fs::path& relative) {
   return !relative.empty() && *relative.begin() == "..";
+}
+
+void flush_output() {
+  std::cout.flush();
+  std::fflush(nullptr);
 }
 
 void expect_output_written() {

@@ -38,6 +38,8 @@ void expect_writable(const std::filesystem::path& folder);
 /// Returns where it is now.
 std::filesystem::path set_aside(const std::filesystem::path& file);
 
+/// Of both the C and the C++ streams.
+void flush_output();
 /// Throws unless all that was printed has arrived.
 void expect_output_written();
 
@@ -53,6 +55,11 @@ std::vector<std::filesystem::path> files_under(const std::filesystem::path& fold
 /// data.
 void expect_one_split(const std::filesystem::path& folder,
                       const std::vector<std::filesystem::path>& contents);
+/// The `paths`, with each folder replaced by the files under it that have one of the `extensions`. Throws, in
+/// the name of the `reader`, if a folder has none.
+std::vector<std::filesystem::path> data_files(const std::vector<std::filesystem::path>& paths,
+                                              const std::vector<std::string>& extensions,
+                                              std::string_view reader);
 /// "train", "val" or "test" if the word is a usual name for that part of the data, and else empty.
 std::string split_named(const std::string& word);
 

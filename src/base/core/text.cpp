@@ -55,13 +55,15 @@ bool is_utf8(std::string_view text) {
   return true;
 }
 
+bool is_control(std::uint32_t point) {
+  return point < 0x20 || (point >= 0x7f && point < 0xa0) || point == 0xfffe || point == 0xffff;
+}
+
 std::string printable(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
     const auto [point, length] = first_code_point(text);
-    const bool control =
-        point < 0x20 || (point >= 0x7f && point < 0xa0) || point == 0xfffe || point == 0xffff;
-    shown += length > 0 && !control ? text.substr(0, length) : "?";
+    shown += length > 0 && !is_control(point) ? text.substr(0, length) : "?";
     text.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return shown;

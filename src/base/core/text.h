@@ -29,6 +29,8 @@ std::optional<Number> parse_number(const std::string& text) {
 std::pair<std::uint32_t, std::size_t> first_code_point(std::string_view text);
 bool is_utf8(std::string_view text);
 
+/// Whether a code point is a control character, or no character at all.
+bool is_control(std::uint32_t point);
 /// Text that is safe to show: control characters and broken UTF-8 become "?".
 std::string printable(std::string_view text);
 

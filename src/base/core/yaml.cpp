@@ -17,8 +17,7 @@ bool can_go_unquoted(std::string text) {
 
 /// Whether YAML forbids the character, or takes it for a line break or a byte order mark.
 bool needs_escape(std::uint32_t point) {
-  return point < 0x20 || (point >= 0x7f && point < 0xa0) || point == 0x2028 || point == 0x2029 ||
-         point == 0xfeff || point == 0xfffe || point == 0xffff;
+  return is_control(point) || point == 0x2028 || point == 0x2029 || point == 0xfeff;
 }
 
 std::string quote(const std::string& text) {

@@ -15,8 +15,6 @@
 namespace fulmen::detail {
 namespace {
 
-constexpr std::string_view npy_magic = "\x93NUMPY";
-
 [[noreturn]] void bad_npy_header() {
   throw Error("it is damaged: its header makes no sense");
 }

@@ -7,6 +7,9 @@
 // NumPy's .npy format: a header, and then the elements.
 namespace fulmen::detail {
 
+/// How such a file starts.
+inline constexpr std::string_view npy_magic = "\x93NUMPY";
+
 /// The array in the bytes of such a file. It shares their memory if it can.
 at::Tensor npy_array(const at::Tensor& memory);
 

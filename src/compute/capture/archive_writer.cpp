@@ -2,6 +2,7 @@
 
 #include <torch/types.h>
 
+#include "base/core/binary.h"
 #include "base/formats/json.h"
 #include "base/formats/tensors.h"
 #include "base/formats/torch_file.h"
@@ -34,7 +35,7 @@ class RecordWriter {
       const at::Tensor& live = all[names.front()];
       const at::Tensor dense = at::empty_like(live, live.options().device(at::kCPU)).copy_(live.detach());
       const std::string record = concat(stem, number++);
-      add(folder + record, {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
+      add(folder + record, bytes_of(dense));
       Json meta = tensor_meta(dense.scalar_type(), fixed(dense.sizes()), fixed(dense.strides()));
       for (const std::string& name : names) {
         meta["requires_grad"] = parameters.contains(name) && all[name].requires_grad();

@@ -4,6 +4,7 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
+#include "base/core/binary.h"
 #include "base/core/files.h"
 #include "base/core/text.h"
 #include "compute/capture/archive_writer.h"
@@ -117,8 +118,7 @@ Recording record_any_batch(const ExportedFunction& function, const Examples& exa
 /// The graph calls the same kernels, but it need not do so with the same strides.
 bool is_close(const at::Tensor& got, const at::Tensor& wanted) {
   if (got.sizes() != wanted.sizes() || got.scalar_type() != wanted.scalar_type()) return false;
-  if (wanted.numel() == 0 || (!wanted.is_floating_point() && !wanted.is_complex()))
-    return got.cpu().equal(wanted.cpu());
+  if (wanted.numel() == 0 || !is_fractional(wanted)) return got.cpu().equal(wanted.cpu());
   const double tolerance = wanted.element_size() < 4 ? 1e-2 : 1e-5;
   const auto largest = wanted.abs().nan_to_num(0, 0, 0).max().item<double>();
   return got.cpu().allclose(wanted.cpu(), tolerance, tolerance * largest, /*equal_nan=*/true);

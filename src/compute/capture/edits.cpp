@@ -235,8 +235,8 @@ void keep_evaluation(Archive& archive, bool is_of_evaluation) {
 void take_weights(Archive& archive, const torch::nn::Module& module) {
   const ExportedProgram program = program_of(archive, {});
   const Target& from = program.exported;
-  const Target own = target_of(leading_tensor(module), {}, from);
-  const Target to{.device = at::kCPU, .type = own.is_narrower_than(from) ? from.type : own.type};
+  const Target to{.device = at::kCPU,
+                  .type = target_of(leading_tensor(module), {}, from).no_narrower_than(from).type};
   const StateDict parameters = module.named_parameters();
   const StateDict buffers = module.named_buffers();
   std::map<const void*, at::Tensor> converted;  // Tied weights stay one tensor.
@@ -253,7 +253,11 @@ void take_weights(Archive& archive, const torch::nn::Module& module) {
     }
     (input.is_unsaved() ? archive.main.constants : archive.weights)[input.name] = tensor;
   }
+  const Json* type_of_view = nullptr;  // It reads the same bits in another way.
   for_each_object(archive.main.program["graph_module"]["graph"], [&](Json& object) {
+    if (object.contains("target") && object["target"] == "torch.ops.aten.view.dtype")
+      type_of_view = &object.at("inputs").at(1).at("arg");
+    if (&object == type_of_view) return;
     for (const char* key : {"dtype", "as_scalar_type"}) {
       if (object.contains(key) && object[key].is_number())
         object[key] = number_of(retargeted(element_type_of(object[key]), from, to));

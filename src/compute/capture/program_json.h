@@ -6,6 +6,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "compute/exported/archive.h"
+
 // Finds the way around a program, as a file has it.
 namespace fulmen::detail {
 
@@ -19,17 +21,12 @@ inline void for_each_name(nlohmann::json& arguments, const std::function<void(nl
   for (nlohmann::json& part : arguments) for_each_name(part, visit);
 }
 
-/// Whether the caller gives that input. The others come first, and are the model's own tensors.
-inline bool is_argument(const nlohmann::json& input_spec) {
-  return input_spec.contains("user_input") || input_spec.contains("constant_input");
-}
-
 /// The places of the user's tensors and numbers among the graph's inputs.
 inline std::vector<std::size_t> user_inputs(const nlohmann::json& module) {
   std::vector<std::size_t> places;
   for (std::size_t i = 0; const nlohmann::json& spec : module.at("signature").at("input_specs")) {
     const nlohmann::json& input = module.at("graph").at("inputs").at(i);
-    if (spec.contains("user_input") && (input.contains("as_tensor") || input.contains("as_sym_int")))
+    if (spec.contains("user_input") && (input.contains("as_tensor") || is_free_number(input)))
       places.push_back(i);
     ++i;
   }

@@ -16,6 +16,7 @@
 #include "compute/devices/nccl.h"
 #include "compute/devices/streamed_accelerator.h"
 #include "compute/runtimes/gaudi.h"
+#include "compute/runtimes/shared_library.h"
 #include "compute/runtimes/torch_tpu.h"
 #include "compute/runtimes/tpu.h"
 
@@ -64,7 +65,7 @@ class Cuda final : public detail::StreamedAccelerator {
 
   std::optional<std::string> why_unavailable() const override {
     if (auto_device_count() > 0) return std::nullopt;
-    if (dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
+    if (detail::SharedLibrary::loaded("libtorch_cuda.so")) {
       return "CUDA finds no device; check nvidia-smi and CUDA_VISIBLE_DEVICES";
     }
     if (libtorch_ships_cuda()) {

@@ -1,8 +1,8 @@
 #include "compute/exported/archive.h"
 
 #include <iomanip>
-#include <sys/mman.h>
 
+#include "base/core/binary.h"
 #include "base/core/text.h"
 #include "base/formats/json.h"
 #include "base/formats/limits.h"
@@ -15,8 +15,6 @@ namespace fulmen::detail {
 namespace {
 
 using Json = nlohmann::json;
-
-constexpr std::string_view export_again = "; export it again with PyTorch 2.11 to 2.16";
 
 /// Only a file of `fulmen_export` has it.
 constexpr const char* checked_note = "fulmen/export.json";
@@ -85,7 +83,7 @@ std::map<std::string, at::Tensor> read_tensors(ZipReader& zip, const std::string
     at::Tensor& tensor = views[concat(record, ' ', meta.dump(), is_empty ? name : "")];
     if (!tensor.defined()) {
       tensor = view_of(storages[record], view);
-      const bool can_learn = tensor.is_floating_point() || tensor.is_complex();
+      const bool can_learn = is_fractional(tensor);
       tensor.set_requires_grad(can_learn && entry.at("is_param").get<bool>() &&
                                meta.at("requires_grad").get<bool>());
     }
@@ -106,6 +104,13 @@ ArchivedGraph read_archived_graph(ZipReader& zip, const std::string& folder, con
 ModelFormat model_format(const std::filesystem::path& path) {
   const InputFile file(path);
   return file.start().starts_with("PK") ? format_of(ZipReader(file)) : ModelFormat::none;
+}
+
+bool is_written_by_fulmen(const std::filesystem::path& path) try {
+  const InputFile file(path);
+  return ZipReader(file).contains(description_record);
+} catch (const Error&) {
+  return false;
 }
 
 Archive read_archive(const std::filesystem::path& path) {
@@ -142,10 +147,8 @@ std::vector<at::Tensor> read_examples(const std::filesystem::path& path) {
   ZipReader zip(file);
   const std::string record = "data/sample_inputs/" + model_name(zip) + ".pt";
   if (!zip.contains(record) || zip.size_of(record) == 0) return {};
-  Descriptor inner(memfd_create("examples", MFD_CLOEXEC));
-  if (!write_all(inner, bytes_of(zip.read(record)))) throw_errno("unpack its examples");
   std::vector<at::Tensor> examples;
-  read_torch_file(InputFile(std::move(inner)), [](const Unread&) {
+  read_torch_file(InputFile(file_in_memory("examples", bytes_of(zip.read(record)))), [](const Unread&) {
     return Value();
   }).for_each_tensor([&](const at::Tensor& example) { examples.push_back(example); });
   return examples;

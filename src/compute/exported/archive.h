@@ -23,6 +23,16 @@ struct ArchivedGraph {
   std::map<std::string, at::Tensor> constants;
 };
 
+/// Whether the caller gives that input. The others come first, and are the model's own tensors.
+inline bool is_argument(const nlohmann::json& input_spec) {
+  return input_spec.contains("user_input") || input_spec.contains("constant_input");
+}
+
+/// Whether an argument is a whole number that the export has left free.
+inline bool is_free_number(const nlohmann::json& argument) {
+  return argument.contains("as_sym_int") && argument.at("as_sym_int").contains("as_name");
+}
+
 struct Archive {
   ArchivedGraph main;
   /// The state dict. Tied weights are one tensor.
@@ -39,6 +49,8 @@ inline constexpr const char* description_record = "extra/fulmen.json";
 
 enum class ModelFormat : std::uint8_t { none, exported, torchscript };
 ModelFormat model_format(const std::filesystem::path& path);
+/// Whether it is a .pt2 file that has a description.
+bool is_written_by_fulmen(const std::filesystem::path& path);
 
 /// It may throw the errors of `nlohmann::json` too.
 Archive read_archive(const std::filesystem::path& path);

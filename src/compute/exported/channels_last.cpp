@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "base/core/dispatch.h"
 #include "compute/exported/writes.h"
 
 namespace fulmen::detail {
@@ -47,7 +48,7 @@ bool is_indifferent(const Node& node) {
                                                    "upsample_bilinear2d",
                                                    "upsample_nearest2d"};
   if (!node.op || node.op->hasTag(at::Tag::nondeterministic_seeded)) return false;
-  return node.op->hasTag(at::Tag::pointwise) || known.contains(node.name.substr(node.name.rfind(':') + 1));
+  return node.op->hasTag(at::Tag::pointwise) || known.contains(bare_name(node.name));
 }
 
 Node arranging_node(const Operand& images, Slot result, const std::string& module) {

@@ -122,6 +122,12 @@ inline std::optional<std::size_t> first_passed_input(const Node& node) {
   }
 }
 
+/// Null unless the node calls an operator that has an argument of that name.
+inline const Operand* argument_of(const Node& node, const char* name) {
+  const std::optional<int> index = node.op ? node.op->schema().argumentIndexWithName(name) : std::nullopt;
+  return index ? &node.inputs[*index] : nullptr;
+}
+
 /// For each slot, whether it is a tensor that follows from the values of the inputs for which `sources`
 /// holds.
 std::vector<bool> dependent_slots(const Graph& graph, const std::vector<bool>& sources);

@@ -3,6 +3,7 @@
 #include <set>
 #include <span>
 
+#include "base/core/dispatch.h"
 #include "base/core/random.h"
 #include "base/core/text.h"
 
@@ -16,7 +17,7 @@ std::string computing_name(const Node& node) {
   if (schema.returns().empty()) return {};
   const c10::Argument& result = schema.returns().front();
   const bool is_view = result.alias_info() != nullptr && !result.alias_info()->isWrite();
-  std::string name = schema.name().substr(schema.name().rfind(':') + 1);
+  std::string name = bare_name(schema.name());
   if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
   const bool only_copies =
       name == "clone" || name == "_to_copy" || name == "_unsafe_view" || name == "type_as" || name == "copy";

@@ -81,7 +81,7 @@ InputCheck::InputCheck(const Json& program) {
                                     : input_paths(module.at("module_call_graph").at(0).at("signature"));
   std::map<std::string, std::size_t> input_at;
   for (std::size_t leaf = 0; const Json& spec : module.at("signature").at("input_specs")) {
-    if (!spec.contains("user_input") && !spec.contains("constant_input")) continue;
+    if (!is_argument(spec)) continue;
     const std::size_t before = inputs_.size();
     if (spec.contains("user_input")) add_input(spec.at("user_input").at("arg"), module.at("graph"));
     if (inputs_.size() > before && leaf < paths.size()) {
@@ -100,7 +100,7 @@ InputCheck::InputCheck(const Json& program) {
 }
 
 void InputCheck::add_input(const Json& argument, const Json& graph) {
-  if (argument.contains("as_sym_int") && argument.at("as_sym_int").contains("as_name")) {
+  if (is_free_number(argument)) {
     const std::string name = argument.at("as_sym_int").at("as_name");
     inputs_.push_back({.name = printable(name),
                        .type = at::kLong,

@@ -20,7 +20,7 @@ class InputCheck {
     std::string name;
     at::ScalarType type;
     std::vector<Formula> sizes;
-    /// As in "[s0, 28, 28]".
+    /// As in "[?, 28, 28]".
     std::string shape;
     /// Whether it is an integer in Python, and so a tensor without dimensions here.
     bool is_number = false;

@@ -3,19 +3,15 @@
 #include <ATen/core/Reduction.h>
 #include <torch/types.h>
 
+#include "base/core/dispatch.h"
+
 namespace fulmen::detail {
 namespace {
 
 using Arguments = std::vector<c10::IValue>;
 
 bool is_any_of(const Node& node, std::initializer_list<std::string_view> names) {
-  return node.op &&
-         std::ranges::count(names, std::string_view(node.name).substr(node.name.find("::") + 2)) > 0;
-}
-
-const Operand* argument_of(const Node& node, const char* name) {
-  const std::optional<int> index = node.op ? node.op->schema().argumentIndexWithName(name) : std::nullopt;
-  return index ? &node.inputs[*index] : nullptr;
+  return node.op && std::ranges::count(names, bare_name(node.name)) > 0;
 }
 
 bool reduces_by(const Node& node, at::Reduction::Reduction reduction) {

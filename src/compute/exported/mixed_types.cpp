@@ -12,7 +12,7 @@ using Stack = std::vector<c10::IValue>;
 
 /// A number that stands for a tensor has no say in the type.
 bool has_own_float_type(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.is_floating_point() && tensor.element_size() > 1 &&
+  return tensor.defined() && is_computable_float(tensor.scalar_type()) &&
          !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 

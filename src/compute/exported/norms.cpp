@@ -41,8 +41,8 @@ bool call_on_ranks(const Node& node, std::vector<c10::IValue>& stack) {
 
 Node::Statistics statistics_of(const Node& node) {
   const auto is_on = [&](const char* flag) {
-    const std::optional<int> index = node.op->schema().argumentIndexWithName(flag);
-    return index && node.inputs[*index].constant == true;
+    const Operand* given = argument_of(node, flag);
+    return given != nullptr && given->constant == true;
   };
   if (!node.op || node.name.find("_norm") == std::string::npos) return Node::Statistics::none;
   if (is_on("training") && node.python_call != "instance_norm") return Node::Statistics::of_batch;

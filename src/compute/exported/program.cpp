@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <iomanip>
 
-#include "base/core/files.h"
+#include "base/core/conversion.h"
 #include "base/core/text.h"
 #include "base/formats/json.h"
-#include "base/formats/limits.h"
+#include "compute/exported/schema_version.h"
 
 namespace fulmen::detail {
 namespace {
@@ -23,7 +23,7 @@ const at::Tensor& stored_tensor(const Tensors& tensors, const std::string& name)
 [[noreturn]] void refuse_kind(std::string_view what, const Json& spec) {
   throw Error("it has ", what, " of the kind ",
               std::quoted(printable(spec.empty() ? "" : spec.begin().key())),
-              ", which this Fulmen cannot read; upgrade Fulmen, or export it with PyTorch 2.11 to 2.16");
+              ", which this Fulmen cannot read", schema_remedy);
 }
 
 ExportedProgram::Input read_input(const Json& spec, const Tensors& weights, const Tensors& constants) {
@@ -44,8 +44,7 @@ ExportedProgram::Input read_input(const Json& spec, const Tensors& weights, cons
   }
   if (spec.contains("user_input")) {
     const Json& argument = spec.at("user_input").at("arg");
-    const bool is_number = argument.contains("as_sym_int") && argument.at("as_sym_int").contains("as_name");
-    return {.kind = argument.contains("as_tensor") || is_number ? user : fixed};
+    return {.kind = argument.contains("as_tensor") || is_free_number(argument) ? user : fixed};
   }
   if (spec.contains("constant_input") || spec.contains("token")) return {.kind = fixed};
   if (!spec.contains("custom_obj")) refuse_kind("an input", spec);
@@ -90,7 +89,7 @@ Target exported_target(const Json& graph) {
     const Json& meta = graph.at("tensor_values").at(input.at("as_tensor").at("name").get<std::string>());
     const at::Device device(meta.at("device").at("type").get<std::string>());
     const at::ScalarType type = c10::toRealValueType(element_type_of(meta.at("dtype")));
-    if (at::isFloatingType(type) && c10::elementSize(type) > 1) return {device, type};
+    if (is_computable_float(type)) return {device, type};
     if (!target) target = {.device = device};
   }
   return target.value_or(Target());

@@ -52,7 +52,7 @@ ProgramRunner::ProgramRunner(ExportedProgram program, std::string file, at::Tens
 }
 
 Target ProgramRunner::exactly(const Target& target) const {
-  return {target.device, target.is_narrower_than(program_.exported) ? program_.exported.type : target.type};
+  return target.no_narrower_than(program_.exported);
 }
 
 std::vector<at::ScalarType> ProgramRunner::input_types(const Target& target) const {

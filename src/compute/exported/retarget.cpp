@@ -13,7 +13,7 @@ namespace detail {
 namespace {
 
 bool is_usual_float(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.is_floating_point() && tensor.element_size() > 1;
+  return tensor.defined() && is_computable_float(tensor.scalar_type());
 }
 
 }  // namespace

@@ -16,6 +16,9 @@ struct Target {
   bool is_narrower_than(const Target& other) const {
     return c10::elementSize(type) < c10::elementSize(other.type);
   }
+  Target no_narrower_than(const Target& other) const {
+    return {device, is_narrower_than(other) ? other.type : type};
+  }
 };
 
 /// The tensor whose device and type are those of the module: its first floating-point one, or else its first

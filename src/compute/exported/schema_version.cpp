@@ -11,8 +11,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr std::string_view schema_remedy = "; upgrade Fulmen, or export it with PyTorch 2.11 to 2.16";
-
 void expect_only(std::initializer_list<std::string_view> known, const Json& object, std::string_view what) {
   for (const auto& [name, value] : object.items()) {
     const bool is_unset = value.empty() || value == false || (value.is_string() && value == Json(""));

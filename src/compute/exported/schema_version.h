@@ -6,6 +6,10 @@
 // version only adds kinds of things, which their readers refuse, and fields.
 namespace fulmen::detail {
 
+/// The ends of errors about a file that is too new, and about one that is too old.
+inline constexpr const char* schema_remedy = "; upgrade Fulmen, or export it with PyTorch 2.11 to 2.16";
+inline constexpr const char* export_again = "; export it again with PyTorch 2.11 to 2.16";
+
 /// The schema of PyTorch 2.14 to 2.16.
 inline constexpr std::int64_t known_major = 8;
 inline constexpr std::int64_t known_minor = 20;

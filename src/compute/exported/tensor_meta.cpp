@@ -73,7 +73,7 @@ at::Layout layout_of(const nlohmann::json& number) {
 }
 
 at::MemoryFormat memory_format_of(const nlohmann::json& number) {
-  return numbered(number, memory_formats(), "layout");
+  return numbered(number, memory_formats(), "memory format");
 }
 
 std::int64_t number_of(at::ScalarType type) {

@@ -1,7 +1,7 @@
 // LibTorch's layers, exported models and TorchScript all call `batch_norm`, so the ranks meet there.
 #include <ATen/Operators.h>
-#include <c10/util/ScopeExit.h>
 
+#include "base/core/scope.h"
 #include "compute/kernels/routes.h"
 #include "distributed/parallel/batch_norm_of_ranks.h"
 
@@ -29,8 +29,7 @@ at::Tensor batch_norm_kernel(c10::DispatchKeySet keys, const at::Tensor& input, 
 at::Tensor instance_norm_kernel(c10::DispatchKeySet keys, const at::Tensor& input, OptionalTensor weight,
                                 OptionalTensor bias, OptionalTensor mean, OptionalTensor variance,
                                 bool of_input, double momentum, double eps, bool cudnn) {
-  const auto leave =
-      c10::make_scope_exit([outer = std::exchange(running_step, nullptr)] { running_step = outer; });
+  const auto leave = set_for_scope(running_step, nullptr);
   return InstanceNormDetour::go_on(keys, input, weight, bias, mean, variance, of_input, momentum, eps, cudnn);
 }
 

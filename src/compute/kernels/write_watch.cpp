@@ -2,16 +2,13 @@
 
 #include <ATen/Operators.h>
 
+#include "base/core/dispatch.h"
 #include "compute/kernels/routes.h"
 
 namespace fulmen::detail {
 namespace {
 
 thread_local WriteWatch* write_watch = nullptr;
-
-const void* memory_of(const at::Tensor& tensor) {
-  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
-}
 
 template <class Op, class Schema = typename Op::schema>
 struct Watched;
@@ -35,7 +32,7 @@ void watch() {
 WriteWatch::WriteWatch(const std::vector<at::Tensor>& tensors) : outer_(write_watch) {
   for (const at::Tensor& tensor : tensors) {
     versions_[tensor.unsafeGetTensorImpl()] = tensor._version();
-    written_[memory_of(tensor)] = false;
+    written_[storage_of(tensor)] = false;
   }
   write_watch = this;
 }
@@ -47,13 +44,13 @@ WriteWatch::~WriteWatch() {
 bool WriteWatch::has_changed(const at::Tensor& tensor) const {
   const auto version = versions_.find(tensor.unsafeGetTensorImpl());
   if (version != versions_.end() && version->second != tensor._version()) return true;
-  const auto written = written_.find(memory_of(tensor));
+  const auto written = written_.find(storage_of(tensor));
   return written != written_.end() && written->second;
 }
 
 void WriteWatch::note_write(const at::Tensor& tensor) {
   if (write_watch == nullptr || !tensor.has_storage()) return;
-  const auto written = write_watch->written_.find(memory_of(tensor));
+  const auto written = write_watch->written_.find(storage_of(tensor));
   if (written != write_watch->written_.end()) written->second = true;
 }
 

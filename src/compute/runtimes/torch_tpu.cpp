@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <iomanip>
-#include <sys/mman.h>
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
@@ -132,9 +131,8 @@ void load_stand_in_for_python() {
   static constexpr unsigned char bytes[] = {
 #include "torch_python.inc"
   };
-  Descriptor file(memfd_create("libtorch_python.so", MFD_CLOEXEC));
-  if (!file || !write_all(file, {reinterpret_cast<const char*>(bytes), sizeof bytes}))
-    throw_errno("make a file in memory for TorchTPU");
+  Descriptor file =
+      file_in_memory("libtorch_python.so", {reinterpret_cast<const char*>(bytes), sizeof bytes});
   // It stays open, as the loader would take a later file with this number for the same library.
   const SharedLibrary stand_in(concat("/proc/self/fd/", file.release()), RTLD_NOW,
                                "TorchTPU needs a mounted /proc");

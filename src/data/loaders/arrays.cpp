@@ -29,7 +29,7 @@ at::Tensor read_npy(const std::filesystem::path& path) {
 StateDict read_npz(const std::filesystem::path& path, const std::vector<std::string>& names) {
   return detail::reading(path, [&] {
     const detail::InputFile file(path);
-    if (file.start().starts_with("\x93NUMPY")) throw Error("it is a single array; use read_npy");
+    if (file.start().starts_with(detail::npy_magic)) throw Error("it is a single array; use read_npy");
     if (!file.start().starts_with("PK")) throw Error("it was not written by numpy.savez");
     detail::ZipReader zip(file, detail::ZipKind::plain);
     StateDict arrays;

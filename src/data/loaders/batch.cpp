@@ -87,7 +87,7 @@ at::Tensor pad_samples(const std::vector<at::Tensor>& samples, const std::vector
     return torch::stack(samples);
   }
   const double value = values[values.size() == 1 ? 0 : place];
-  if (!first.is_floating_point() && !first.is_complex() &&
+  if (!is_fractional(first) &&
       at::scalar_tensor(value, at::kDouble).to(first.scalar_type()).item<double>() != value) {
     throw Error("pad_collate: ", tensor_text(first), " cannot hold ", value,
                 "; give a value for each of a sample's tensors");

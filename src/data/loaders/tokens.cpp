@@ -39,32 +39,13 @@ at::Tensor map_tokens(const std::filesystem::path& path, const TokenOptions& opt
       (start.starts_with("\x88\xd8\x34\x01") || start.starts_with("\xa1\xd9\x34\x01"))) {
     throw Error("it starts with the header of llm.c's files; set header_bytes to 1024");
   }
-  const bool is_npy = start.starts_with("\x93NUMPY") || extension_of(path) == ".npy";
+  const bool is_npy = start.starts_with(npy_magic) || extension_of(path) == ".npy";
   const at::Tensor bytes = map_and_watch(file, path);
   at::Tensor tokens = is_npy ? npy_array(bytes) : flat_tokens(bytes, options);
   if (tokens.dim() != 1 || !at::isIntegralType(tokens.scalar_type(), /*includeBool=*/false)) {
     throw Error("it holds ", tensor_text(tokens), "; tokens must be whole numbers in one dimension");
   }
   return tokens;
-}
-
-std::vector<std::filesystem::path> token_files(const std::vector<std::filesystem::path>& paths) {
-  std::vector<std::filesystem::path> files;
-  for (const std::filesystem::path& path : paths) {
-    if (!std::filesystem::is_directory(path)) {
-      files.push_back(path);
-      continue;
-    }
-    std::vector<std::filesystem::path> found = files_under(path);
-    std::erase_if(found, [](const std::filesystem::path& file) {
-      return extension_of(file) != ".bin" && extension_of(file) != ".npy";
-    });
-    if (found.empty())
-      throw Error("token_loader: ", path, " has no .bin or .npy file; name the files themselves");
-    expect_one_split(path, found);
-    std::ranges::move(found, std::back_inserter(files));
-  }
-  return files;
 }
 
 }  // namespace
@@ -78,7 +59,7 @@ TokenWindows::TokenWindows(const std::vector<std::filesystem::path>& paths, cons
   check.at_least(1, "vocab_size", options.vocab_size);
   if (paths.empty()) throw Error("token_loader: there are no files");
   std::vector<std::filesystem::path> too_short;
-  for (const std::filesystem::path& path : token_files(paths)) {
+  for (const std::filesystem::path& path : data_files(paths, {".bin", ".npy"}, "token_loader")) {
     const at::Tensor tokens = reading(path, [&] { return map_tokens(path, options); });
     if (tokens.numel() <= options.length) {
       too_short.push_back(path);

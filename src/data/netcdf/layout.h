@@ -17,7 +17,7 @@ struct NetcdfLayout {
     /// The place of time among its dimensions, if it has that.
     std::optional<std::size_t> time;
     std::int64_t channels = 1;
-    /// Its other dimensions, as in "level(3), y(8), x(8)".
+    /// Its other dimensions, as in "[level(3), y(8), x(8)]".
     std::string form;
     /// `Series::descriptions`.
     std::string description = {};

@@ -17,25 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<fs::path> netcdf_files(const std::vector<fs::path>& paths) {
-  std::vector<fs::path> files;
-  for (const fs::path& path : paths) {
-    if (!fs::is_directory(path)) {
-      files.push_back(path);
-      continue;
-    }
-    std::vector<fs::path> found = files_under(path);
-    std::erase_if(found, [](const fs::path& file) {
-      return extension_of(file) != ".nc" && extension_of(file) != ".nc4";
-    });
-    if (found.empty())
-      throw Error("read_netcdf: ", path, " has no .nc or .nc4 file; name the files themselves");
-    expect_one_split(path, found);
-    std::ranges::move(found, std::back_inserter(files));
-  }
-  return files;
-}
-
 /// Files that follow each other in time. A few of them are open.
 class NetcdfSeries {
  public:
@@ -180,7 +161,8 @@ Series read_netcdf(const std::vector<std::filesystem::path>& files, const std::v
             "float32 or float64, which can say that a value is missing");
   if (files.empty() || variables.empty())
     throw Error("read_netcdf: there are no ", files.empty() ? "files" : "variables");
-  const auto reader = std::make_shared<detail::NetcdfSeries>(detail::netcdf_files(files), variables, options);
+  const auto reader = std::make_shared<detail::NetcdfSeries>(
+      detail::data_files(files, {".nc", ".nc4"}, "read_netcdf"), variables, options);
   Series series = reader->outline();
   series.read = [reader](std::int64_t first, std::int64_t count) { return reader->read(first, count); };
   if (!series.breaks.empty()) {

@@ -96,8 +96,8 @@ class Group {
   std::string damage() const;
 
   Placement place_;
-  // These are null in a group of one.
   Supervisor* supervisor_ = nullptr;
+  // These are null in a group of one.
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Transport> transport_;
 };

@@ -1,7 +1,6 @@
 #include "distributed/comm/job.h"
 
 #include <csignal>
-#include <sys/mman.h>
 
 #include "base/core/messages.h"
 #include "base/core/resources.h"
@@ -125,8 +124,7 @@ Descriptor spawn_ranks(Placement first, const JobSettings& settings, const RankB
     throw Error("ddp_spawn cannot fork a process that is a rank of a ddp job; use one strategy throughout");
   }
   Descriptor listener = prepare_rendezvous(first);
-  Descriptor result(memfd_create("fulmen-result", MFD_CLOEXEC));
-  if (!result) throw_errno("make room for the ranks' result");
+  Descriptor result = file_in_memory("fulmen-result");
   fork_ranks(first, std::move(listener), [&](const Placement& place, Descriptor own, RankStatus& status) {
     // Never destroyed, as under ddp.
     Group& group = *new Group(place, settings, std::move(own), *new SpawnedRank(status));

@@ -89,7 +89,7 @@ void ShardedImpl::run(const c10::OperatorHandle& op, torch::jit::Stack& stack) c
   constexpr auto element_wise = std::to_array<std::string_view>(
       {"add_", "clamp_", "clamp_max_", "clamp_min_", "clip_", "copy_", "detach", "detach_", "div_", "fill_",
        "masked_fill_", "mul_", "nan_to_num_", "neg_", "sub_", "zero_"});
-  const std::string name = op.schema().name().substr(op.schema().name().rfind(':') + 1);
+  const std::string name = bare_name(op.schema().name());
   const std::span arguments = std::span(stack).last(op.schema().arguments().size());
   const at::Tensor self = arguments.front().isTensor() ? arguments.front().toTensor() : at::Tensor();
   if (std::ranges::count(element_wise, name) == 0 || !is_sharded(self) || !impl_of(self).shard.defined()) {

@@ -38,6 +38,11 @@ double core_quota() {
   return limited ? std::ceil(quota / period) : std::numeric_limits<double>::infinity();
 }
 
+int usable_cores() {
+  const cpu_set_t allowed = allowed_cores();
+  return static_cast<int>(std::min<double>(CPU_COUNT(&allowed), core_quota()));
+}
+
 double core_share(const cpu_set_t& own, const std::vector<cpu_set_t>& all) {
   double share = 1e-9;  // Three thirds are to make a whole.
   for (int core = 0; core < CPU_SETSIZE; ++core) {

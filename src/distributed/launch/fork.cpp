@@ -76,11 +76,6 @@ std::string accelerator_hint() {
          "with fulmen::seed_cpu, and leave devices and backward passes to the ranks.";
 }
 
-void flush_output() {
-  std::cout.flush();
-  std::fflush(nullptr);
-}
-
 [[noreturn]] void end_rank(int status) {
   flush_output();
   _exit(status);

@@ -25,8 +25,7 @@ int pod_count(const std::string& text) {
 std::optional<int> ranks_in_each_pod() {
   const std::string text = lower_case(variable("PET_NPROC_PER_NODE").value_or("1"));
   if (text == "auto" || text == "gpu" || text == "xpu") return std::nullopt;
-  const cpu_set_t cores = allowed_cores();
-  if (text == "cpu") return static_cast<int>(std::min<double>(CPU_COUNT(&cores), core_quota()));
+  if (text == "cpu") return usable_cores();
   const std::optional<int> ranks = parse_number<int>(text);
   OptionCheck("the environment")
       .that(ranks >= 1, "PET_NPROC_PER_NODE", std::quoted(text), "1 or more, auto, cpu or gpu");

@@ -5,6 +5,7 @@
 
 #include "base/core/environment.h"
 #include "distributed/launch/cores.h"
+#include "distributed/transport/job_store.h"
 
 namespace fulmen::detail {
 
@@ -13,8 +14,7 @@ double agree_on_core_share(c10d::Store& store, int world_size) {
   const cpu_set_t own = allowed_cores();
   const auto* bytes = reinterpret_cast<const std::uint8_t*>(&own);
   store.append(key, {bytes, bytes + sizeof own});
-  if (store.add("cores/ranks", 1) == world_size) store.set("cores/all", "yes");
-  store.wait({"cores/all"});
+  count_in(store, "cores", world_size, /*waits=*/true);
 
   const std::vector<std::uint8_t> joined = store.get(key);
   std::vector<cpu_set_t> all(joined.size() / sizeof own);

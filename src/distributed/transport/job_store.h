@@ -16,4 +16,10 @@ c10::intrusive_ptr<c10d::Store> serve_store(std::vector<Descriptor> ranks, std::
 /// Another rank's view of that store.
 c10::intrusive_ptr<c10d::Store> use_store(Descriptor rank_zero, std::chrono::milliseconds timeout);
 
+/// Counts this rank in. If it `waits`, that lasts until all `ranks` have been counted.
+inline void count_in(c10d::Store& store, const std::string& key, int ranks, bool waits) {
+  if (store.add(key + "/ranks", 1) == ranks) store.set(key + "/all", "yes");
+  if (waits) store.wait({key + "/all"});
+}
+
 }  // namespace fulmen::detail

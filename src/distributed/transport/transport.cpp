@@ -33,12 +33,6 @@ bool wants_shared_memory(const Placement& place) {
   return place.one_machine() && transport == "auto";
 }
 
-/// Counts this rank in. If it `waits`, that lasts until all `ranks` have been counted.
-void count_in(c10d::Store& store, const std::string& key, int ranks, bool waits) {
-  if (store.add(key + "/ranks", 1) == ranks) store.set(key + "/all", "yes");
-  if (waits) store.wait({key + "/all"});
-}
-
 }  // namespace
 
 /// Work on `staged`, whose result belongs in `tensor`.

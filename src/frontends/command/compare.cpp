@@ -78,7 +78,7 @@ std::string cell_text(const ListedRun& run, const Column& column) {
 
 std::string runs_table(const std::vector<ListedRun>& runs) {
   const std::vector<Column> columns = columns_of(runs);
-  std::vector<std::vector<std::string>> rows(runs.size() + 1);
+  TableRows rows(runs.size() + 1);
   for (const Column& column : columns) {
     rows.front().push_back(column.first);
     for (std::size_t i = 0; i < runs.size(); ++i) rows[i + 1].push_back(cell_text(runs[i], column));

@@ -2,7 +2,6 @@
 
 #include <iostream>
 
-#include "base/core/dicts.h"
 #include "base/core/files.h"
 #include "base/core/text.h"
 #include "compute/capture/archive_writer.h"
@@ -20,12 +19,6 @@ constexpr std::string_view export_usage =
     "Writes the run's best weights, as they were validated.\n"
     "  FILE.pt2          the model with its preprocessing, for torch.export.load and for Fulmen\n"
     "  FILE.safetensors  the weights alone, or with --only_trained those that the fit has changed\n";
-
-bool is_earlier_export(const std::filesystem::path& file) try {
-  return !read_archive(file).description.is_none();
-} catch (const std::exception&) {
-  return false;
-}
 
 struct ExportRequest {
   FileModel::Options model;
@@ -58,7 +51,7 @@ struct ExportRequest {
       if (std::error_code missing; std::filesystem::equivalent(output, input, missing))
         throw Error("the export would overwrite ", input, ", which the run needs; choose another --output");
     }
-    if (std::filesystem::exists(output) && !is_earlier_export(output))
+    if (std::filesystem::exists(output) && !is_written_by_fulmen(output))
       throw Error("the export would overwrite ", output, "; remove that file, or choose another --output");
   }
 };
@@ -106,8 +99,7 @@ void write_program(FileModel& model, const DataSchema& data, const std::filesyst
       data.format == DataFormat::arrays ? std::max<std::size_t>(data.columns.size(), 1) : 1);
   const bool preprocesses = add_preprocessing(archive.main, data, model.scales());
   archive.description = description_of(data);
-  archive.description["preprocesses"] =
-      preprocesses || lookup(model.description(), "preprocesses") == Value(true);
+  archive.description["preprocesses"] = preprocesses || model.file_preprocesses();
   if (model.options().loss != Loss::output) archive.description["loss"] = show(model.options().loss);
 
   const ExportedProgram program = program_of(archive, {});

@@ -46,7 +46,7 @@ class SaveConfig : public Callback {
     if (!ctx.is_global_zero() || !has_folder) return;
     // The file is to train the run again, from where it began.
     const std::filesystem::path& from = ctx.ckpt_path();
-    if (from.empty() || from == "last" || from == "best" ||
+    if (from.empty() || is_last_or_best(from) ||
         !leads_out(normal_path(from).lexically_relative(ctx.log_dir())))
       config_["ckpt_path"] = "";
     const std::filesystem::path path = ctx.log_dir() / "config.yaml";
@@ -101,17 +101,16 @@ void Config::read(const std::string& file) {
 
 void Config::leave_run_of_file() {
   const std::filesystem::path& from = run.ckpt_path;
-  const bool resumes = from == "last" || from == "best" ||
-                       (!from.empty() && !run_of_file_.empty() &&
-                        Manifest(run_of_file_).has(normal_path(from)) && from != branched_from_);
+  const bool resumes =
+      is_last_or_best(from) || (!from.empty() && !run_of_file_.empty() &&
+                                Manifest(run_of_file_).has(normal_path(from)) && from != branched_from_);
   if (!resumes && !run_of_file_.empty() &&
       normal_path(trainer.default_root_dir / trainer.run_name) == run_of_file_)
     trainer.run_name.clear();
 }
 
 void Config::forget_origin_of_run() {
-  if (run.ckpt_path == branched_from_ && run.ckpt_path != "last" && run.ckpt_path != "best")
-    run.ckpt_path.clear();
+  if (run.ckpt_path == branched_from_ && !is_last_or_best(run.ckpt_path)) run.ckpt_path.clear();
 }
 
 void Config::keep_from_writing() {
@@ -133,8 +132,7 @@ Trainer Config::make_trainer() const {
 std::uint64_t Config::settle_seed(Trainer& made, const std::vector<std::string>& own_sections,
                                   std::optional<Stage> draws_data_for) {
   Value identity;
-  for (const std::string& section : own_sections)
-    identity["config"][section] = lookup(without_credentials(values()), section);
+  for (const std::string& section : own_sections) identity["config"][section] = lookup(values(), section);
   const bool is_given = seed.has_value();
   if (!is_given && draws_data_for && made.is_global_zero()) {
     const bool fits = draws_data_for == Stage::fit;

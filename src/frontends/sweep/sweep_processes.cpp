@@ -42,10 +42,8 @@ TrialProcesses::TrialProcesses(const SweepPlan& plan, const SweepFolder& folder,
                 " ranks, but a sweep starts its trials itself; run it once, and set trainer.devices");
   }
   if (plan.parallel == 1 || variable("OMP_NUM_THREADS")) return;
-  const cpu_set_t allowed = allowed_cores();
-  const auto cores = static_cast<std::int64_t>(std::min<double>(CPU_COUNT(&allowed), core_quota()));
-  environment_ = {
-      concat("OMP_NUM_THREADS=", std::max<std::int64_t>(1, cores / plan.parallel / ranks_per_trial))};
+  environment_ = {concat("OMP_NUM_THREADS=",
+                         std::max<std::int64_t>(1, usable_cores() / plan.parallel / ranks_per_trial))};
 }
 
 bool TrialProcesses::run(std::vector<std::size_t> trials, std::int64_t rung, bool leaves_early) {

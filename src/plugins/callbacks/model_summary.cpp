@@ -10,8 +10,8 @@
 namespace fulmen {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
 using detail::count_text;
+using detail::TableRows;
 
 struct Totals {
   std::int64_t all = 0;
@@ -31,7 +31,8 @@ Totals count(const std::vector<at::Tensor>& parameters) {
   return totals;
 }
 
-void list_layers(const torch::nn::Module& module, const std::string& prefix, std::int64_t depth, Rows& rows) {
+void list_layers(const torch::nn::Module& module, const std::string& prefix, std::int64_t depth,
+                 TableRows& rows) {
   if (depth == 0) return;
   const auto add = [&](const std::string& name, const std::string& type, const Totals& totals) {
     rows.push_back({prefix + name, type, count_text(totals.all), count_text(totals.trainable)});
@@ -51,7 +52,7 @@ void list_layers(const torch::nn::Module& module, const std::string& prefix, std
 }  // namespace
 
 std::string summarize(const torch::nn::Module& module, const ModelSummaryOptions& options) {
-  Rows rows = {{"Layer", "Type", "Parameters", "Trainable"}};
+  TableRows rows = {{"Layer", "Type", "Parameters", "Trainable"}};
   list_layers(module, "", options.max_depth, rows);
   const Totals totals = count(module.parameters());
   const auto kilobytes = static_cast<double>(totals.bytes) / 1e3;

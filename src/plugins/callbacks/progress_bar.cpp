@@ -180,8 +180,7 @@ void ProgressBar::end_evaluation(const Context& ctx) {
     return;
   }
   draw(ctx, evaluation_, true);
-  std::vector<std::vector<std::string>> rows = {
-      {ctx.stage() == Stage::test ? "Test metric" : "Validation metric", "Value"}};
+  detail::TableRows rows = {{ctx.stage() == Stage::test ? "Test metric" : "Validation metric", "Value"}};
   for (const auto& [name, value] : ctx.callback_metrics()) {
     rows.push_back({name, concat(std::setprecision(5), value)});
   }

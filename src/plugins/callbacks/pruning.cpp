@@ -9,6 +9,7 @@
 #include <fulmen/core/messages.h>
 #include <fulmen/trainer/model.h>
 
+#include "base/core/random.h"
 #include "plugins/callbacks/terminal.h"
 
 namespace fulmen {
@@ -100,7 +101,7 @@ void ModelPruning::setup(Context& ctx) {
   if (options_.make_pruning_permanent) masks_.clear();
   first_values_.clear();
   rounds_ = 0;
-  seed_ = ctx.broadcast(at::detail::getDefaultCPUGenerator().current_seed());
+  seed_ = ctx.broadcast(detail::global_seed());
   due_ = {};
 }
 
@@ -282,7 +283,7 @@ std::string ModelPruning::report() const {
   const auto percent = [](double share) {
     return concat(std::fixed, std::setprecision(1), 100 * share, '%');
   };
-  std::vector<std::vector<std::string>> rows = {{"Parameter", "Size", "Pruned", "Sparsity"}};
+  detail::TableRows rows = {{"Parameter", "Size", "Pruned", "Sparsity"}};
   for (const auto& [name, mask] : masks_) {
     rows.push_back({name, detail::count_text(mask.numel()), detail::count_text(zeros_in(mask)),
                     percent(static_cast<double>(zeros_in(mask)) / static_cast<double>(mask.numel()))});

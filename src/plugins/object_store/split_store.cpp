@@ -2,7 +2,6 @@
 
 #include <random>
 #include <sstream>
-#include <sys/mman.h>
 
 #include "base/core/text.h"
 
@@ -24,12 +23,6 @@ std::string file_of_piece(const fs::path& piece) {
   const std::string hidden = piece.stem().stem();
   if (piece.extension() != piece_ending || !hidden.starts_with('.')) return {};
   return piece.parent_path() / hidden.substr(1);
-}
-
-InputFile file_in_memory(std::string_view contents) {
-  Descriptor file(memfd_create("pieces", MFD_CLOEXEC));
-  if (!file || !write_all(file, contents)) throw_errno("make the list of a large file's pieces");
-  return InputFile(std::move(file));
 }
 
 }  // namespace
@@ -103,7 +96,7 @@ SplitStore::Names SplitStore::write_pieces(const std::string& name, const FileRa
     written.insert(piece);
     list += fs::path(piece).filename().string() + '\n';
   }
-  objects_->write(name, file_in_memory(list));
+  objects_->write(name, InputFile(file_in_memory("the list of pieces", list)));
   return written;
 }
 

@@ -20,7 +20,7 @@ class Checkpointer {
   /// Picks the folder, and the checkpoint that the call starts from, if any. Only rank 0 makes the `request`.
   /// Collective.
   LoadedCheckpoint open(const std::function<RunRequest()>& request, const FitResult& last_fit);
-  /// Takes its place for a save after the fit in `log_dir` has returned. If that save is to be `listed`
+  /// Replaces `open` for a save after the fit in `log_dir` has returned. If that save is to be `listed`
   /// there, rank 0 locks the folder again. Collective.
   void reopen(const std::filesystem::path& log_dir, bool listed);
   /// On other ranks than 0, only its `log_dir` is set.

@@ -89,7 +89,7 @@ void ModelState::restore(LoadedCheckpoint& saved, const std::function<void()>& e
   load_local_buffers(model_, saved.local_buffers);
   if (!saved.model_state.is_none()) model_.load_state(saved.model_state);
   if (!saved.training_weights.is_none() && stage_ == Stage::fit) {
-    LoadReport report = load_module_state(model_, saved.training_weights, LoadMode::loose);
+    LoadReport report = load_module_state(model_, saved.training_weights, {.strict = false});
     std::ranges::copy(report.misshapen, std::back_inserter(report.missing));
     std::erase_if(report.missing, [&](const std::string& name) { return not_loaded_.contains(name); });
     if (!report.missing.empty()) {
@@ -112,10 +112,8 @@ void ModelState::put_base_back(LoadedCheckpoint& saved) const {
 }
 
 void ModelState::load_weights(const LoadedCheckpoint& saved) {
-  const LoadMode strict = resized_ ? LoadMode::resizing : LoadMode::strict;
-  const LoadMode loose = resized_ ? LoadMode::loose_resizing : LoadMode::loose;
   const LoadReport report =
-      load_module_state(model_, saved.state_dict, model_.strict_loading ? strict : loose);
+      load_module_state(model_, saved.state_dict, {.resizes = resized_, .strict = model_.strict_loading});
   not_loaded_.insert(report.missing.begin(), report.missing.end());
   not_loaded_.insert(report.misshapen.begin(), report.misshapen.end());
   std::string skipped;
@@ -128,8 +126,7 @@ void ModelState::load_weights(const LoadedCheckpoint& saved) {
 void ModelState::restore_weights_at_resume_point(const LoadedCheckpoint& saved) const {
   load_local_buffers(model_, saved.resume.local_buffers);
   if (!saved.resume.weights.is_none()) {
-    load_module_state(model_, saved.resume.weights,
-                      model_.strict_loading ? LoadMode::strict : LoadMode::loose);
+    load_module_state(model_, saved.resume.weights, {.strict = model_.strict_loading});
   }
 }
 

@@ -53,14 +53,6 @@ bool converts(at::ScalarType from, at::ScalarType to) {
          (!is_packed(from) && !is_packed(to) && (!c10::isComplexType(from) || c10::isComplexType(to)));
 }
 
-bool resizes(LoadMode mode) {
-  return mode == LoadMode::resizing || mode == LoadMode::loose_resizing;
-}
-
-bool is_strict(LoadMode mode) {
-  return mode == LoadMode::strict || mode == LoadMode::resizing;
-}
-
 struct Matches {
   /// Each of the module's tensors that has a match, and that match.
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
@@ -82,7 +74,7 @@ void expect_values_to_fit(const std::string& name, const at::Tensor& given, cons
 
 /// Finds the match of the one tensor in `own` that has these names.
 void match(const std::vector<std::string>& names, const StateDict& own, const StateDict& weights,
-           LoadMode mode, Matches& found) {
+           LoadRules rules, Matches& found) {
   std::vector<std::string> usable;
   std::vector<std::string> absent;
   for (const std::string& name : names) {
@@ -90,7 +82,7 @@ void match(const std::vector<std::string>& names, const StateDict& own, const St
     const bool same_shape = given != nullptr && given->sizes() == own[name].sizes();
     if (given == nullptr) {
       absent.push_back(name);
-    } else if (resizes(mode) || (same_shape && converts(given->scalar_type(), own[name].scalar_type()))) {
+    } else if (rules.resizes || (same_shape && converts(given->scalar_type(), own[name].scalar_type()))) {
       usable.push_back(name);
     } else {
       found.report.misshapen.push_back(name);
@@ -104,7 +96,7 @@ void match(const std::vector<std::string>& names, const StateDict& own, const St
     return;
   }
   const at::Tensor& given = weights[usable.back()];
-  if (!resizes(mode)) expect_values_to_fit(usable.back(), given, own[usable.back()]);
+  if (!rules.resizes) expect_values_to_fit(usable.back(), given, own[usable.back()]);
   for (const std::string& name : usable) {
     if (weights[name].is_same(given) || Value(weights[name]) == Value(given)) continue;
     found.overridden.push_back(name);
@@ -126,8 +118,8 @@ void take_on_types(const std::vector<std::pair<at::Tensor, at::Tensor>>& pairs) 
   }
 }
 
-/// Throws if the mode wants a better fit.
-void check_matches(const Matches& found, LoadMode mode) {
+/// Throws if the rules want a better fit.
+void check_matches(const Matches& found, LoadRules rules) {
   std::string faults;
   if (!found.report.missing.empty()) faults += "; missing: " + join(found.report.missing);
   if (!found.report.unexpected.empty()) faults += "; unexpected: " + join(found.report.unexpected);
@@ -135,7 +127,7 @@ void check_matches(const Matches& found, LoadMode mode) {
   if (!found.conflicts.empty()) {
     faults += "; tied in the model, but given different values: " + join(found.conflicts);
   }
-  if (is_strict(mode) && !faults.empty()) throw Error("the weights do not fit the model", faults);
+  if (rules.strict && !faults.empty()) throw Error("the weights do not fit the model", faults);
   if (!found.conflicts.empty()) {
     rank_zero_warn(concat("tied weights are given different values, of which the last is loaded: ",
                           join(found.conflicts), "; untie them, or pass one over with rename"));
@@ -172,7 +164,7 @@ Value save_module(const torch::nn::Module& module) {
 }
 
 void restore_module(torch::nn::Module& module, const Value& saved) {
-  load_module_state(module, saved.as_list().at(0), LoadMode::resizing);
+  load_module_state(module, saved.as_list().at(0), {.resizes = true});
   load_local_buffers(module, saved.as_list().at(1));
 }
 
@@ -213,26 +205,25 @@ StateDict flatten_tensors(const Value& value) {
   return tensors;
 }
 
-LoadReport load_module_state(torch::nn::Module& module, const Value& saved, LoadMode mode) {
+LoadReport load_module_state(torch::nn::Module& module, const Value& saved, LoadRules rules) {
   auto* custom = dynamic_cast<CustomStateDict*>(&module);
-  return custom != nullptr
-             ? custom->load_state_dict(saved, {.resizes = resizes(mode), .strict = is_strict(mode)})
-             : load_tensors(module, flatten_tensors(saved), mode);
+  return custom != nullptr ? custom->load_state_dict(saved, rules)
+                           : load_tensors(module, flatten_tensors(saved), rules);
 }
 
-LoadReport load_tensors(torch::nn::Module& module, const StateDict& weights, LoadMode mode) {
+LoadReport load_tensors(torch::nn::Module& module, const StateDict& weights, LoadRules rules) {
   const StateDict own = flatten_tensors(module_state(module));
   Matches found;
-  for (const std::vector<std::string>& names : tied_names(own)) match(names, own, weights, mode, found);
+  for (const std::vector<std::string>& names : tied_names(own)) match(names, own, weights, rules, found);
   for (const auto& item : weights) {
     if (!own.contains(item.key())) found.report.unexpected.push_back(item.key());
   }
-  check_matches(found, mode);
+  check_matches(found, rules);
   std::ranges::copy(found.overridden, std::back_inserter(found.report.unexpected));
   const torch::NoGradGuard no_grad;
-  if (resizes(mode)) take_on_types(found.pairs);
+  if (rules.resizes) take_on_types(found.pairs);
   for (const auto& [tensor, given] : found.pairs) {
-    if (resizes(mode) && given.sizes() != tensor.sizes()) {
+    if (rules.resizes && given.sizes() != tensor.sizes()) {
       tensor.mutable_grad().reset();
       tensor.set_data(given.to(tensor.device()));
     } else {

@@ -28,16 +28,11 @@ void set_frozen_parameters(torch::nn::Module& module, const NameSet& names);
 /// The tensors within `value`, with dotted names. Throws if two would have one name.
 StateDict flatten_tensors(const Value& value);
 
-enum class LoadMode : std::uint8_t {
-  loose,     ///< Copies what matches.
-  strict,    ///< Throws, having changed nothing, unless all matches.
-  resizing,  ///< Like `strict`, but the module's tensors take on the shapes and types that are given.
-  loose_resizing,
-};
+using LoadRules = CustomStateDict::Rules;
 
 /// Takes what `module_state` gave.
-LoadReport load_module_state(torch::nn::Module& module, const Value& saved, LoadMode mode);
+LoadReport load_module_state(torch::nn::Module& module, const Value& saved, LoadRules rules);
 /// Copies tensors by their names. A tied weight may be given under any of its names.
-LoadReport load_tensors(torch::nn::Module& module, const StateDict& weights, LoadMode mode);
+LoadReport load_tensors(torch::nn::Module& module, const StateDict& weights, LoadRules rules);
 
 }  // namespace fulmen::detail

@@ -148,7 +148,7 @@ RunFolder new_folder(const TrainerOptions& options, const std::optional<Attempt>
 
 /// Returns the names of the runs under `remote_dir`.
 RunFolder::Taken consult_remote(const TrainerOptions& options, const RunRequest& request, bool needs_folder) {
-  const bool resumes = request.from.ckpt_path == "last" || request.from.ckpt_path == "best";
+  const bool resumes = is_last_or_best(request.from.ckpt_path);
   if (options.remote_dir.empty() || (!needs_folder && !resumes)) return {};
   return fetch_run(options, resumes ? &request.wanted : nullptr);
 }
@@ -177,7 +177,7 @@ fs::path likely_checkpoint(const TrainerOptions& options, const RunRequest& requ
   const std::optional<Attempt> attempt = request.needs_folder ? detect_attempt() : std::nullopt;
   consult_remote(options, request, /*needs_folder=*/attempt && attempt->requeues > 0);
   std::optional<fs::path> run = attempt ? earlier_attempt(options, *attempt) : std::nullopt;
-  if (!run && given != "last" && given != "best") return given;
+  if (!run && !is_last_or_best(given)) return given;
   if (!run) run = find_run(options, request.wanted).folder;
   const std::vector<fs::path> files =
       run ? Manifest(*run).newest_first(/*with_weights_only=*/true) : std::vector<fs::path>();
@@ -262,7 +262,7 @@ RunChoice choose_for_evaluation(const TrainerOptions& options, const RunRequest&
   choice.read_objects = read_objects;
   const bool has_run = Manifest::exists(last_fit.log_dir);
   const RunFolder::Taken taken = has_run ? RunFolder::Taken() : consult_remote(options, request, false);
-  if (ckpt_path == "best" || ckpt_path == "last") {
+  if (is_last_or_best(ckpt_path)) {
     const FoundRun found =
         last_fit.log_dir.empty() ? find_run(options, request.wanted) : FoundRun{last_fit.log_dir};
     if (may_lack_run && !Manifest::exists(found.folder.value_or(""))) {

@@ -37,6 +37,11 @@ struct RunRequest {
   bool needs_folder = false;
 };
 
+/// Whether it names no file, but one that a run has recorded.
+inline bool is_last_or_best(const std::filesystem::path& ckpt_path) {
+  return ckpt_path == "last" || ckpt_path == "best";
+}
+
 /// The seed of the run that a call is likely to start from, for a program that has yet to build its model.
 std::optional<std::int64_t> stored_seed(const TrainerOptions& options, const RunRequest& request);
 

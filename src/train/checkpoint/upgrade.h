@@ -4,7 +4,7 @@
 
 namespace fulmen::detail {
 
-/// The checkpoint in a file's contents, whichever release has written it. Only this knows the older forms.
+/// The checkpoint in a file's contents, whichever release has written it.
 Checkpoint upgrade(Value file);
 
 }  // namespace fulmen::detail

@@ -229,8 +229,7 @@ LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& 
   }
   if (!file.left_out.empty()) add_base(module, path, options, file.left_out, weights);
   try {
-    LoadReport report = detail::load_tensors(
-        module, weights, options.strict ? detail::LoadMode::strict : detail::LoadMode::loose);
+    LoadReport report = detail::load_tensors(module, weights, {.strict = options.strict});
     for (const auto& item : unread) report.unexpected.push_back(item.key());
     return report;
   } catch (const Error& error) {

@@ -83,7 +83,7 @@ TrainerOptions resolve_options(TrainerOptions options) {
   if (options.gradient_clip_val == 0) options.gradient_clip_val.reset();
   if (options.max_steps.value_or(0) == -1) options.max_steps.reset();
   if (options.min_steps && !options.min_epochs) options.min_epochs = 1;
-  if (options.overfit_batches == batches(0) || options.overfit_batches == fraction(0)) {
+  if (is_zero(options.overfit_batches)) {
     options.overfit_batches.reset();
   }
   if (options.overfit_batches) {

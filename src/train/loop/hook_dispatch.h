@@ -1,8 +1,7 @@
 #pragma once
 
-#include <c10/util/ScopeExit.h>
-
 #include "base/core/profiler.h"
+#include "base/core/scope.h"
 #include "train/activity.h"
 #include "train/loop/participants.h"
 
@@ -55,8 +54,7 @@ class HookDispatch {
  private:
   template <class Code>
   void on_behalf_of(const Listener& listener, const char* name, const Code& code) {
-    const auto leave =
-        c10::make_scope_exit([this, outer = std::exchange(current_, &listener)] { current_ = outer; });
+    const auto leave = set_for_scope(current_, &listener);
     activity_.during(name, code);
   }
 

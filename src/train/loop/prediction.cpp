@@ -6,6 +6,7 @@
 #include <torch/autograd.h>
 #include <torch/utils.h>
 
+#include "base/core/binary.h"
 #include "base/core/conversion.h"
 #include "base/core/random.h"
 #include "base/core/text.h"
@@ -52,7 +53,7 @@ class RecordedPrediction {
   RecordedPrediction(Run& run, const AnyBatch& batch) {
     const torch::AutoGradMode with_gradients(true);
     batch.for_each_tensor([&](at::Tensor& tensor) {
-      inputs_.push_back(tensor.detach().requires_grad_(tensor.is_floating_point() || tensor.is_complex()));
+      inputs_.push_back(tensor.detach().requires_grad_(is_fractional(tensor)));
       tensor = inputs_.back().clone();  // The model may write to it.
     });
     outputs_ = run_predict_step(run, batch, Prediction::trial, /*differentiates=*/true);

@@ -6,6 +6,7 @@
 #include "base/core/fingerprint.h"
 #include "base/core/messages.h"
 #include "base/core/random.h"
+#include "base/core/scope.h"
 #include "base/core/text.h"
 #include "base/formats/tensors.h"
 #include "distributed/comm/values.h"
@@ -50,8 +51,7 @@ StateDict with_unowned(StateDict weights, const Run& run) {
 /// it did.
 void run_within_step(const RunningStep& step, const std::function<void()>& pass) {
   const BackwardOnThisThread here;  // A device's own thread would not see the step.
-  const auto leave =
-      c10::make_scope_exit([outer = std::exchange(running_step, &step)] { running_step = outer; });
+  const auto leave = set_for_scope(running_step, &step);
   pass();
 }
 

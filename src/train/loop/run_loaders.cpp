@@ -7,6 +7,7 @@
 
 #include "base/formats/mapped_files.h"
 #include "distributed/comm/values.h"
+#include "train/loop/checked_options.h"
 
 namespace fulmen::detail {
 namespace {
@@ -115,7 +116,7 @@ void RunLoaders::open_evaluation(const std::vector<SourcePtr>& sources) {
   }
 
   evaluation_.clear();
-  if (limit.amount == batches(0) || limit.amount == fraction(0)) return;
+  if (is_zero(limit.amount)) return;
   for (const SourcePtr& source : sources) {
     if (source->traits().endless && !limit.amount.count()) {
       throw Error("Trainer: the ", limit.loader, " loader is an endless stream; set ", limit.option,

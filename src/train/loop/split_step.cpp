@@ -71,7 +71,7 @@ SplitStep::SplitStep(Run& run, const AnyBatch& given) {
     });
   });
   const torch::NoGradGuard no_grad;
-  effects.undo();
+  effects.undo();  // It leaves the generators as the step has seeded them.
   run.placement.load_generators(generators);
   run.placement.accelerator().end_of_step(run.placement.device());
 }

@@ -96,13 +96,14 @@ void TrainerState::conclude(Stage stage, const Participants& participants, Outco
   for (const Listener& listener : participants.listeners()) {
     finished_fit->lifetimes.push_back(Lifetime::of(*listener.hooks));
   }
+  for (const Logger* logger : participants.loggers())
+    finished_fit->lifetimes.push_back(Lifetime::of(*logger));
   advance_global_seed();
   // SLURM's warning has nothing left to stop in a fit that has ended anyway.
   const bool spent = signal != SIGINT && signal != SIGTERM && result.stop_reason != StopReason::interrupted;
   if (signal == 0 || spent) return;
   if (is_fatal(signal)) {
-    std::cout.flush();
-    std::fflush(nullptr);
+    flush_output();
     own_job ? own_job->group().leave() : leave_ddp_group();
   }
   std::raise(signal);
@@ -181,7 +182,8 @@ std::filesystem::path Trainer::save_checkpoint(const std::filesystem::path& path
   if (!fit)
     throw Error("save_checkpoint: no fit of this Trainer has returned; fit first, or use save_weights");
   if (std::ranges::any_of(fit->lifetimes, &std::weak_ptr<const bool>::expired)) {
-    throw Error("save_checkpoint: the fit's model or data module is gone; save while both exist");
+    throw Error(
+        "save_checkpoint: the fit's model, data module, callback or logger is gone; save while all exist");
   }
   const bool forks = trainer.plan.start == detail::JobPlan::Start::fork;
   if (forks && trainer.plan.place.node_rank != 0) return detail::normal_path(path);

@@ -40,7 +40,7 @@ Outputs CollectedRows::take(const BatchPlace& batch) {
     for (; !pieces.empty() && pieces.back().first == batch; pieces.pop_back()) {
       rows.insert(rows.begin(), pieces.back().second);
     }
-    if (!rows.empty()) taken[name] = torch::cat(rows).cpu();
+    if (!rows.empty()) taken[name] = join_rows(name, rows).cpu();
   }
   return taken;
 }
@@ -60,11 +60,9 @@ void CollectedRows::join(Group& group, Outputs& outputs) {
   // Ranks take consecutive slices of each batch, so the order of batches and then of ranks is the dataset's.
   std::map<std::string, std::multimap<BatchPlace, at::Tensor>> ordered;
   for (const Value& theirs : gather_entries(group, "the gathering of outputs", to_value(own))) {
-    for (const auto& [name, joined] : theirs.as_dict()) {
-      const auto places = from_value<std::vector<BatchPlace>>(joined.at("batches"));
-      const auto pieces = joined.at("rows").as_tensor().split_with_sizes(
-          from_value<std::vector<std::int64_t>>(joined.at("lengths")));
-      for (std::size_t i = 0; i < pieces.size(); ++i) ordered[name.as_string()].emplace(places[i], pieces[i]);
+    for (const auto& [name, joined] : from_value<std::map<std::string, JoinedPieces>>(theirs)) {
+      const auto pieces = joined.rows.split_with_sizes(joined.lengths);
+      for (std::size_t i = 0; i < pieces.size(); ++i) ordered[name].emplace(joined.batches[i], pieces[i]);
     }
   }
   for (const auto& [name, pieces] : ordered) {

@@ -7,12 +7,14 @@
 
 #include <fulmen/core/convert.h>
 
+#include "base/core/binary.h"
+
 namespace fulmen::detail {
 namespace {
 
 /// The type of the same kind that has at least the precision of `real`.
 at::ScalarType widened(const at::Tensor& sum, at::ScalarType real) {
-  return sum.is_floating_point() || sum.is_complex() ? at::promote_types(sum.scalar_type(), real) : at::kLong;
+  return is_fractional(sum) ? at::promote_types(sum.scalar_type(), real) : at::kLong;
 }
 
 }  // namespace

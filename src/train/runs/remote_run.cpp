@@ -37,11 +37,9 @@ void check_remote_dir(const std::string& url) {
     may_be_secret = may_be_secret || std::ranges::count(public_settings, name) == 0;
   }
   if (may_be_secret) {
-    throw Error(
-        "Trainer: remote_dir has an @, or a setting other than credential_kind, enable_tls, "
-        "endpoint_override, "
-        "region and scheme; it is saved with the run, so give credentials in the environment, as in "
-        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in ~/.aws");
+    throw Error("Trainer: remote_dir has an @, or a setting other than ", join(public_settings),
+                "; it is saved with the run, so give credentials in the environment, as in "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in ~/.aws");
   }
   const std::size_t scheme = url.find("://");
   OptionCheck("Trainer").that(scheme != std::string::npos && scheme > 0 && url.size() > scheme + 3,

@@ -2,10 +2,10 @@
 
 #include <iomanip>
 
-#include <c10/util/ScopeExit.h>
 #include <torch/optim.h>
 #include <torch/utils.h>
 
+#include "base/core/scope.h"
 #include "base/core/text.h"
 #include "distributed/comm/sharded_tensor.h"
 #include "distributed/comm/values.h"
@@ -219,8 +219,7 @@ void Learner::prepare_step(torch::optim::Optimizer& optimizer) {
 
 void Learner::recompute_gradients(torch::optim::Optimizer& optimizer,
                                   const std::function<void()>& recompute) {
-  const auto leave =
-      c10::make_scope_exit([this, outer = std::exchange(recomputing_, true)] { recomputing_ = outer; });
+  const auto leave = set_for_scope(recomputing_, true);
   const torch::AutoGradMode with_gradients(true);
   const Autocast autocast(options_.precision, device_, true);
   // In mid-step, it is too late to skip the step.

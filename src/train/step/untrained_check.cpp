@@ -2,10 +2,9 @@
 
 #include <bit>
 
-#include <c10/util/ScopeExit.h>
-
 #include <fulmen/core/messages.h>
 
+#include "base/core/scope.h"
 #include "base/core/text.h"
 #include "train/optim/parameters.h"
 
@@ -25,8 +24,7 @@ void UntrainedCheck::look(const at::Tensor& loss, const std::vector<at::Tensor>&
 }
 
 void UntrainedCheck::in_backward(const std::function<void()>& pass) {
-  const auto leave =
-      c10::make_scope_exit([&, outer = std::exchange(in_backward_, true)] { in_backward_ = outer; });
+  const auto leave = set_for_scope(in_backward_, true);
   pass();
 }
 

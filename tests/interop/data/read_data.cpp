@@ -1,12 +1,12 @@
 // read_data CASES RESULTS: reads files and transforms images as the list in CASES says. A result is a tensor,
 // a dictionary, or the text of an error.
-#include <iostream>
-
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <fulmen/arrow/table.h>
 #include <fulmen/fulmen.h>
 #include <fulmen/images/images.h>
+
+#include "cases.h"
 
 namespace {
 
@@ -57,19 +57,6 @@ Value result_of(const Value& task) {
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  if (argc != 3) throw fulmen::Error("usage: read_data CASES RESULTS");
-  Value::List results;
-  const Value cases = fulmen::read_checkpoint(argv[1]);
-  for (const Value& task : cases.as_list()) {
-    try {
-      results.push_back(result_of(task));
-    } catch (const fulmen::Error& error) {
-      results.emplace_back(std::string(error.what()));
-    }
-  }
-  fulmen::write_checkpoint(results, argv[2]);
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
+int main(int argc, char** argv) {
+  return fulmen::testing::run_cases(argc, argv, result_of);
 }

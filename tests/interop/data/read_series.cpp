@@ -1,9 +1,9 @@
 // read_series CASES RESULTS: reads NetCDF files as the list in CASES says. A result is a dictionary, or the
 // text of an error.
-#include <iostream>
-
 #include <fulmen/fulmen.h>
 #include <fulmen/netcdf/netcdf.h>
+
+#include "cases.h"
 
 namespace {
 
@@ -27,19 +27,6 @@ Value result_of(const Value& task) {
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  if (argc != 3) throw fulmen::Error("usage: read_series CASES RESULTS");
-  Value::List results;
-  const Value cases = fulmen::read_checkpoint(argv[1]);
-  for (const Value& task : cases.as_list()) {
-    try {
-      results.push_back(result_of(task));
-    } catch (const fulmen::Error& error) {
-      results.emplace_back(std::string(error.what()));
-    }
-  }
-  fulmen::write_checkpoint(results, argv[2]);
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
+int main(int argc, char** argv) {
+  return fulmen::testing::run_cases(argc, argv, result_of);
 }

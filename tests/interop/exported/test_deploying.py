@@ -93,6 +93,18 @@ def test_the_file_scores_what_the_best_validation_did(more):
     assert str(Path.cwd()).encode() not in Path("trained.pt2").read_bytes()
 
 
+def test_a_view_of_bits_keeps_its_type_after_a_fit_in_float64():
+    class Bits(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.full([2], 0x40000000, dtype=torch.int32).view(torch.float32)
+
+    x, _ = regression()
+    fulmen_export.export(Bits(4, 2), (torch.ones(2, 4),), "net.pt2")
+    fit("--model.file=net.pt2", "--trainer.precision=fp64", *MSE)
+    weights = best_weights()
+    torch.testing.assert_close(exported()(x), 2 * (x @ weights["weight"].T + weights["bias"]))
+
+
 @pytest.mark.parametrize(("mean", "kind"), [(20, torch.float32), (1.7e9, torch.float64)])
 def test_an_mlp_takes_and_gives_the_users_units(mean, kind):
     x, y = regression((2, 3), mean)

@@ -118,6 +118,13 @@ TEST_F(LongRuns, ACheckpointAfterTheFitIsRefusedWhereItCannotBeWhole) {
     EXPECT_EQ(read_state_dict(trainer.save_checkpoint("x.ckpt", {.weights_only = true})).size(), 4);
   }
   EXPECT_ERROR("is gone", trainer.save_checkpoint("x.ckpt", {.weights_only = true}));
+
+  Net model;
+  Trainer cleared(quiet({.max_steps = 1}));
+  cleared.add<Rows>();
+  cleared.fit(model, stream_loader([] { return samples(4); }));
+  cleared.clear();
+  EXPECT_ERROR("is gone", cleared.save_checkpoint("x.ckpt"));
 }
 
 TEST_F(LongRuns, ARemoteDirIsCheckedAtOnceAndShowsNoSecret) {

@@ -53,6 +53,8 @@ class FileModel : public Model<c::Batch>, public BufferRules, public LazyModel {
   /// targets, if it gives more; its first `data_inputs` are no targets.
   Archive evaluation_program(std::size_t data_inputs);
   Standardization scales() const { return schema_.scales.value_or(Standardization()); }
+  /// Whether its file has the preprocessing in its graph.
+  bool file_preprocesses() const { return schema_.file_preprocesses; }
   /// That of its file.
   Value description() const { return net_ ? net_->description() : Value(); }
 

@@ -71,10 +71,8 @@ Mlp::Shape FileModel::mlp_for(const Batch& batch, std::vector<std::int64_t> outp
   Mlp::Shape shape{.activation = options_.activation.value_or(Activation::relu),
                    .hidden = options_.mlp.value(),
                    .output = std::move(output)};
-  for (const at::Tensor& input : std::span(batch.inputs).first(rollout_ ? 1 : batch.inputs.size())) {
-    shape.inputs += input.numel() / input.size(0);
+  for (const at::Tensor& input : std::span(batch.inputs).first(rollout_ ? 1 : batch.inputs.size()))
     shape.input_shapes.push_back(input.sizes().slice(1).vec());
-  }
   if (rollout_) shape.output.front() /= rollout_->steps;
   return shape;
 }
@@ -127,7 +125,7 @@ void FileModel::fit_to_first(const std::optional<Batch>& own, const std::vector<
       survey->mlp = mlp_for(
           *own, has_classes ? std::vector{std::ssize(options_.class_weights)} : shape_of_a_row(target));
       survey->form +=
-          concat(" for ", survey->mlp->inputs, " inputs and ", join(survey->mlp->output), " outputs");
+          concat(" for ", survey->mlp->inputs(), " inputs and ", join(survey->mlp->output), " outputs");
     }
     measure(*own, survey->meter);
   }

@@ -1,6 +1,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/core/conversion.h"
+#include "base/core/scope.h"
 #include "base/core/text.h"
 #include "compute/recompute/side_effects.h"
 #include "frontends/recipe/model/file_model.h"
@@ -14,6 +15,11 @@ void without_trace(const std::function<void()>& work) {
   SideEffects effects;
   const auto leave = c10::make_scope_exit([&] { effects.undo(); });
   effects.record(work);
+}
+
+/// Whether an optimizer step has the gradients of several batches or ranks.
+bool splits_steps(const Context& ctx) {
+  return ctx.world_size() > 1 || ctx.accumulate_grad_batches() > 1;
 }
 
 }  // namespace
@@ -86,9 +92,7 @@ bool FileModel::try_out(const Batch& batch) {
 at::Tensor FileModel::trial_loss(const Batch& batch, Context* ctx) {
   ProgramRunner::Results results;
   if (program_ == nullptr) return score_of(batch, results, ctx).loss;
-  const auto leave = c10::make_scope_exit([&, before = std::exchange(program_->derives_evaluation, true)] {
-    program_->derives_evaluation = before;
-  });
+  const auto leave = set_for_scope(program_->derives_evaluation, true);
   return score_of(batch, results, ctx).loss;
 }
 
@@ -149,9 +153,7 @@ Score FileModel::compared(const std::vector<at::Tensor>& outputs, const std::vec
 
 void FileModel::expect_one_length(const std::vector<at::Tensor>& targets, const Context& ctx) const {
   const auto differs = [&](const at::Tensor& target) { return rows_in(target) != rows_in(targets.front()); };
-  const bool is_split =
-      ctx.world_size() > 1 || ctx.options().accumulate_grad_batches > 1 || ctx.accumulating();
-  if (!is_split || options_.loss_weight || std::ranges::none_of(targets, differs)) return;
+  if (!splits_steps(ctx) || options_.loss_weight || std::ranges::none_of(targets, differs)) return;
   throw Error(
       "the targets have different lengths, so no weight makes ranks or accumulated batches equal one large "
       "batch; "
@@ -184,10 +186,8 @@ Score FileModel::score_of(const Batch& batch, ProgramRunner::Results& results, C
 at::Tensor FileModel::step(const std::string& stage, const Batch& batch, Context& ctx) {
   const bool trains = stage == "train";
   expect_no_pitfalls(trains);
-  const bool is_split =
-      trains && (ctx.world_size() > 1 || ctx.options().accumulate_grad_batches > 1 || ctx.accumulating());
   ProgramRunner::Results results;
-  Score shown = score_of(batch, results, &ctx, is_split);
+  Score shown = score_of(batch, results, &ctx, trains && splits_steps(ctx));
   const at::Tensor loss = shown.loss;
   if (shown.weight.defined()) ctx.set_loss_weight(shown.weight);
   const std::int64_t samples = rows_in(batch.inputs.front());

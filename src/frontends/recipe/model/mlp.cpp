@@ -29,8 +29,8 @@ at::Tensor through_layers(const Mlp::Shape& shape, const std::vector<at::Tensor>
   for (const at::Tensor& input : given)
     rows.push_back((input.dim() == 2 ? input : input.reshape({input.size(0), -1})).to(type));
   at::Tensor values = rows.size() == 1 ? rows.front() : torch::cat(rows, 1);
-  if (values.size(1) != shape.inputs) {
-    throw Error("the model was trained on ", shape.inputs, " inputs, and a sample has ", values.size(1),
+  if (values.size(1) != shape.inputs()) {
+    throw Error("the model was trained on ", shape.inputs(), " inputs, and a sample has ", values.size(1),
                 "; give it data like the training data");
   }
   for (std::size_t i = 0; i < shape.hidden.size(); ++i)
@@ -40,6 +40,12 @@ at::Tensor through_layers(const Mlp::Shape& shape, const std::vector<at::Tensor>
 }
 
 }  // namespace
+
+std::int64_t Mlp::Shape::inputs() const {
+  std::int64_t values = 0;
+  for (const std::vector<std::int64_t>& shape : input_shapes) values += c10::multiply_integers(shape);
+  return values;
+}
 
 void Mlp::expect_rows(const std::vector<at::Tensor>& arrays) {
   for (const at::Tensor& array : arrays) {
@@ -54,15 +60,15 @@ Mlp::Mlp(Shape shape) : shape_(std::move(shape)) {
   std::vector<std::int64_t> widths = shape_.hidden;
   widths.push_back(c10::multiply_integers(shape_.output));
   double weights = 0;
-  for (std::int64_t before = shape_.inputs; const std::int64_t width : widths) {
+  for (std::int64_t before = shape_.inputs(); const std::int64_t width : widths) {
     OptionCheck("model.mlp").at_least(1, "a width", width);
     weights += static_cast<double>(std::exchange(before, width)) * static_cast<double>(width);
   }
   if (weights > most_weights) {
-    throw Error("model.mlp has ", shape_.inputs, " inputs and the widths ", join(widths),
+    throw Error("model.mlp has ", shape_.inputs(), " inputs and the widths ", join(widths),
                 ", which is past the limit of a billion weights; make it smaller");
   }
-  for (std::int64_t before = shape_.inputs; const std::int64_t width : widths) {
+  for (std::int64_t before = shape_.inputs(); const std::int64_t width : widths) {
     layers_.emplace_back(
         register_module(concat(2 * layers_.size()), torch::nn::Linear(std::exchange(before, width), width)));
   }

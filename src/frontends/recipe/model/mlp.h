@@ -17,12 +17,14 @@ class Mlp final : public ExportedModule {
   struct Shape {
     Activation activation = Activation::relu;
     std::vector<std::int64_t> hidden;
-    std::int64_t inputs = 0;
     /// That of one sample's output.
     std::vector<std::int64_t> output;
-    /// Those of one sample's inputs, which have `inputs` values together.
+    /// Those of one sample's inputs.
     std::vector<std::vector<std::int64_t>> input_shapes = {};
-    FULMEN_FIELDS(activation, hidden, inputs, output, input_shapes)
+    FULMEN_FIELDS(activation, hidden, output, input_shapes)
+
+    /// The values in those together.
+    std::int64_t inputs() const;
   };
 
   explicit Mlp(Shape shape);
