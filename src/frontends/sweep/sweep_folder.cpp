@@ -85,7 +85,13 @@ fs::path SweepFolder::result_file(std::size_t trial, std::int64_t rung) const {
 
 std::optional<TrialResult> SweepFolder::result(std::size_t trial, std::int64_t rung) const {
   const fs::path file = result_file(trial, rung);
-  return fs::exists(file) ? std::optional(from_value<TrialResult>(read_checkpoint(file))) : std::nullopt;
+  if (!fs::exists(file)) return std::nullopt;
+  try {
+    return from_value<TrialResult>(read_checkpoint(file));
+  } catch (const Error&) {  // Another task may have forgotten a failure just now.
+    if (fs::exists(file)) throw;
+    return std::nullopt;
+  }
 }
 
 void SweepFolder::record(std::size_t trial, std::int64_t rung, const TrialResult& result) const {

@@ -96,6 +96,21 @@ def test_failed_trials_are_tried_again_when_asked():
     )
 
 
+@pytest.mark.slow
+def test_a_task_takes_over_a_retry_that_a_later_task_has_begun():
+    plan = MONITOR + "grid: {model.lr: [0.1, 0.2]}\nwritten: [model.fault]"
+    settings = {"model__fault": "{hook: setup, kind: throw, once: struck}", "model__pause": 0.05}
+    first = sweep(plan, **settings)
+    wait_until(Path("runs/sweep/trial_001/run.json").exists)
+    first.process.send_signal(signal.SIGSTOP)
+    later = sweep(plan, "--sweep.retry_failed", **settings)
+    wait_until(lambda: not list(Path("runs/sweep/.sweep").glob("trial_000-*.result")))
+    later.process.kill()
+    later.finish()
+    first.process.send_signal(signal.SIGCONT)
+    assert [row[0] for row in table(first.succeed()).values()] == ["finished"] * 2
+
+
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
 def test_trials_end_with_their_sweep(sent):
     job = sweep(MONITOR + "grid: {model.lr: [0.1]}", trainer__max_epochs=-1, trainer__devices=2)
