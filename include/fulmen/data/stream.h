@@ -49,6 +49,9 @@ SourcePtr stream_source(Produce produce, const StreamOptions& options, bool endl
 SourcePtr range_source(std::function<Produce()> restart, std::optional<std::int64_t> length,
                        const RangeOptions& options);
 
+/// A counter that all loaders of the range at that address share.
+std::shared_ptr<std::int64_t> passes_over(const void* range);
+
 template <class Next>
 auto call_stream(Next& next, StreamPosition& position) {
   if constexpr (std::invocable<Next&, StreamPosition&>) {
@@ -80,7 +83,7 @@ auto shared_range_loader(const std::shared_ptr<Range>& range, const RangeOptions
   using Batch = std::decay_t<decltype(*range->begin())>;
   std::optional<std::int64_t> length;
   if constexpr (requires { range->size(); }) length = static_cast<std::int64_t>(range->size());
-  const auto restart = [range, passes = std::make_shared<std::int64_t>()]() -> Produce {
+  const auto restart = [range, passes = passes_over(range.get())]() -> Produce {
     if constexpr (TorchLoader<Range>) {
       drop_pending_jobs(*range);
       ++*passes;
@@ -90,7 +93,7 @@ auto shared_range_loader(const std::shared_ptr<Range>& range, const RangeOptions
       if (pass != *passes)
         throw Error(
             "range_loader: LibTorch's loader has begun another pass within this one; give training and "
-            "validation a loader each");
+            "validation a make_data_loader each");
       if (std::exchange(started, true)) ++*at;
       if (*at == range->end()) return std::nullopt;
       return AnyBatch::of<Batch>(**at);

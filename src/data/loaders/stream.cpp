@@ -1,3 +1,6 @@
+#include <map>
+#include <mutex>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/arange.h>
 
@@ -138,6 +141,16 @@ SourcePtr stream_source(Produce produce, const StreamOptions& options, bool endl
   source->kind.is_per_rank = true;
   source->prefetch = options.prefetch;
   return source;
+}
+
+std::shared_ptr<std::int64_t> passes_over(const void* range) {
+  static std::mutex mutex;
+  static std::map<const void*, std::weak_ptr<std::int64_t>> counters;
+  const std::scoped_lock lock(mutex);
+  std::erase_if(counters, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<std::int64_t> counter = counters[range].lock();
+  if (!counter) counters[range] = counter = std::make_shared<std::int64_t>();
+  return counter;
 }
 
 SourcePtr range_source(std::function<Produce()> restart, std::optional<std::int64_t> length,

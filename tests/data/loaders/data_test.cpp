@@ -100,31 +100,32 @@ TEST_F(Data, AStreamMakesNothingAhead) {
   EXPECT_EQ(made, 4);
 }
 
-Loader<Example> libtorchs_loader(std::size_t samples, std::size_t workers) {
+auto libtorchs_loader(std::size_t samples, std::size_t workers) {
   struct Set : torch::data::Dataset<Set> {
     explicit Set(std::size_t samples) : count(samples) {}
     Example get(std::size_t /*index*/) override { return {torch::ones({4}), torch::ones({3})}; }
     std::optional<std::size_t> size() const override { return count; }
     std::size_t count;
   };
-  return range_loader(torch::data::make_data_loader(Set(samples).map(torch::data::transforms::Stack<>()),
-                                                    torch::data::DataLoaderOptions(4).workers(workers)));
+  return torch::data::make_data_loader(Set(samples).map(torch::data::transforms::Stack<>()),
+                                       torch::data::DataLoaderOptions(4).workers(workers));
 }
 
 TEST_F(Data, LibTorchsOwnLoaderStartsAnewAfterAPassThatWasCutShort) {
-  const auto train = libtorchs_loader(80, 2);
-  const auto val = libtorchs_loader(80, 2);
+  const auto shared = libtorchs_loader(80, 2);
+  const auto train = range_loader(shared);
+  const auto val = range_loader(libtorchs_loader(80, 2));
   Net model;
   TrainerOptions options = quiet({.limit_train_batches = batches(3), .max_epochs = 2});
   options.num_sanity_val_steps = 2;
   EXPECT_EQ(Trainer(options).fit(model, train, val).global_step, 6);
   EXPECT_EQ(Trainer(quiet({.max_epochs = 1})).fit(model, train).global_step, 20);
-  EXPECT_ERROR("a loader each",
-               Trainer(quiet({.max_epochs = 1, .val_check_interval = batches(5)})).fit(model, train, train));
+  EXPECT_ERROR("a make_data_loader each", Trainer(quiet({.max_epochs = 1, .val_check_interval = batches(5)}))
+                                              .fit(model, train, range_loader(shared)));
 }
 
 TEST_F(Data, LibTorchsOwnLoaderWorksAndSaysWhatItCannotDo) {
-  const auto loader = libtorchs_loader(10, 0);
+  const auto loader = range_loader(libtorchs_loader(10, 0));
   Net model;
   Trainer(logged({.max_steps = 4})).fit(model, loader, loader);
   EXPECT_EQ(Trainer(logged({.max_epochs = 2})).fit(model, loader, loader, {.ckpt_path = "last"}).global_step,
