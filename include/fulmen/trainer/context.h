@@ -212,7 +212,7 @@ class Context final : public Collectives {
   ModelBase& model() const;
   /// What `configure_optimizers` has returned.
   const Optimizers& optimizers() const;
-  /// The callbacks that save checkpoints.
+  /// The callbacks that save checkpoints, apart from those that wait for an exception.
   std::int64_t num_checkpoint_callbacks() const;
   /// The Trainer's options.
   const TrainerOptions& options() const;

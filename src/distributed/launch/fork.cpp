@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <dlfcn.h>
 #include <fstream>
-#include <iostream>
 #include <span>
 #include <sys/mman.h>
 #include <sys/syscall.h>

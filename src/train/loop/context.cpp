@@ -332,7 +332,9 @@ const Optimizers& Context::optimizers() const {
 }
 
 std::int64_t Context::num_checkpoint_callbacks() const {
-  return std::ssize(run_.participants.savers());
+  return std::ranges::count_if(run_.participants.listeners(), [](const detail::Listener& listener) {
+    return listener.order == CallbackOrder::checkpoint && !listener.hooks->saves_on_exception();
+  });
 }
 
 const TrainerOptions& Context::options() const {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <iostream>
 
 #include "base/core/messages.h"
 #include "base/core/random.h"

@@ -2,6 +2,7 @@
 #include <random>
 #include <thread>
 
+#include <fulmen/callbacks/guards.h>
 #include <fulmen/callbacks/model_checkpoint.h>
 #include <fulmen/callbacks/replay_buffer.h>
 #include <fulmen/callbacks/weight_averaging.h>
@@ -136,6 +137,7 @@ std::optional<std::int64_t> step_saved_after(double seconds,
     TrainerOptions options = quiet({});
     options.enable_checkpointing = true;
     Trainer trainer(options);
+    trainer.add<OnExceptionCheckpoint>();
     for (const ModelCheckpointOptions& saver : savers) trainer.add<ModelCheckpoint>(saver);
     auto stepper = trainer.stepper(model, {.ckpt_path = "aged.ckpt"});
     for (int step = 0; step < 3; ++step) stepper.step(samples(4));
