@@ -238,6 +238,7 @@ void keep_for(at::Tensor& tensor, c10::Stream stream) {
 
 // NOLINTBEGIN(*-static-initialization, *-use-anonymous-namespace): this is how LibTorch takes a backend.
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  unsetenv("LD_PRELOAD");  // A sanitizer starts a program to name its frames, which cannot load this.
   c10::register_privateuse1_backend("pretend");
   c10::SetAllocator(device_type, &device_allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
