@@ -233,6 +233,7 @@ int run_special(std::string_view name, const std::vector<std::string>& arguments
                                  .enable_progress_bar = false,
                                  .max_steps = 2};
   if (name == "drawn_split" && !arguments.empty()) fulmen::seed_everything(std::stoi(arguments[0]));
+  if (name == "stepper") fulmen::seed_everything(0);  // Adam magnifies the rounding of a gradient near 0.
   if (name == "rendezvous") {
     options.rendezvous = {
         .port = std::stoi(arguments.at(1)), .rank = std::stoi(arguments.at(0)), .world_size = 2};
