@@ -76,6 +76,8 @@ class Tpu final : public Accelerator {
   }
 
   Metrics device_stats(const at::Device& device) override {
+    // A thread of TorchTPU's counts each program, so it may not have come to the last one.
+    if (!queued_.empty()) queued_.back().synchronize();
     Metrics stats = Accelerator::device_stats(device);
     const auto [programs, compiles] = torch_tpu::counts();
     stats["programs"] = static_cast<double>(programs);
