@@ -77,7 +77,7 @@ class Tpu final : public Accelerator {
 
   Metrics device_stats(const at::Device& device) override {
     // A thread of TorchTPU's counts each program, so it may not have come to the last one.
-    if (!queued_.empty()) queued_.back().synchronize();
+    torch_tpu::run_recorded().synchronize();
     Metrics stats = Accelerator::device_stats(device);
     const auto [programs, compiles] = torch_tpu::counts();
     stats["programs"] = static_cast<double>(programs);
